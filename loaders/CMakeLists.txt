@@ -9,6 +9,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
+pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
 
 add_library(lockstep_loaders STATIC
   aoa/casts.cc
@@ -24,8 +25,10 @@ add_library(lockstep_loaders STATIC
   aoa/view.cc
   checkpoint.cc
   checkpoint_writer.cc
+  delta.cc
   folded_names.cc
   key_file.cc
+  local_checkpoint.cc
   model_folder.cc
   pickle.cc
   safetensors.cc
@@ -41,4 +44,5 @@ add_library(lockstep_loaders STATIC
   tokenizer/tokenizer.cc)
 target_link_libraries(lockstep_loaders
   PUBLIC lockstep_config
-  PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::XXHASH)
+  PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::XXHASH
+    PkgConfig::ZSTD)

@@ -5,6 +5,8 @@
 #include <chrono>
 
 #include "base/log.h"
+#include "loaders/local_checkpoint.h"
+#include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
 #include "runtime/maintenance.h"
 #include "server/authenticate.h"
@@ -19,10 +21,31 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kMaxVersionBytes = 256;
 constexpr int kMostBroadcastRanks = 1 << 16;
 
+absl::Status CheckPull(const v1::PullWeightsRequest& request, const std::string& own_folder) {
+  if (own_folder.empty()) {
+    return absl::FailedPreconditionError("a pull needs lockstepd's --local-checkpoint-dir");
+  }
+  const auto plain = [](const std::string& folder) {
+    std::error_code ignored;
+    const auto resolved =
+        std::filesystem::weakly_canonical(std::filesystem::absolute(folder, ignored), ignored);
+    return resolved / "";
+  };
+  if (const std::string& asked = request.local_checkpoint_dir();
+      !asked.empty() && plain(asked) != plain(own_folder)) {
+    return Invalid("local_checkpoint_dir is %s, and --local-checkpoint-dir is %s", Quoted(asked),
+                   Quoted(own_folder));
+  }
+  if (request.source_dir().empty()) return Invalid("source_dir is empty");
+  if (request.target_version() < 0) return Invalid("target_version is negative");
+  return absl::OkStatus();
+}
+
 class ControlService final : public v1::Control::Service {
  public:
   ControlService(Lifecycle& lifecycle, const ServerOptions& options, const Credentials& credentials)
       : lifecycle_(lifecycle),
+        options_(options),
         permission_(ControlPermission(options)),
         key_(credentials.admin_key ? credentials.admin_key : credentials.api_key),
         key_name_(credentials.admin_key ? "admin key" : "API key"),
@@ -70,6 +93,17 @@ class ControlService final : public v1::Control::Service {
           return lockstep::UpdateWeightsFromDisk(model, request->path(), update);
         });
       });
+    });
+  }
+
+  grpc::Status PullWeights(Context* context, const v1::PullWeightsRequest* request,
+                           v1::PullWeightsResponse*) override {
+    return Reply(*context, [&](Engine&) -> absl::Status {
+      LS_RETURN_IF_ERROR(CheckPull(*request, options_.local_checkpoint_dir));
+      LS_ASSIGN_OR_RETURN(const auto base, FindModelFolder(options_.model, options_.hub_cache));
+      return PullCheckpoint(
+          {base, request->source_dir(), request->target_version()}, options_.local_checkpoint_dir,
+          [&] { return context->IsCancelled() ? absl::CancelledError() : absl::OkStatus(); });
     });
   }
 
@@ -176,6 +210,7 @@ class ControlService final : public v1::Control::Service {
   }
 
   Lifecycle& lifecycle_;
+  const ServerOptions options_;
   const absl::Status permission_;
   const std::optional<BearerKey> key_;
   const char* const key_name_;

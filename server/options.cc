@@ -197,6 +197,10 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl) {
                "What the log-probs of vLLM's routes are (raw, or processed in RL mode)");
   settings.Add("--enable-return-routed-experts", Switch(options.return_routed_experts),
                "vLLM's routes return every token's experts");
+  settings.Add("--routed-experts-format",
+               Choice(options.routes_format,
+                      {{"npy", RoutesFormat::kNpy}, {"prime-rl", RoutesFormat::kPrimeRl}}),
+               "As vLLM writes those, or as prime-rl's server does (npy)");
   settings.Add("--tls-cert-file,--ssl-certfile", Text("PEM", options.tls_cert_file),
                "The certificate chain; with a key, both ports use TLS");
   settings.Add("--tls-key-file,--ssl-keyfile", Text("PEM", options.tls_key_file),
@@ -236,6 +240,8 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl) {
                "Let whoever may generate also replace the weights, on any address");
   settings.Add("--update-idle-seconds", Integer(options.update_idle_seconds, 1, 1 << 20),
                "How long a streamed update may send nothing (300)");
+  settings.Add("--local-checkpoint-dir", Text("FOLDER", options.local_checkpoint_dir),
+               "Where /pull_weights may keep a copy of the weights (nowhere)");
 
   settings.Group("Trainers' layouts");
   using When = MappingOptions::When;

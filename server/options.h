@@ -13,6 +13,7 @@
 namespace lockstep {
 
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
+enum class RoutesFormat : uint8_t { kNpy, kPrimeRl };
 
 struct RankOptions {
   std::optional<int> size;  // nothing: one process, which exchanges nothing
@@ -38,6 +39,7 @@ struct ServerOptions {
   std::string served_model_name;
   LogProbsMode logprobs_mode = LogProbsMode::kRaw;
   bool return_routed_experts = false;
+  RoutesFormat routes_format = RoutesFormat::kNpy;
   std::string tls_cert_file;  // empty if it is not given, as are the next three
   std::string tls_key_file;
   std::string api_key_file;
@@ -45,6 +47,7 @@ struct ServerOptions {
   bool control = false;
   bool allow_open_control = false;
   int update_idle_seconds = 300;
+  std::string local_checkpoint_dir;  // the one folder that the daemon may write to, or empty
   int drain_seconds = 20;
   int max_output_mb = 1024;
   int max_total_output_mb = 16384;

@@ -1,0 +1,142 @@
+#include "loaders/delta.h"
+
+#include <zstd.h>
+
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <future>
+#include <nlohmann/json.hpp>
+
+#include "base/hash.h"
+#include "base/status.h"
+#include "loaders/json_file.h"
+#include "loaders/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+using Bytes = std::vector<std::byte>;
+
+constexpr int kThreads = 4;  // A pull overlaps generation, and each holds a whole tensor twice.
+
+absl::StatusOr<Bytes> Decompress(const Bytes& frame, size_t most) {
+  const auto size = ZSTD_getFrameContentSize(frame.data(), frame.size());
+  if (size > most) return Invalid("it is no zstd frame that states a size of at most %d", most);
+  Bytes plain(size);
+  const size_t outcome = ZSTD_decompress(plain.data(), plain.size(), frame.data(), frame.size());
+  if (ZSTD_isError(outcome)) return Invalid("zstd: %s", ZSTD_getErrorName(outcome));
+  return plain;
+}
+
+absl::Status Xor(const Bytes& change, Bytes& bytes) {
+  if (change.size() != bytes.size()) {
+    return Invalid("it has %d bytes, and the checkpoint's %d", change.size(), bytes.size());
+  }
+  std::ranges::transform(bytes, change, bytes.begin(), std::bit_xor());
+  return absl::OkStatus();
+}
+
+absl::Status Overwrite(const Bytes& change, Bytes& bytes) {
+  const auto number = [&](size_t index) {
+    uint32_t value = 0;
+    std::memcpy(&value, &change[4 * index], 4);
+    return size_t{value};
+  };
+  if (change.size() < 4 || change.size() != 4 + 5 * number(0)) {
+    return Invalid("its %d bytes do not fit its count of changes", change.size());
+  }
+  for (size_t i = 0, count = number(0); i < count; ++i) {
+    const size_t position = number(1 + i);
+    if (position >= bytes.size())
+      return Invalid("it changes byte %d of %d", position, bytes.size());
+    bytes[position] = change[4 + 4 * count + i];
+  }
+  return absl::OkStatus();
+}
+
+std::string HexDigest(const Bytes& bytes) {
+  Hasher hasher;
+  hasher.Add(bytes);
+  const auto digest = hasher.Digest();
+  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<Delta>> Delta::Open(const fs::path& folder, int64_t version) {
+  using nlohmann::json;
+  const absl::StatusOr<json> index = ReadJsonFile(folder / "model.safetensors.index.json");
+  if (absl::IsNotFound(index.status())) return std::nullopt;
+  LS_RETURN_IF_ERROR(index.status());
+  const json metadata = index->value("metadata", json());
+  if (!metadata.contains("delta_encoding")) return std::nullopt;
+
+  Delta delta;
+  delta.shown_path_ = ShownPath(folder);
+  delta.overwrites_ = metadata["delta_encoding"] == "overwrite";
+  const Metadata expected = {{"delta_encoding", delta.overwrites_ ? "overwrite" : "xor"},
+                             {"compression_format", "zstd"},
+                             {"checksum_format", "xxh3-128"},
+                             {"base_version", absl::StrFormat("%06d", version - 1)}};
+  for (const auto& [key, value] : expected) {
+    const json given = metadata.value(key, json());
+    if (given == value) continue;
+    return Invalid("%s: %s is %s; expected \"%s\"", delta.shown_path_, key,
+                   Quoted(given.is_string() ? given.get<std::string>() : given.dump()), value);
+  }
+  if (index->value("weight_map", json()) != json::object()) {
+    LS_ASSIGN_OR_RETURN(delta.frames_, Checkpoint::Open(folder));
+  }
+  return delta;
+}
+
+absl::Status Delta::Patch(const std::string& name, Bytes& bytes) const {
+  const StoredTensor& stored = frames_->tensors().at(name);
+  Bytes frame(stored.bytes);
+  LS_RETURN_IF_ERROR(frames_->Read(stored, 0, frame));
+  LS_ASSIGN_OR_RETURN(const Bytes change, Decompress(frame, 4 + 5 * bytes.size()));
+  LS_RETURN_IF_ERROR((overwrites_ ? Overwrite : Xor)(change, bytes));
+  const auto checksum = frames_->metadata().find(name);
+  if (checksum == frames_->metadata().end()) return Invalid("it has no checksum");
+  if (checksum->second == HexDigest(bytes)) return absl::OkStatus();
+  return absl::DataLossError(
+      "the result does not match its checksum; the trainer must start from the daemon's --model");
+}
+
+absl::Status Delta::Apply(const fs::path& file, const std::function<absl::Status()>& go_on) const {
+  if (frames_ == nullptr) return absl::OkStatus();
+  LS_ASSIGN_OR_RETURN(const auto input, InputFile::Open(file));
+  Metadata unused;
+  LS_ASSIGN_OR_RETURN(const auto tensors, ReadSafetensorsHeader(*input, unused));
+  std::vector<std::string> names;
+  for (const auto& [name, frame] : frames_->tensors()) {
+    if (!tensors.contains(name)) {
+      return Invalid("%s: the checkpoint has no tensor %s", shown_path_, Quoted(name));
+    }
+    names.push_back(name);
+  }
+
+  std::atomic<size_t> next = 0;
+  const auto work = [&]() -> absl::Status {
+    std::fstream output(file, std::ios::in | std::ios::out | std::ios::binary);
+    for (size_t i = next++; i < names.size() && output; i = next++) {
+      LS_RETURN_IF_ERROR(go_on());
+      const StoredTensor& tensor = tensors.at(names[i]);
+      Bytes bytes(tensor.bytes);
+      LS_RETURN_IF_ERROR(input->Read(tensor.file_offset, bytes));
+      LS_RETURN_IF_ERROR(WithContext(Patch(names[i], bytes),
+                                     absl::StrCat(shown_path_, ": tensor ", Quoted(names[i]))));
+      output.seekp(tensor.file_offset).write(reinterpret_cast<char*>(bytes.data()), tensor.bytes);
+    }
+    return output.flush() ? absl::OkStatus() : absl::ErrnoToStatus(errno, input->shown_path());
+  };
+  std::array<std::future<absl::Status>, kThreads> threads;
+  for (auto& thread : threads) thread = std::async(std::launch::async, work);
+  absl::Status outcome;
+  for (auto& thread : threads) outcome.Update(thread.get());
+  return outcome;
+}
+
+}  // namespace lockstep

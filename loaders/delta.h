@@ -1,0 +1,38 @@
+// The weight deltas that slime and Miles publish.
+//
+// A delta is a folder like a checkpoint's, whose index has `delta_encoding` in its metadata. Each
+// of its tensors is a zstd frame, and the shard's metadata has the XXH3-128 of the tensor's new
+// bytes. With "xor" the frame holds old ^ new. With "overwrite" it holds a count, that many
+// positions, and a byte for each; the numbers are little-endian and of 32 bits.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "loaders/checkpoint.h"
+
+namespace lockstep {
+
+class Delta {
+ public:
+  // Nothing if the folder holds no delta, and so should be a whole checkpoint.
+  static absl::StatusOr<std::optional<Delta>> Open(const std::filesystem::path& folder,
+                                                   int64_t version);
+
+  // Patches a safetensors file in place, on several threads. After an error it holds a mixture.
+  // `go_on` is asked before each tensor, from any of them.
+  absl::Status Apply(const std::filesystem::path& file,
+                     const std::function<absl::Status()>& go_on) const;
+
+ private:
+  // `bytes` are the tensor's old ones.
+  absl::Status Patch(const std::string& name, std::vector<std::byte>& bytes) const;
+
+  std::string shown_path_;
+  bool overwrites_ = false;
+  std::unique_ptr<Checkpoint> frames_;  // null if nothing changed
+};
+
+}  // namespace lockstep
