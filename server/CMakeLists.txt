@@ -3,8 +3,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
-set(http batch.cc call.cc fields.cc front.cc loopback.cc sglang_generate.cc sglang_routes.cc
-  transport.cc vllm_generate.cc vllm_routes.cc weight_transfer.cc)
+set(http batch.cc call.cc fields.cc front.cc loopback.cc routed_experts.cc sglang_generate.cc
+  sglang_routes.cc transport.cc vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc
+  weight_transfer.cc)
 list(TRANSFORM http PREPEND http/)
 
 # All of the daemon but its CUDA back end, which is real in lockstepd and emulated in the tests.

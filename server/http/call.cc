@@ -20,6 +20,7 @@ std::pair<int, const char*> KindOf(absl::StatusCode code) {
     case kInvalidArgument:
     case kFailedPrecondition:
     case kNotFound:  // of a checkpoint; 404 would say that there is no such route
+    case kAlreadyExists:
     case kDataLoss:
       return {400, "BadRequestError"};
     case kUnauthenticated:

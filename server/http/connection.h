@@ -1,6 +1,8 @@
 // One client of the HTTP server. All of it runs on the server's thread.
 #pragma once
 
+#include <poll.h>
+
 #include <deque>
 #include <sstream>
 #include <utility>  // which Boost 1.74's Asio forgets
@@ -81,6 +83,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   static constexpr std::chrono::seconds kIdleTime{75};     // longer than clients' pools keep one
   static constexpr std::chrono::seconds kRequestTime{10};  // from its first byte
   static constexpr std::chrono::seconds kWriteTime{60};
+  static constexpr std::chrono::milliseconds kWatchTime{200};
   static constexpr uint64_t kSlowestBytesPerSecond = 256'000;  // A body adds time at this rate.
   static constexpr uint32_t kMaxHeaderBytes = 16 << 10;
   static constexpr uint64_t kMaxBodyBytes = 16 << 20;
@@ -144,7 +147,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
         error != wire::error::partial_message;
     if (error && !malformed) return Gone();
     arrived_ = error;
-    if (!answering_) Dispatch();
+    answering_ ? WatchForHangUp() : Dispatch();
+  }
+
+  // Nothing is read behind a request that waits its turn, so no read would fail.
+  void WatchForHangUp() {
+    read_timer_.expires_after(kWatchTime);
+    read_timer_.async_wait([self = shared_from_this()](Error error) {
+      if (error || !self->arrived_ || self->gone_) return;
+      pollfd peer{.fd = self->socket_.native_handle(), .events = POLLRDHUP};
+      ::poll(&peer, 1, 0) > 0 ? self->Close() : self->WatchForHangUp();
+    });
   }
 
   void Dispatch() {
@@ -169,6 +182,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Request request{
         .method = head_ ? "GET" : std::string(message.method_string()),
         .path = target.first,
+        .host = std::string(message[wire::field::host]),
         .authorization = std::string(message[wire::field::authorization]),
         .from_a_web_page =
             message.count(wire::field::origin) + message.count(wire::field::referer) > 0 ||

@@ -10,11 +10,14 @@ namespace lockstep::http {
 absl::Status SglangGenerate(Call& call);
 std::span<const Route> SglangRoutes();
 
+namespace vllm {
 absl::Status Completions(Call& call);
 absl::Status GenerateTokens(Call& call);
+}  // namespace vllm
 std::span<const Route> VllmRoutes();
 // The body may name no model but this one.
 absl::Status CheckModel(const Call& call);
+absl::Status ResetPrefixCache(Call& call);
 absl::Status Wake(Call& call, const std::vector<std::string>& tags);
 
 // weight_transfer.cc

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "server/http/batch.h"
+#include "server/http/routed_experts.h"
 #include "server/http/routes.h"
 
 namespace lockstep::http {
@@ -17,11 +18,6 @@ struct Shape {
   bool token_texts = false;
   int first_scored = -1;
 };
-
-std::string Base64(const std::vector<int32_t>& values) {
-  return absl::Base64Escape(
-      {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int32_t)});
-}
 
 Json Entry(const Shape& shape, const Json& logprob, int32_t token) {
   const Tokenizer* tokenizer = shape.call->engine().model().tokenizer.get();
@@ -75,19 +71,6 @@ void AddKeptSets(const Shape& shape, const v1::Completion& completion, Json& met
   meta["top_p_token_offsets"] = Base64(offsets);
 }
 
-// Dense layers have rows too, of zeros.
-std::string Routes(const ModelConfig& config, const v1::Completion& completion) {
-  std::vector<int32_t> all;
-  const int top_k = config.moe.rule.top_k;
-  for (auto next = completion.routed_experts().begin();
-       next != completion.routed_experts().end();) {
-    for (const bool mixture : config.layer_is_moe) {
-      for (int i = 0; i < top_k; ++i) all.push_back(mixture ? *next++ : 0);
-    }
-  }
-  return Base64(all);
-}
-
 Json FinishReason(const Shape& shape, const v1::Completion& completion) {
   const std::string& type = completion.finish_reason();
   if (type.empty()) return nullptr;
@@ -115,7 +98,7 @@ Json Output(const Shape& shape, const Result& result, const v1::Completion& comp
     AddKeptSets(shape, completion, meta);
   }
   if (!completion.routed_experts().empty() && !completion.finish_reason().empty()) {
-    meta["routed_experts"] = Routes(shape.call->engine().model().config, completion);
+    meta["routed_experts"] = Int32Routes(shape.call->engine().model().config, completion);
   }
   return {{"text", completion.text()},
           {"output_ids", completion.token_ids()},
@@ -191,7 +174,7 @@ absl::Status SglangGenerate(Call& call) {
   body.OnlyOff({"token_ids_logprob", "image_data", "video_data", "audio_data", "input_embeds",
                 "lora_path", "lora_id", "custom_logit_processor", "session_params",
                 "return_hidden_states", "return_bytes", "return_entropy", "background",
-                "routed_experts_start_len"});
+                "routed_experts_start_len", "return_indexer_topk"});
   body.Ignore({"model", "log_metrics", "no_logs", "priority", "extra_key", "routing_key",
                "data_parallel_rank", "routed_dp_rank", "custom_labels", "conversation_id"});
 

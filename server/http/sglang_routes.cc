@@ -1,5 +1,6 @@
 // SGLang's routes for watching and steering a server, as slime and SGLang's router use them.
 
+#include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "lockstep/v1/control.pb.h"
 #include "server/http/routes.h"
@@ -8,6 +9,17 @@ namespace lockstep::http {
 namespace {
 
 Json Success(const char* message) { return {{"success", true}, {"message", message}}; }
+
+// Miles demands that these be the address which it was given, whatever the daemon listens on.
+std::pair<std::string, int> AddressAsNamed(const Call& call) {
+  const std::string& named = call.request().host;
+  const size_t colon = named.rfind(':');
+  int port = 0;
+  if (colon != std::string::npos && absl::SimpleAtoi(named.substr(colon + 1), &port)) {
+    return {named.substr(0, colon), port};
+  }
+  return {named, call.api().options.tls_cert_file.empty() ? 80 : 443};
+}
 
 // vLLM has a route of this name too, with its config under one key.
 absl::Status ServerInfo(Call& call) {
@@ -18,12 +30,19 @@ absl::Status ServerInfo(Call& call) {
                       {"max_model_len", info.max_model_len()},
                       {"logprobs_mode", NameOf(options.logprobs_mode)}};
   const Json transfer = options.control ? Json{{"backend", "nccl"}} : Json();
+  const auto [host, port] = AddressAsNamed(call);
   return call.Reply(
       {{"model_path", info.model()},
        {"served_model_name", call.ModelName()},
        {"version", info.version()},
        {"weight_version", call.WeightVersion()},
        {"context_length", info.max_model_len()},
+       {"host", host},
+       {"port", port},
+       {"nnodes", options.ranks.nodes},
+       {"node_rank", 0},
+       {"base_gpu_id", 0},  // of those in CUDA_VISIBLE_DEVICES
+       {"gpu_id_step", 1},
        {"tp_size", info.expert_parallel_size()},  // which SGLang counts GPUs by
        {"ep_size", info.expert_parallel_size()},
        {"pp_size", 1},
@@ -68,11 +87,6 @@ absl::Status Abort(Call& call) {
   return call.Forward("Inference/Abort", request, Json::object());
 }
 
-absl::Status FlushCache(Call& call) {
-  return call.Forward("Control/ResetPrefixCache", v1::ResetPrefixCacheRequest(),
-                      Success("flushed"));
-}
-
 absl::Status PauseGeneration(Call& call) {
   const auto mode = call.body().Get<std::string>("mode", "abort");
   if (mode != "abort" && mode != "retract" && mode != "in_place") {
@@ -98,6 +112,14 @@ absl::Status UpdateWeightsFromDisk(Call& call) {
   body.OnlyOff({"abort_all_requests", "keep_pause", "is_async"});
   body.Ignore({"flush_cache", "torch_empty_cache", "recapture_cuda_graph"});  // It always flushes.
   return UpdateFromDisk(call, folder, version, Success("updated"));
+}
+
+absl::Status PullWeights(Call& call) {
+  v1::PullWeightsRequest request;
+  request.set_source_dir(call.body().Require<std::string>("source_dir"));
+  request.set_target_version(call.body().Require<int64_t>("target_version"));
+  request.set_local_checkpoint_dir(call.body().Require<std::string>("local_checkpoint_dir"));
+  return call.Forward("Control/PullWeights", request, Success("pulled"));
 }
 
 // Whatever the tags, all memory is given up, and the weights are parked.
@@ -126,10 +148,11 @@ constexpr Route kRoutes[] = {
     {"/weight_info", "GET", kInference, GetWeightVersion},
     {"/get_load", "GET", kInference, GetLoad},
     {"/v1/loads", "GET", kInference, Loads},
-    {"/flush_cache", "GET POST", kControl, FlushCache},
+    {"/flush_cache", "GET POST", kControl, ResetPrefixCache},
     {"/pause_generation", "POST", kControl, PauseGeneration},
     {"/continue_generation", "POST", kControl, ContinueGeneration},
     {"/update_weights_from_disk", "POST", kControl, UpdateWeightsFromDisk},
+    {"/pull_weights", "POST", kControl, PullWeights},
     {"/init_weights_update_group", "POST", kControl, InitUpdateGroup},
     {"/release_memory_occupation", "POST", kControl, ReleaseMemory},
     {"/resume_memory_occupation", "POST", kControl, ResumeMemory},

@@ -15,6 +15,7 @@ struct Request {
   std::string method;  // HEAD arrives as GET
   std::string path;
   std::multimap<std::string, std::string> query;
+  std::string host;  // as the client named this server, with any port
   std::string authorization;
   bool from_a_web_page = false;  // This server has none, so it is of another origin.
   std::string body;

@@ -75,6 +75,9 @@ absl::Status Sleep(Call& call) {
   if (const std::string level = call.Query("level", "1"); level != "1" && level != "2") {
     return Invalid("level is %s; expected 1 or 2", Quoted(level));
   }
+  if (const std::string mode = call.Query("mode", "keep"); mode != "keep") {
+    return Invalid("mode is %s; only keep is implemented, so call /pause first", Quoted(mode));
+  }
   return call.Forward("Control/Sleep", v1::SleepRequest(), Json::object());
 }
 
@@ -86,11 +89,6 @@ absl::Status WakeUp(Call& call) {
   return Wake(call, tags);
 }
 
-absl::Status ResetPrefixCache(Call& call) {
-  return call.Forward("Control/ResetPrefixCache", v1::ResetPrefixCacheRequest(),
-                      {{"success", true}});
-}
-
 // prime-rl gives the route another body.
 absl::Status UpdateWeights(Call& call) {
   const auto folder = call.body().Get<std::string>("weight_dir");
@@ -100,8 +98,8 @@ absl::Status UpdateWeights(Call& call) {
 
 using enum Route::Access;
 constexpr Route kRoutes[] = {
-    {"/v1/completions", "POST", kInference, Completions},
-    {"/inference/v1/generate", "POST", kInference, GenerateTokens},
+    {"/v1/completions", "POST", kInference, vllm::Completions},
+    {"/inference/v1/generate", "POST", kInference, vllm::GenerateTokens},
     {"/v1/models", "GET", kInference, Models},
     {"/tokenize", "POST", kInference, Tokenize},
     {"/detokenize", "POST", kInference, Detokenize},
@@ -126,6 +124,11 @@ absl::Status CheckModel(const Call& call) {
   if (asked == own || asked.empty()) return absl::OkStatus();
   return UnknownModel(absl::StrCat("model is ", Quoted(asked), ", and this server has ",
                                    Quoted(own), "; see --served-model-name"));
+}
+
+absl::Status ResetPrefixCache(Call& call) {
+  return call.Forward("Control/ResetPrefixCache", v1::ResetPrefixCacheRequest(),
+                      {{"success", true}});
 }
 
 // The weights alone need no waking: an update takes their memory back by itself.

@@ -38,7 +38,7 @@ CONTROL = [
     for names in (
         "pause_generation continue_generation pause resume",
         "release_memory_occupation resume_memory_occupation sleep wake_up",
-        "flush_cache reset_prefix_cache update_weights_from_disk update_weights",
+        "flush_cache reset_prefix_cache update_weights_from_disk update_weights pull_weights",
         "init_weight_transfer_engine start_weight_update finish_weight_update",
     )
     for name in names.split()
@@ -159,6 +159,15 @@ def test_a_closed_connection_aborts_its_request(server, surface, stream):
         wait_until(lambda: server.metric("num_requests_waiting"))
     server.wait_until_idle()
     server.post("/resume")
+
+
+def test_a_closed_connection_aborts_though_another_request_waits_behind(server):
+    body = json.dumps(request_for(SGLANG, **ENDLESS)).encode()
+    before = server.metric("generation_tokens_total")
+    with server.open_socket() as connection:
+        server.under_way(lambda: connection.sendall(2 * (head(SGLANG, len(body)) + body)))
+    server.wait_until_idle()
+    assert server.metric("generation_tokens_total") - before < ENDLESS["max_tokens"]
 
 
 @pytest.mark.parametrize(

@@ -93,11 +93,6 @@ def test_what_is_not_implemented_is_refused_by_name(server, surface):
     assert (status, "novelty" in message) == (400, True), message
 
 
-def test_the_route_of_tokens_refuses_to_stream(server):
-    status, message = server.refusal(TOKENS, request_for(TOKENS, stream=True, **SHORT))
-    assert (status, "stream" in message) == (400, True)
-
-
 @pytest.mark.parametrize("surface", SURFACES)
 def test_off_values_change_nothing(server, surface):
     off = {name: value for name, (_, value) in UNIMPLEMENTED[surface].items()}

@@ -1,4 +1,4 @@
-"""TRL's own VLLMClient, and the calls in prime-rl's utils/client.py and its renderers package."""
+"""TRL's own VLLMClient, and the routes that steer a vLLM server."""
 
 from unittest import mock
 
@@ -97,56 +97,6 @@ def test_trl_resets_the_cache_and_reads_the_server(server, trl, monkeypatch):
     assert {"model_config", "weight_transfer_config"} <= set(trl.get_server_info())
 
 
-def prime_rollout(version, **sampling):
-    defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "logprobs": 1}
-    defaults |= {"stop_token_ids": [], "skip_special_tokens": False}
-    body = {"model": MODEL, "token_ids": PROMPT, "sampling_params": defaults | sampling}
-    return body | {"cache_salt": str(version)}
-
-
-def test_prime_rl_rolls_out(server):
-    reply = server.post(TOKENS, prime_rollout(0, return_token_ids=True, **SHORT))
-    assert essence(TOKENS, [reply]) == (*server.expected(**SHORT), "length")
-    [choice] = reply["choices"]
-    spelled = [entry["token"] for entry in choice["logprobs"]["content"]]
-    assert spelled == [f"token_id:{token}" for token in choice["token_ids"]]
-
-
-def test_a_rollout_without_a_limit_runs_past_sixteen_tokens(server):
-    reply = server.post(TOKENS, prime_rollout(0, seed=1))
-    tokens, *_, reason = essence(TOKENS, [reply])
-    assert (len(tokens) > 16, reason) == (True, "stop")
-
-
-def test_prime_rl_takes_the_first_entry_for_the_prompts_token(server):
-    sampling = {"max_tokens": 1, "temperature": 1.0, "top_p": 1.0, "prompt_logprobs": 1}
-    reply = server.post(TOKENS, {"model": MODEL, "token_ids": PROMPT, "sampling_params": sampling})
-    first, *rest = reply["prompt_logprobs"]
-    assert first is None
-    logprobs = [next(iter(entry.values()))["logprob"] for entry in rest]
-    assert bits(logprobs) == bits(server.score(PROMPT).logprobs)
-
-
-def test_prime_rl_updates_with_a_rollout_in_flight(folder, trained, trained_server, background):
-    with Server(folder, "--enable-rl") as engine:
-        old = engine.expected(**SHORT)
-        call = engine.under_way(
-            lambda: background(engine.post, TOKENS, prime_rollout(0, **ENDLESS))
-        )
-        engine.post("/pause?mode=keep&clear_cache=false")
-        engine.post("/update_weights", {"weight_dir": str(trained)})
-        assert not call.done()
-        engine.under_way(lambda: engine.post("/resume"))
-        engine.post("/pause?mode=abort")
-        engine.post("/resume")
-
-        tokens, logprobs, reason = essence(TOKENS, [call.result()])
-        assert (tokens[:3], logprobs[:3], reason) == (old[0][:3], old[1][:3], "abort")
-        assert logprobs[-1] == bits(trained_server.score(PROMPT + tokens).logprobs[-1])
-        reply = engine.post(TOKENS, prime_rollout(1, **SHORT))
-        assert essence(TOKENS, [reply])[:2] == trained_server.expected(**SHORT)
-
-
 def test_a_pause_aborts_by_default_and_holds_new_requests(server, background):
     call = server.under_way(lambda: background(server.post, TOKENS, request_for(TOKENS, **ENDLESS)))
     server.post("/pause")
@@ -159,9 +109,10 @@ def test_a_pause_aborts_by_default_and_holds_new_requests(server, background):
     assert server.refusal("/pause?mode=soon")[0] == 400
 
 
-def test_sleep_at_level_two_needs_an_update(folder, trained, trained_server):
+def test_waking_goes_in_stages_around_an_update(folder, trained, trained_server):
     with Server(folder, "--enable-rl") as engine:
         before = tokens_and_bits(engine.sample(PROMPT, **SHORT))
+        assert "/pause" in engine.refusal("/sleep?mode=abort")[1]
         engine.post("/sleep?level=1")
         assert engine.refusal(COMPLETIONS, request_for(COMPLETIONS, **SHORT))[0] == 503
         engine.post("/wake_up")

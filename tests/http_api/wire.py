@@ -18,7 +18,7 @@ ENDLESS = {"max_tokens": CONTEXT - 100, "ignore_eos": True, "seed": 1}
 SHORT = {"max_tokens": 12, "ignore_eos": True, "seed": 1}
 SGLANG, COMPLETIONS, TOKENS = SURFACES = "/generate", "/v1/completions", "/inference/v1/generate"
 # Each surface, and whether it streams.
-WAYS = [(SGLANG, False), (SGLANG, True), (COMPLETIONS, False), (COMPLETIONS, True), (TOKENS, False)]
+WAYS = [(surface, stream) for surface in SURFACES for stream in (False, True)]
 
 
 class Endpoint:

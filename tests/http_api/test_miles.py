@@ -1,0 +1,238 @@
+"""What Miles checks of an external engine, and the deltas that it and slime publish on disk.
+
+The calls follow miles/backends/sglang_utils/sglang_engine.py and
+update_weight_from_distributed/delta.py.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import xxhash
+import zstandard
+
+from tests.http_api.wire import PROMPT, SGLANG, SHORT, Server, request_for
+from tests.python.updates import retrained, tensors_of
+
+INDEX = "model.safetensors.index.json"
+NORM = "model.norm.weight"
+
+
+def stored_bytes(folder):
+    return {name: t.view(torch.uint8).numpy().ravel() for name, t in tensors_of(folder).items()}
+
+
+def change_between(old, new, encoding):
+    if encoding == "xor":
+        return (old ^ new).tobytes()
+    [places] = np.nonzero(old != new)
+    return np.array([len(places), *places], "<u4").tobytes() + new[places].tobytes()
+
+
+class Trainer:
+    """It publishes each version in two shards, as two ranks would."""
+
+    def __init__(self, base, source):
+        self.source, self.version, self.last = source, 0, stored_bytes(base)
+
+    def next_folder(self):
+        self.version += 1
+        return self.source / f"weight_v{self.version:06d}"
+
+    def publish_whole(self, checkpoint):
+        self.last = stored_bytes(checkpoint)
+        return shutil.copytree(checkpoint, self.next_folder())
+
+    def publish(self, checkpoint, encoding="xor", frames=None, **metadata):
+        old, self.last = self.last, stored_bytes(checkpoint)
+        changes = {
+            name: zstandard.compress(change_between(old[name], new, encoding), 1)
+            for name, new in self.last.items()
+            if (old[name] != new).any()
+        } | (frames or {})
+        folder = self.next_folder()
+        folder.mkdir(parents=True)
+        homes = {name: f"model-0000{i % 2}-of-00002.safetensors" for i, name in enumerate(changes)}
+        for shard in set(homes.values()):
+            names = [name for name in homes if homes[name] == shard]
+            safetensors.numpy.save_file(
+                {name: np.frombuffer(changes[name], np.uint8) for name in names},
+                folder / shard,
+                {name: xxhash.xxh3_128_hexdigest(self.last.get(name, b"")) for name in names},
+            )
+        described = {
+            "version": f"{self.version:06d}",
+            "base_version": f"{self.version - 1:06d}",
+            "delta_encoding": encoding,
+            "compression_format": "zstd",
+            "checksum_format": "xxh3-128",
+        } | metadata
+        (folder / INDEX).write_text(json.dumps({"metadata": described, "weight_map": homes}))
+        return folder
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    return tmp_path_factory.mktemp("host") / "copy"
+
+
+@pytest.fixture(scope="module")
+def engine(folder, local):
+    with Server(folder, "--enable-rl", f"--local-checkpoint-dir={local}") as running:
+        yield running
+
+
+@pytest.fixture
+def trainer(folder, tmp_path):
+    return Trainer(folder, tmp_path / "published")
+
+
+@pytest.fixture
+def pull(trainer, local):
+    """The body of a pull, by default of the latest version."""
+    return lambda version=None: {
+        "local_checkpoint_dir": str(local),
+        "source_dir": str(trainer.source),
+        "target_version": trainer.version if version is None else version,
+    }
+
+
+def holds(local, checkpoint):
+    held, wanted = stored_bytes(local), stored_bytes(checkpoint)
+    return held.keys() == wanted.keys() and all((held[n] == wanted[n]).all() for n in wanted)
+
+
+def test_the_server_matches_miles_launch_arguments(server):
+    expected = {"enable_memory_saver": False, "enable_return_routed_experts": True}
+    expected |= {"nnodes": 1, "node_rank": 0, "gpu_id_step": 1, "base_gpu_id": 0}
+    expected |= {"tp_size": 1, "dp_size": 1, "pp_size": 1, "ep_size": 1}
+    for named, host, port in [
+        ("rollout-3:30000", "rollout-3", 30000),
+        ("[::1]:8000", "[::1]", 8000),
+        ("[::1]", "[::1]", 80),
+    ]:
+        info = server.ok("GET", "/get_server_info", headers={"Host": named}).json()
+        assert info | expected | {"host": host, "port": port} == info
+
+
+def test_a_rollout_may_say_that_it_wants_no_indexer_choices(server):
+    body = request_for(SGLANG, **SHORT)
+    reply = server.post(SGLANG, body | {"return_indexer_topk": False})
+    assert reply["output_ids"] == list(server.sample(PROMPT, **SHORT).token_ids)
+    assert "return_indexer_topk" in server.refusal(SGLANG, body | {"return_indexer_topk": True})[1]
+
+
+@pytest.mark.parametrize("encoding", ["xor", "overwrite"])
+def test_deltas_give_the_bits_of_a_cold_start(
+    engine, trainer, pull, local, folder, trained, trained_server, tmp_path, encoding
+):
+    assert engine.post("/pull_weights", pull(0))["success"]
+    assert holds(local, folder)
+    nudged = retrained(folder, tmp_path / "nudged", [NORM])
+    for checkpoint in (nudged, nudged, trained):
+        trainer.publish(checkpoint, encoding)
+        assert engine.post("/pull_weights", pull())["success"]
+        assert holds(local, checkpoint)
+        engine.post("/pause_generation", {"mode": "retract"})
+        engine.ok("GET", "/flush_cache")
+        update = {"model_path": str(local), "weight_version": str(trainer.version)}
+        assert engine.post("/update_weights_from_disk", update)["success"]
+        engine.post("/continue_generation", {})
+    assert engine.read("/model_info")["weight_version"] == "3"
+    assert engine.drawn(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
+
+
+def test_a_pull_reaches_any_version_from_any_other(engine, trainer, pull, local, folder, trained):
+    versions = [folder, trained, folder, trained, folder]
+    for publish, checkpoint in zip(
+        [trainer.publish, trainer.publish_whole, trainer.publish, trainer.publish],
+        versions[1:],
+        strict=True,
+    ):
+        publish(checkpoint)
+    for version in (3, 3, 1, 4, 0, 2):
+        engine.post("/pull_weights", pull(version))
+        assert holds(local, versions[version])
+    shutil.rmtree(trainer.source / "weight_v000002")
+    engine.post("/pull_weights", pull(3))
+    assert holds(local, trained)
+
+
+def test_a_new_run_is_not_given_the_last_runs_version(
+    engine, trainer, pull, local, folder, trained
+):
+    trainer.publish_whole(trained)
+    engine.post("/pull_weights", pull(1))
+    shutil.rmtree(trainer.source)
+    assert "weight_v000001" in engine.refusal("/pull_weights", pull(1))[1]
+    assert holds(local, trained)
+    Trainer(folder, trainer.source).publish(folder)
+    engine.post("/pull_weights", pull(1))
+    assert holds(local, folder)
+
+
+def test_daemons_that_share_the_folder_apply_a_delta_once(
+    engine, trainer, pull, local, folder, trained, background
+):
+    with Server(folder, "--enable-rl", f"--local-checkpoint-dir={local}/") as other:
+        for checkpoint in (trained, folder, trained):
+            trainer.publish(checkpoint)
+            calls = [background(each.post, "/pull_weights", pull()) for each in 2 * (engine, other)]
+            assert all(call.result()["success"] for call in calls)
+            assert holds(local, checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "frames", "cause"),
+    [
+        ("xor", {NORM: b"no frame"}, "no zstd frame"),
+        ("xor", {NORM: zstandard.compress(bytes(1 << 20))}, "no zstd frame"),
+        ("xor", {NORM: zstandard.compress(bytes(range(100)))[:-9]}, "zstd: "),
+        ("xor", {NORM: zstandard.compress(b"abc")}, "it has 3 bytes"),
+        ("xor", {"absent": b"x"}, "no tensor"),
+        ("overwrite", {NORM: zstandard.compress(b"\2\0\0\0a")}, "count of changes"),
+        ("overwrite", {NORM: zstandard.compress(b"\1\0\0\0\0\0\0\1a")}, "byte 16777216 of"),
+        ("overwrite", {NORM: zstandard.compress(bytes(4))}, "checksum"),
+    ],
+)
+def test_a_damaged_delta_is_named_and_cannot_be_served(
+    engine, trainer, pull, local, folder, trained, encoding, frames, cause
+):
+    published = trainer.publish(trained, encoding, frames)
+    status, text = engine.refusal("/pull_weights", pull())
+    assert (status, cause in text, next(iter(frames)) in text) == (400, True, True), text
+    assert engine.refusal("/update_weights_from_disk", {"model_path": str(local)})[0] == 400
+
+    shutil.rmtree(published)
+    Trainer(folder, trainer.source).publish(trained)
+    engine.post("/pull_weights", pull())
+    assert holds(local, trained)
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [{"checksum_format": "blake3"}, {"delta_encoding": "add"}, {"base_version": "000007"}],
+)
+def test_a_delta_of_another_kind_changes_nothing(
+    engine, trainer, pull, local, folder, trained, metadata
+):
+    engine.post("/pull_weights", pull(0))
+    trainer.publish(trained, **metadata)
+    assert next(iter(metadata)) in engine.refusal("/pull_weights", pull())[1]
+    assert holds(local, folder)
+
+
+def test_the_daemon_writes_only_to_its_own_empty_folder(
+    server, engine, pull, folder, trained, tmp_path
+):
+    assert "--local-checkpoint-dir" in server.refusal("/pull_weights", pull(0))[1]
+    assert "target_version" in engine.refusal("/pull_weights", pull(-1))[1]
+    precious = shutil.copytree(trained, tmp_path / "precious")
+    body = pull(0) | {"local_checkpoint_dir": str(precious)}
+    assert "--local-checkpoint-dir" in engine.refusal("/pull_weights", body)[1]
+    with Server(folder, "--enable-rl", f"--local-checkpoint-dir={precious}") as mistaken:
+        assert "in the way" in mistaken.refusal("/pull_weights", body)[1]
+    assert holds(precious, trained)
