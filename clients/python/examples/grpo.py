@@ -1,7 +1,7 @@
 """Teaches a small random MoE to sort digits by GRPO, against a live daemon, on a CPU.
 
 It runs twice, with `align` and without, and shows each run's importance ratios. The one line that
-differs is marked. It needs `lockstepd` and `pip install 'lockstep[torch]'`.
+differs is marked. It needs `lockstepd` and this package with its `torch` extra.
 """
 
 import argparse
