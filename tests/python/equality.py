@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import lockstep
 from lockstep import _native
-from lockstep.torch import _kernels, align, record_routes, token_logprobs
+from lockstep.torch import _devices, align, record_routes, token_logprobs
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import bits, random_tokens
 from tests.harness.daemon import BUILD, Daemon
@@ -90,8 +90,8 @@ def assert_equal_through_training(model, client, temperature=1.0, transport="str
 def emulated_kernels():
     """CPU tensors go through the C ABI's CUDA path."""
     library = _native.load(str(BUILD / "tests/lib/liblockstep-emulated.so"))
-    device = _kernels.Device(library, "cuda", 0, 0)
-    with mock.patch.object(_kernels, "device_for", return_value=device):
+    device = _devices.Device(library, "cuda", 0, 0)
+    with mock.patch.object(_devices, "device_for", return_value=device):
         yield
 
 

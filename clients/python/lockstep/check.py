@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _native, mismatch
 from lockstep.torch import (
-    _kernels,
+    _devices,
     align,
     record_routes,
     replay_routes,
@@ -95,9 +95,8 @@ def compare(
 
 
 def differences(model: Any, precision: Precision, info: ServerInfo) -> list[str]:
-    exact = precision.dtype == "float32"
     own = {
-        "arithmetic": "fma" if exact else _kernels.device_for(model.device).arithmetic,
+        "arithmetic": _devices.arithmetic(model.device, DTYPES[precision.dtype]),
         "numerics_version": _native.library().lockstep_numerics_version(),
         "weight_hash": weight_hash(model, info.precision),
     }

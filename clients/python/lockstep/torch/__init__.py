@@ -1,8 +1,8 @@
 """The daemon's arithmetic in a stock transformers model. See docs/training.md."""
 
 from lockstep.torch._align import align
+from lockstep.torch._devices import set_num_threads
 from lockstep.torch._hash import weight_hash
-from lockstep.torch._kernels import set_num_threads
 from lockstep.torch._logprobs import token_logprobs
 from lockstep.torch._replay import record_routes, replay_routes
 from lockstep.torch._sharding import fully_shard

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep import _native
 from lockstep._errors import translated_errors
-from lockstep.torch import _kernels
+from lockstep.torch import _devices
 
 PACKED_BYTES = 256 << 20
 PATIENCE_SECONDS = 600
@@ -22,7 +22,7 @@ class Broadcaster:
 
     def __init__(self, where: torch.device, daemon_ranks: int, start_join: StartCall) -> None:
         self._where = where
-        self._device = _kernels.device_for(where)
+        self._device = _devices.device_for(where)
         self._library = self._device.library
         self._group = ctypes.c_void_p()
         # NCCL would wait for a daemon that has refused the call.

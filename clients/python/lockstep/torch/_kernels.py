@@ -1,7 +1,6 @@
 """Calls the kernels on tensors. Nothing here knows of gradients."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,46 +8,10 @@ import torch
 from torch import Tensor
 
 from lockstep import _native
+from lockstep.torch import _devices
 from lockstep.torch._layout import Reach, Runs
 
 DTYPES = {torch.bfloat16: 0, torch.float32: 1}
-
-_threads: int | None = None
-
-
-def set_num_threads(threads: int | None) -> None:
-    """Threads of the CPU kernels, which change no bit. None, the default, follows torch."""
-    global _threads
-    if threads is not None and threads < 1:
-        raise ValueError(f"threads is {threads}; expected 1 or more")
-    _threads = threads
-
-
-class Device:
-    """An open lockstep_device. It lasts as long as the process."""
-
-    def __init__(self, library: ctypes.CDLL, kind: str, *arguments: int) -> None:
-        self.library = library
-        self._handle = ctypes.c_void_p()
-        getattr(library, f"lockstep_open_{kind}")(*arguments, ctypes.byref(self._handle))
-        self.arithmetic: str = library.lockstep_arithmetic(self._handle).decode()
-
-    def call(self, op: str, *arguments: Any) -> None:
-        getattr(self.library, f"lockstep_{op}")(self._handle, *arguments)
-
-
-@functools.cache
-def _open(kind: str, *arguments: int) -> Device:
-    return Device(_native.library(), kind, *arguments)
-
-
-def device_for(where: torch.device) -> Device:
-    if where.type == "cpu":
-        return _open("cpu", _threads or torch.get_num_threads())
-    if where.type != "cuda":
-        raise ValueError(f"Lockstep has kernels for cpu and cuda, and this tensor is on {where}")
-    with torch.cuda.device(where):
-        return _open("cuda", where.index, torch.cuda.current_stream().cuda_stream)
 
 
 class _Rows:
@@ -124,7 +87,7 @@ def _run(op: str, *arguments: Any) -> None:
     [where] = places
     # The library selects its card for this thread. The guard puts torch's choice back.
     with torch.cuda.device(where.index if where.type == "cuda" else -1):
-        device_for(where).call(op, *converted)
+        _devices.device_for(where).call(op, *converted)
 
 
 def _require_shapes(op: str, *expected: tuple[Tensor | None, Sequence[int]]) -> None:

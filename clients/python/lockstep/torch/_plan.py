@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lockstep import _native
 from lockstep._results import Precision
-from lockstep.torch import _kernels
+from lockstep.torch import _devices
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -41,7 +41,7 @@ class Plan:
     def check_arithmetic(self, device: torch.device, dtype: torch.dtype) -> None:
         if self.arithmetic is None:
             return
-        own = "fma" if dtype == torch.float32 else _kernels.device_for(device).arithmetic
+        own = _devices.arithmetic(device, dtype)
         if own != self.arithmetic:
             raise RuntimeError(
                 f"the server's arithmetic is {self.arithmetic}, and that of {device} is {own}; "
