@@ -20,6 +20,15 @@ def _array(values: Any, dtype: Any, *shape: int) -> Any:
     return np.array(values, dtype).reshape(shape) if values else None
 
 
+def differences(server: object, **trainer: object) -> list[str]:
+    """A sentence for each of the trainer's values that differs from the server's field."""
+    return [
+        f"{name} is {value} in the trainer and {getattr(server, name)} on the server"
+        for name, value in trainer.items()
+        if value != getattr(server, name)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Precision:
     """The defaults are RL mode's."""
@@ -31,11 +40,7 @@ class Precision:
     dtype: str = "bfloat16"
 
     def differences(self, server: "Precision") -> list[str]:
-        return [
-            f"{name} is {value} in the trainer and {getattr(server, name)} on the server"
-            for name, value in dataclasses.asdict(self).items()
-            if value != getattr(server, name)
-        ]
+        return differences(server, **dataclasses.asdict(self))
 
 
 @dataclasses.dataclass(frozen=True)

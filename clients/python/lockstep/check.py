@@ -15,7 +15,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _native, mismatch
+from lockstep import (
+    Client,
+    Completion,
+    LockstepError,
+    Precision,
+    ServerInfo,
+    _native,
+    _results,
+    mismatch,
+)
 from lockstep.torch import (
     _devices,
     align,
@@ -95,16 +104,12 @@ def compare(
 
 
 def differences(model: Any, precision: Precision, info: ServerInfo) -> list[str]:
-    own = {
-        "arithmetic": _devices.arithmetic(model.device, DTYPES[precision.dtype]),
-        "numerics_version": _native.library().lockstep_numerics_version(),
-        "weight_hash": weight_hash(model, info.precision),
-    }
-    return precision.differences(info.precision) + [
-        f"{name} is {value} in the trainer and {getattr(info, name)} on the server"
-        for name, value in own.items()
-        if value != getattr(info, name)
-    ]
+    return precision.differences(info.precision) + _results.differences(
+        info,
+        arithmetic=_devices.arithmetic(model.device, DTYPES[precision.dtype]),
+        numerics_version=_native.library().lockstep_numerics_version(),
+        weight_hash=weight_hash(model, info.precision),
+    )
 
 
 def check(args: argparse.Namespace) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from lockstep import _native
 from lockstep._client import Client
-from lockstep._results import Precision, ServerInfo
+from lockstep._results import Precision, ServerInfo, differences
 from lockstep.torch import _forwards, _latent, _streams, _windowed
 from lockstep.torch._families import FAMILIES, Role, class_name, find, plain_name, role_of
 from lockstep.torch._plan import DTYPES, Plan
@@ -143,15 +143,11 @@ def _check_modules(model: nn.Module) -> None:
 
 
 def _check_server(model: Any, plan: Plan, server: ServerInfo) -> None:
-    problems = plan.precision.differences(server.precision)
-    for name, own in [
-        ("model_type", model.config.model_type),
-        ("numerics_version", _native.library().lockstep_numerics_version()),
-    ]:
-        if own != getattr(server, name):
-            problems.append(
-                f"{name} is {own} in the trainer and {getattr(server, name)} on the server"
-            )
+    problems = plan.precision.differences(server.precision) + differences(
+        server,
+        model_type=model.config.model_type,
+        numerics_version=_native.library().lockstep_numerics_version(),
+    )
     if problems:
         raise ValueError("; ".join(problems))
     # A model that may yet move to a GPU is checked when it runs, as every model is.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _native
+from lockstep import _native, _tensors
 from lockstep.torch import _devices
 from lockstep.torch._layout import Reach, Runs
 
@@ -74,7 +74,7 @@ def _run(op: str, *arguments: Any) -> None:
     places = {tensor.device for tensor in tensors if isinstance(tensor, Tensor)}
     if len(places) != 1:
         raise RuntimeError(f"{op}: its tensors are on several devices: {sorted(map(str, places))}")
-    if any(hasattr(tensor, "full_tensor") for tensor in tensors):
+    if any(map(_tensors.is_sharded, tensors)):
         raise TypeError(f"{op}: got a DTensor; FSDP2 is supported, and tensor parallelism is not")
     converted = [
         each.data_ptr()

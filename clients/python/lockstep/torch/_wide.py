@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils.hub import cached_file
 
+from lockstep._tensors import is_sharded
 from lockstep.torch._families import Role, find, plain_name
 
 Source = str | os.PathLike[str]
@@ -65,7 +66,7 @@ def widen(model: Any, gates_too: bool, checkpoint: Source | None) -> None:
         for name, tensor in wide_tensors(model, gates_too).items()
         if tensor.dtype != torch.float32
     }
-    if sharded := [name for name, tensor in narrow.items() if hasattr(tensor, "full_tensor")]:
+    if sharded := [name for name, tensor in narrow.items() if is_sharded(tensor)]:
         raise TypeError(f"{sharded[0]} is sharded and not fp32; call align before sharding")
     loaded = [name for name, tensor in narrow.items() if not tensor.is_meta]
     saved = _saved(model, loaded, checkpoint) if loaded else {}
