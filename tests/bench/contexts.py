@@ -5,15 +5,13 @@
 Attention has the shape of DeepSeek-V4-Flash's or of GLM-5's, and all else is thin.
 """
 
-import argparse
 import json
-import os
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from tests.bench.costs import serve
+from tests.bench.common import make_parser, serve
 from tests.bench.loads import Decode
 
 CONTEXTS = 1000, 10000
@@ -65,11 +63,7 @@ def measure(folder: Path, threads: int) -> list[list[Decode]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    args = parser.parse_args()
+    args = make_parser(__doc__, model=False, threads=True).parse_args()
     print("medians at {} and at {} tokens".format(*CONTEXTS))
     for name, config in LAYERS.items():
         with tempfile.TemporaryDirectory() as scratch:

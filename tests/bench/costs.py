@@ -5,29 +5,18 @@
 The model is as for speed.py, with room for 8,300 tokens.
 """
 
-import argparse
-import os
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from tests.bench.loads import Loads, run_json
+from tests.bench.common import make_parser, serve
+from tests.bench.loads import run_json
 from tests.bench.shape import QWEN, Shape, write_cut
 from tests.harness.daemon import BIN, BUILD, Daemon, clean_environment
 
 LONG = 8192
-
-
-@contextmanager
-def serve(folder: Path, threads: int, *flags: str) -> Iterator[Loads]:
-    with Daemon(folder, "--enable-rl", f"--threads={threads}", *flags) as daemon:
-        loads = Loads(BIN / "lockstep", daemon.address, daemon.http_address)
-        loads.verify()
-        yield loads
 
 
 def start_up(folder: Path, threads: int) -> None:
@@ -91,12 +80,7 @@ def writes(folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", type=Path, required=True)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    args = parser.parse_args()
+    args = make_parser(__doc__, model=True, threads=True).parse_args()
     start_up(args.model, args.threads)
     long_context(args.model, args.threads)
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,9 +5,7 @@
 The model is as for speed.py. The copy has blocks of 128 by 128 and fp32 scales, as Qwen's has.
 """
 
-import argparse
 import json
-import os
 import shutil
 import statistics
 import tempfile
@@ -17,10 +15,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.bench.common import alternate, make_parser, verified_loads
 from tests.bench.loads import Loads
-from tests.harness.daemon import BIN, Daemon, anonymous_bytes
+from tests.harness.daemon import Daemon
 
-BLOCK, ROUNDS = 128, 6
+BLOCK = 128
 LOADS: dict[str, Callable[[Loads], float]] = {
     "decode, 1 stream": lambda side: side.decode(1, 4, 64).tokens_per_second,
     "decode, 32 streams": lambda side: side.decode(32, 4, 12).tokens_per_second,
@@ -45,28 +44,17 @@ def write_copy(source: Path, target: Path) -> None:
 
 
 def compare(daemons: list[Daemon]) -> None:
-    sides = [Loads(BIN / "lockstep", each.address, each.http_address) for each in daemons]
-    for side in sides:
-        side.verify()
-    wide, narrow = (anonymous_bytes(each.process.pid) / 1e9 for each in daemons)
+    bf16, fp8 = map(verified_loads, daemons)
+    wide, narrow = (each.anonymous_bytes() / 1e9 for each in daemons)
     print(f"memory: {wide:.2f} GB in bf16, {narrow:.2f} GB in FP8: {narrow / wide:.2f} times")
     for name, load in LOADS.items():
-        rates: list[list[float]] = [[], []]
-        for index in (0, 1, 1, 0) * (ROUNDS // 2):
-            rates[index].append(load(sides[index]))
-        ratios = sorted(b / a for a, b in zip(*rates, strict=True))
-        wide, narrow = map(statistics.median, rates)
+        wide, narrow, ratios = alternate(bf16, fp8, load)
         print(f"{name}: {wide:.1f} and {narrow:.1f} tokens/s, ", end="")
         print(f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", type=Path, required=True)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    args = parser.parse_args()
+    args = make_parser(__doc__, model=True, threads=True).parse_args()
     flags = ["--enable-rl", "--enable-prefix-caching=false", f"--threads={args.threads}"]
     with tempfile.TemporaryDirectory() as scratch:
         write_copy(args.model, Path(scratch))

@@ -5,16 +5,15 @@
 The model is as for speed.py. It needs two cores, and memory for two copies of the checkpoint.
 """
 
-import argparse
 import statistics
 from pathlib import Path
 
-from tests.bench.loads import Loads
+from tests.bench.common import alternate, make_parser, verified_loads
 from tests.bench.shape import Shape
-from tests.harness.daemon import BIN, Daemon, anonymous_bytes, children_of
+from tests.harness.daemon import Daemon, anonymous_bytes, children_of
 
 FLAGS = ["--enable-rl", "--num-kv-blocks=128"]
-STREAMS, STEPS, ROUNDS = 32, 20, 6
+STREAMS, STEPS = 32, 20
 
 
 def memory(folder: Path) -> None:
@@ -36,27 +35,18 @@ def throughput(folder: Path) -> None:
         Daemon(folder, *FLAGS, "--threads=2") as one,
         Daemon(folder, *FLAGS, "--threads=1", "--expert-parallel-size=2") as two,
     ):
-        sides = [Loads(BIN / "lockstep", each.address, each.http_address) for each in (one, two)]
-        rates: list[list[float]] = [[], []]
-        for side in sides:
-            side.verify()
-        for turn in range(ROUNDS):
-            for side_index in (0, 1) if turn % 2 == 0 else (1, 0):
-                rates[side_index].append(
-                    sides[side_index].decode(STREAMS, 4, STEPS).tokens_per_second
-                )
-    ratios = sorted(b / a for a, b in zip(*rates, strict=True))
-    for name, values in zip(["1 rank of 2 threads", "2 ranks of 1"], rates, strict=True):
-        print(f"{name}, {STREAMS} streams: {statistics.median(values):.1f} tokens/s")
+        *rates, ratios = alternate(
+            verified_loads(one),
+            verified_loads(two),
+            lambda side: side.decode(STREAMS, 4, STEPS).tokens_per_second,
+        )
+    for name, rate in zip(["1 rank of 2 threads", "2 ranks of 1"], rates, strict=True):
+        print(f"{name}, {STREAMS} streams: {rate:.1f} tokens/s")
     print(f"ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", type=Path, required=True)
-    folder = parser.parse_args().model
+    folder = make_parser(__doc__, model=True, threads=False).parse_args().model
     memory(folder)
     throughput(folder)
 

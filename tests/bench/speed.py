@@ -10,7 +10,6 @@ everywhere, and so read only that token's experts: give those as --repeating-pee
 
 import argparse
 import itertools
-import os
 import re
 import shlex
 import statistics
@@ -22,9 +21,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tests.bench.loads import Decode, Loads, run_json
+from tests.bench.common import make_parser, verified_loads
+from tests.bench.loads import Decode, run_json
 from tests.bench.shape import Shape, write_cut
-from tests.harness.daemon import BIN, BUILD, Daemon
+from tests.harness.daemon import BUILD, Daemon
 
 PROMPT, STREAMS, SHORT_PROMPT = 512, 32, 4
 STEPS = {1: 96, STREAMS: 24}
@@ -39,7 +39,7 @@ Side = Callable[[], Figures]
 class Lockstep:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.loads = Loads(BIN / "lockstep", daemon.address, daemon.http_address)
+        self.loads = verified_loads(daemon)
         self.steps: dict[str, Decode] = {}
         self._tokens = itertools.count()  # A prompt that came before would be cached.
 
@@ -111,7 +111,6 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
     with Daemon(folder, *flags, *([] if args.model else ["--load-format=dummy"])) as daemon:
         info = daemon.call("GetServerInfo")
         ours = Lockstep(daemon)
-        ours.loads.verify()
         sides = {"Lockstep": ours.measure, **peers}
         rounds: dict[str, list[Figures]] = {name: [] for name in ("Limit", *sides)}
         machine = defaultdict(list)
@@ -136,14 +135,11 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__, model=False, threads=True)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--gguf", type=Path)
     for flag in "--peer", "--repeating-peer":
         parser.add_argument(flag, action="append", default=[], metavar="NAME=COMMAND")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
     peers: dict[str, Side] = {}

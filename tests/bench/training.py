@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 
 from lockstep.torch import align, token_logprobs
 from tests.bench import memory
-from tests.harness.daemon import ROOT
+from tests.bench.shape import QWEN
 
 SIDES = {"stock fp32": torch.float32, "aligned bf16": torch.bfloat16, "stock bf16": torch.bfloat16}
 
@@ -35,7 +35,7 @@ class Step:
 
 def make_model(dtype: torch.dtype, args: argparse.Namespace) -> Any:
     config = transformers.AutoConfig.from_pretrained(
-        ROOT / "tests/bench/qwen3-30b-a3b", num_hidden_layers=args.layers, vocab_size=16384
+        QWEN, num_hidden_layers=args.layers, vocab_size=16384
     )
     config.name_or_path = ""  # There is no checkpoint for align to read the gates from.
     with no_init_weights():

@@ -5,7 +5,6 @@
 It needs memory for four copies of the checkpoint.
 """
 
-import argparse
 import statistics
 import subprocess
 import time
@@ -20,6 +19,7 @@ from safetensors.torch import load_file
 import lockstep
 from lockstep import _tensors, _updates
 from tests.bench import memory
+from tests.bench.common import make_parser
 from tests.harness.daemon import BUILD, Daemon
 
 ROUNDS = 6
@@ -48,9 +48,7 @@ def bare_stream(channel: grpc.Channel, tensors: dict[str, torch.Tensor]) -> None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, required=True)
-    folder = parser.parse_args().model.resolve()
+    folder = make_parser(__doc__, model=True, threads=False).parse_args().model.resolve()
     files = sorted(folder.glob("*.safetensors"))
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     target = np.ones(sum(file.stat().st_size for file in files), np.uint8)
