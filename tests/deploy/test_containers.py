@@ -27,9 +27,9 @@ COMPOSE_ENV = IMAGE_ENV | {
 CLOSING_SECONDS = 5  # kShutdownGrace, in server/grpc_server.cc
 
 
-def lockstepd(*flags, env=None):
+def lockstepd(*flags):
     command = [BIN / "lockstepd", *flags]
-    return subprocess.run(command, capture_output=True, text=True, env=clean_environment(env))
+    return subprocess.run(command, capture_output=True, text=True, env=clean_environment())
 
 
 def test_every_variable_and_flag_is_the_daemons():

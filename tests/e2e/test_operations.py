@@ -13,17 +13,17 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.e2e.calls import ENDLESS, LONG, PROMPT, join, refusal
 from tests.e2e.checkpoints import edit_config, random_tokens
-from tests.harness.daemon import BIN, PATIENCE, Daemon, clean_environment, http_get, wait_until
+from tests.harness.daemon import (
+    BIN,
+    PATIENCE,
+    Daemon,
+    clean_environment,
+    free_ports,
+    http_get,
+    wait_until,
+)
 
 Health = health_pb2.HealthCheckResponse
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 def test_health_is_not_serving_until_the_model_has_loaded(checkpoint):

@@ -1,7 +1,9 @@
 """Starts a real daemon and talks to it, knowing nothing but what its reflection service says."""
 
+import contextlib
 import os
 import re
+import socket
 import ssl
 import subprocess
 import tempfile
@@ -43,6 +45,14 @@ def anonymous_bytes(pid: int) -> int:
 def children_of(pid: int) -> list[int]:
     listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
     return list(map(int, listing.stdout.split()))
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
 
 
 def http_get(url: str, ca_file: Path | None = None) -> tuple[int, str]:

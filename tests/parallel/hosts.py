@@ -2,12 +2,11 @@
 
 import contextlib
 import re
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.harness.daemon import BIN, clean_environment, wait_until
+from tests.harness.daemon import BIN, clean_environment, free_ports, wait_until
 
 
 def has_ended(pid):
@@ -16,12 +15,6 @@ def has_ended(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
     except (FileNotFoundError, ProcessLookupError):
         return True
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Host:
@@ -57,7 +50,7 @@ def two_hosts(
     """`second` holds flags for host 1 alone."""
     common = ["--model", model, "--device=cpu", "--threads=1", "--port=0", "--enable-rl"]
     common += ["--expert-parallel-size=2", "--nnodes=2", f"--master-addr={master}"]
-    common += [f"--master-port={free_port()}", *flags]
+    common += [f"--master-port={free_ports(1)[0]}", *flags]
     own = [[], ["--node-rank=1", *second]]
     hosts = [Host([*prefixes[i], BIN / programs[i], *common, *own[i]], cwds[i]) for i in (0, 1)]
     try:

@@ -38,9 +38,9 @@ def three_ranks(folder, *flags, program="lockstepd"):
         host.process.wait()
 
 
-def running(client, samples=256):
+def running(client):
     """A stream that has begun and is far from its end."""
-    stream = client.stream([1, 2, 3], n=samples, ignore_eos=True)
+    stream = client.stream([1, 2, 3], n=256, ignore_eos=True)
     next(stream)
     return stream
 

@@ -31,9 +31,9 @@ def retrained(source, target, names=None):
     return edit_tensors(source, target, edit)
 
 
-def fingerprint(client, prompt=PROMPT):
+def fingerprint(client):
     """It leaves the prompt in the prefix cache."""
-    [sample] = client.generate(prompt, max_tokens=4, **SAMPLING).completions
+    [sample] = client.generate(PROMPT, max_tokens=4, **SAMPLING).completions
     [span] = sample.weight_versions
     return sample.token_ids, bits(sample.logprobs), sample.routed_experts.tolist(), span.weight_hash
 
