@@ -16,6 +16,7 @@ add_library(lockstep_loaders STATIC
   aoa/conversion.cc
   aoa/gather.cc
   aoa/inverse.cc
+  aoa/lexer.cc
   aoa/macros.cc
   aoa/mapped_source.cc
   aoa/note.cc

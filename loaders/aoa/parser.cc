@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "loaders/aoa/lexer.h"
 #include "loaders/config.h"
 #include "loaders/input_file.h"
 #include "loaders/json_file.h"
@@ -15,104 +16,9 @@ namespace lockstep::aoa {
 namespace {
 
 constexpr int64_t kLargestFile = 16 << 20;
-constexpr size_t kLongestToken = 512;
-constexpr size_t kLongestShown = 256;
 // What these cost a Budget, which so allows about 250,000 statements.
 constexpr int64_t kStatementCost = 12;
 constexpr int64_t kNameCost = 2;
-
-struct Token {
-  enum Kind : uint8_t { kEnd, kName, kNumber, kString, kVariable, kMark, kBad };
-
-  Kind kind = kEnd;
-  std::string text;  // for kBad, the problem
-  Place place;
-  size_t offset = 0;
-
-  bool Is(std::string_view mark) const { return kind == kMark && text == mark; }
-};
-
-// Line ends are blanks like any other, since statements need no separator.
-class Lexer {
- public:
-  Lexer(std::string_view text, int entry) : text_(text), place_{.entry = entry} {}
-
-  Token Next() {
-    SkipBlanks();
-    Token token{.place = place_, .offset = at_};
-    if (at_ == text_.size()) return token;
-    const std::string_view rest = text_.substr(at_);
-    const auto run = [&](auto belongs) -> size_t {
-      return std::find_if_not(rest.begin() + 1, rest.end(), belongs) - rest.begin();
-    };
-    const char first = rest[0];
-    size_t length = rest.starts_with("->") ? 2 : 1;
-    if (absl::ascii_isdigit(first)) {
-      token.kind = Token::kNumber;
-      length = run(absl::ascii_isdigit);
-    } else if (absl::ascii_isalpha(first) || IsOneOf(first, "_@$")) {
-      token.kind = first == '$' ? Token::kVariable : Token::kName;
-      length = run([](char c) { return absl::ascii_isalnum(c) || IsOneOf(c, "_.$*^"); });
-    } else if (IsOneOf(first, "'\"")) {
-      token.kind = Token::kString;
-      length = run([&](char c) { return c != first && absl::ascii_isprint(c); }) + 1;
-      if (length > rest.size() || rest[length - 1] != first) return Bad("the quote is not closed");
-    } else if (length == 2 || IsOneOf(first, "=,:[]")) {
-      token.kind = Token::kMark;
-    } else {
-      return Bad(absl::ascii_isascii(first)
-                     ? absl::StrCat("illegal character ", Quoted(rest.substr(0, 1)))
-                     : "a character that is not ASCII, such as a curly quote or a no-break space");
-    }
-    if (length > kLongestToken) return Bad(absl::StrCat("over ", kLongestToken, " characters"));
-    token.text = token.kind == Token::kString ? rest.substr(1, length - 2) : rest.substr(0, length);
-    at_ += length;
-    place_.column += static_cast<int>(length);
-    return token;
-  }
-
-  // The text from `begin` to `end` without comments, on one line of ASCII.
-  std::string Shown(size_t begin, size_t end) const {
-    std::string shown;
-    bool comment = false;
-    for (const char c : text_.substr(begin, end - begin)) {
-      comment = c == '#' || (comment && !IsOneOf(c, "\r\n"));
-      if (comment) continue;
-      if (!absl::ascii_isspace(c)) {
-        shown += absl::ascii_isprint(c) ? c : '?';
-      } else if (!shown.ends_with(' ')) {
-        shown += ' ';
-      }
-      if (shown.size() > kLongestShown) break;
-    }
-    absl::StripAsciiWhitespace(&shown);
-    return shown;
-  }
-  size_t LineEnd(size_t offset) const { return text_.find_first_of("\r\n", offset); }
-
- private:
-  static bool IsOneOf(char c, std::string_view set) { return set.find(c) != set.npos; }
-
-  Token Bad(std::string problem) const { return {Token::kBad, std::move(problem), place_, at_}; }
-
-  void SkipBlanks() {
-    for (bool comment = false; at_ < text_.size(); ++at_) {
-      const char c = text_[at_];
-      if (c == '\n' || (c == '\r' && text_.substr(at_, 2) != "\r\n")) {
-        place_ = {place_.entry, place_.line + 1, 1};
-        comment = false;
-        continue;
-      }
-      comment |= c == '#';
-      if (!comment && !absl::ascii_isspace(c)) return;
-      ++place_.column;
-    }
-  }
-
-  std::string_view text_;
-  size_t at_ = 0;
-  Place place_;
-};
 
 class Parser {
  public:
