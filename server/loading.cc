@@ -1,0 +1,81 @@
+#include "server/loading.h"
+
+#include <chrono>
+#include <iostream>
+
+#include "base/log.h"
+#include "loaders/model_folder.h"
+#include "runtime/dry_run/report.h"
+#include "server/device.h"
+#include "server/rank_facts.h"
+
+namespace lockstep {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+void LogPrecision(const ServerOptions& options) {
+  const Precision& precision = options.loading.precision;
+  const auto word = [](bool on) { return on ? "on" : "off"; };
+  LogInfo(
+      "RL mode %s; dtype %s, moe_gate_fp32 %s, rope_fp32 %s, high_precision_norm %s, lm_head_fp32 "
+      "%s",
+      word(options.rl_mode), precision.dtype_name(), word(precision.moe_gate_fp32),
+      word(precision.rope_fp32), word(precision.high_precision_norm), word(precision.lm_head_fp32));
+  if (options.dynamic_load_weight == true && precision.gate_dtype() != DType::kF32) {
+    LogWarning(
+        "--dynamic-load-weight leaves the gate in bf16, unlike older FastDeploy; "
+        "add --moe-gate-fp32 for an fp32 gate");
+  }
+}
+
+LoadProgress ProgressLog() {
+  return [next = Clock::time_point()](int64_t done, int64_t total) mutable {
+    if (done < total && Clock::now() < next) return;
+    next = Clock::now() + std::chrono::seconds(1);
+    LogInfo("loading weights: %3d%% of %.3g billion parameters", 100 * done / total, total * 1e-9);
+  };
+}
+
+}  // namespace
+
+absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
+  LS_ASSIGN_OR_RETURN(auto folder, FindModelFolder(options.model, options.hub_cache));
+  LS_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(folder, options.loading));
+  const int experts = files.config.moe_layers() > 0 ? files.config.moe.experts : 0;
+  if (options.ranks.size > experts) {
+    return Invalid("--expert-parallel-size is %d, and this model has %d experts a layer",
+                   *options.ranks.size, experts);
+  }
+  return Source{std::move(folder), std::move(files)};
+}
+
+absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster& cluster) {
+  LS_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, cluster.Join());
+  absl::StatusOr<Device> device = OpenDevice(options, source.files.config);
+  LS_RETURN_IF_ERROR(group->Agree(device.status()));
+  LS_RETURN_IF_ERROR(CompareRanks(*group, options, source.folder, *device));
+  LogPrecision(options);
+  if (options.control && group->leads() && source.files.config.quantization.kept_layers() > 0) {
+    LogWarning(
+        "the experts stay quantised, so updates from bf16 will be refused; add --dequantize to "
+        "train");
+  }
+  LS_ASSIGN_OR_RETURN(auto model, Model::Load(std::move(source.files), std::move(device->backend),
+                                              options.loading, ProgressLog(), group));
+  return Loaded{std::move(model), device->arithmetic};
+}
+
+absl::Status DryRun(ServerOptions options) {
+  LS_ASSIGN_OR_RETURN(const auto folder, FindModelFolder(options.model, options.hub_cache));
+  options.loading.dummy_weights |= !HasWeights(folder);
+  LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
+  Deployment deployment{options.ranks.size, options.device != DeviceChoice::kCpu};
+  LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> packing, MakeStandIn(deployment.gpu));
+  if (options.device == DeviceChoice::kAuto && !CheckShapes(source.files.config, *packing).ok()) {
+    LS_ASSIGN_OR_RETURN(packing, MakeStandIn(deployment.gpu = false));
+  }
+  return ReportDryRun(source.files, options.loading, deployment, *packing, std::cout);
+}
+
+}  // namespace lockstep
