@@ -11,7 +11,7 @@ class Service;
 
 namespace lockstep {
 
-// No call holds more than `max_output_bytes` that its client has not received.
+// No call holds more than --max-output-mb that its client has not received.
 std::unique_ptr<grpc::Service> MakeInferenceService(const Lifecycle& lifecycle,
                                                     const ServerOptions& options,
                                                     std::optional<BearerKey> key);

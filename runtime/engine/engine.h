@@ -37,8 +37,8 @@ class Engine {
   absl::StatusOr<Ticket> Submit(GenerateRequest request, Sink& sink);
   absl::StatusOr<Ticket> Submit(ScoreRequest request, Sink& sink);
 
-  // These act before the next step that has not started, and do nothing to a request that has
-  // ended. Closes the request with CANCELLED.
+  // These three act before the next step that has not started, and do nothing to a request that
+  // has ended. The first closes the request with CANCELLED.
   void Cancel(Ticket ticket);
   // Ends the samples of every request with that id as they stand, and closes it with OK.
   void Abort(std::string request_id);

@@ -9,7 +9,8 @@
 namespace lockstep {
 namespace {
 
-constexpr int kMaxIndexHeads = 256;  // A query's heads must fit a GPU's shared memory.
+// A query's heads must fit a GPU's shared memory: see the same name in kernels/cuda/kernels.h.
+constexpr int kMaxIndexHeads = 256;
 
 // For each layer, the place among `kinds` of its entry in `list`. Entries past the last layer
 // belong to multi-token prediction.
