@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "capi/call.h"
 
 namespace lockstep::capi {
@@ -62,6 +63,8 @@ int lockstep_select(lockstep_device* device, lockstep_matrix q, lockstep_matrix 
                         .selected = selected};
   call.Require(weights.dtype == q.dtype && weights.rows == q.rows && weights.cols * dim == q.cols,
                "the weights must have the type and rows of q, and a column for each head");
+  call.Require(weights.cols <= SelectArgs::kMaxHeads,
+               absl::StrCat("there may be at most ", SelectArgs::kMaxHeads, " heads"));
   call.Require(keys.ratio > 0 && top_k > 0, "the ratio and top_k must be positive");
   call.RequireKernel(dim <= call.limits().max_index_dim, "keys", dim);
   return call.Run(&Ops::Select, args);

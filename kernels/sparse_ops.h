@@ -41,6 +41,8 @@ struct PagedRows {
 // greatest sum over the heads of weight * relu(q . key). Ties go to the lower entry, and relu
 // makes 0 of a NaN.
 struct SelectArgs {
+  static constexpr int kMaxHeads = 256;  // A query's must fit a GPU's shared memory.
+
   Matrix q;        // [tokens, heads * keys.rows.cols], of the keys' type
   Matrix weights;  // [tokens, heads], of that type too
   PagedRows keys;

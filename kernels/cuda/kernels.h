@@ -15,7 +15,6 @@ inline constexpr int kMaxHeadDim = 128;
 inline constexpr int kMaxKeyDim = 576;
 inline constexpr int kMaxValueDim = 512;
 inline constexpr int kMaxIndexDim = 128;
-inline constexpr int kMaxIndexHeads = 256;
 
 // The blocks of a BlockMatMul. Any other product has one.
 struct Diagonal {

@@ -63,7 +63,7 @@ struct ScoreShared {
 constexpr size_t ScoreBytes(int heads) {
   return sizeof(ScoreShared) + sizeof(HeadBlock) * CeilDiv(heads, 16);
 }
-static_assert(ScoreBytes(kMaxIndexHeads) <= kPortableSharedBytes);
+static_assert(ScoreBytes(SelectArgs::kMaxHeads) <= kPortableSharedBytes);
 
 __device__ __forceinline__ void StartHeads(const SelectArgs& args, int token, ScoreShared& shared) {
   const int heads = args.weights.cols;

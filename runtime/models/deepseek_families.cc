@@ -4,13 +4,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/sparse_ops.h"
 #include "runtime/models/decoder_config.h"
 
 namespace lockstep {
 namespace {
-
-// A query's heads must fit a GPU's shared memory: see the same name in kernels/cuda/kernels.h.
-constexpr int kMaxIndexHeads = 256;
 
 // For each layer, the place among `kinds` of its entry in `list`. Entries past the last layer
 // belong to multi-token prediction.
@@ -40,8 +38,8 @@ void ReadIndexer(const Config& json, int default_top_k, ModelConfig& config) {
   config.indexer = {.heads = SmallSize(json, "index_n_heads"),
                     .dim = SmallSize(json, "index_head_dim"),
                     .top_k = json.Size("index_topk", default_top_k)};
-  if (config.indexer.heads > kMaxIndexHeads) {
-    json.Refuse("index_n_heads", absl::StrCat("the limit is ", kMaxIndexHeads));
+  if (config.indexer.heads > SelectArgs::kMaxHeads) {
+    json.Refuse("index_n_heads", absl::StrCat("the limit is ", SelectArgs::kMaxHeads));
   }
   if (config.indexer.dim < config.rope.rotary_dim()) {
     json.Refuse("index_head_dim", "it must be at least qk_rope_head_dim");

@@ -43,6 +43,9 @@ REFUSED = {
     "pool: .*differ in shape": lambda: _kernels.pool(z(4, 4), z(4, 8), z(2, 8), PAIRS, 8),
     "select: the keys": lambda: _kernels.select(z(4, 2, 8), z(4, 2), z(2, 4), PAIRS, TOKENS, 1),
     "select: the weights": lambda: _kernels.select(z(4, 2, 8), z(3, 2), z(2, 8), PAIRS, TOKENS, 1),
+    "select: .*at most 256 heads": lambda: _kernels.select(
+        z(4, 257, 8), z(4, 257), z(2, 8), PAIRS, TOKENS, 1
+    ),
     "sparse_attention: the keys must have the type": lambda: attend(z(4, 16).bfloat16()),
     "sparse_attention: .*no wider": lambda: attend(z(4, 16), value_dim=32),
     "sparse_attention: .*need each other": lambda: attend(z(4, 16), z(4, 16)),
