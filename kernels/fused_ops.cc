@@ -4,15 +4,16 @@
 
 namespace lockstep {
 
+Matrix Ops::SublayerResult(const Matrix& dense, CombineArgs routed, const Matrix& room) {
+  if (routed.top_k == 0) return dense;
+  routed.out = room;
+  Combine(routed);
+  if (dense.cols > 0) Add({.x = room, .delta = dense});
+  return room;
+}
+
 void Ops::AddNorm(const AddNormArgs& args) {
-  Matrix result = args.dense;
-  if (args.routed.top_k > 0) {
-    CombineArgs combine = args.routed;
-    result = combine.out = args.out;
-    Combine(combine);
-    if (args.dense.cols > 0) Add({.x = result, .delta = args.dense});
-  }
-  Add({args.x, result, args.multiplier});
+  Add({args.x, SublayerResult(args.dense, args.routed, args.out), args.multiplier});
   RmsNorm({args.x, args.weight, args.x.cols, args.epsilon, /*high_precision=*/false, args.out});
 }
 

@@ -400,6 +400,9 @@ class Ops {
   virtual void PrepareQkv(const PrepareQkvArgs& args);
   virtual void GateRoute(const GateRouteArgs& args);
   virtual void BlockMatMul(const BlockMatMulArgs& args);
+
+  // A sublayer's result, as AddNormArgs describes it. It is `dense` itself, or lies in `room`.
+  Matrix SublayerResult(const Matrix& dense, CombineArgs routed, const Matrix& room);
 };
 
 }  // namespace lockstep

@@ -113,16 +113,8 @@ void ForwardPass::Advance(const Result& result, const InputWeights& next, const 
     return ops_.AddNorm({stream_.Rows(0, x.rows), result.dense, result.routed,
                          config_.residual_multiplier, next.norm, config_.norm_epsilon, x});
   }
-  streams_->Write(Sum(result, x));
+  streams_->Write(ops_.SublayerResult(result.dense, result.routed, x));
   ReadStreams(next, x);
-}
-
-Matrix ForwardPass::Sum(Result result, const Matrix& room) {
-  if (result.routed.top_k == 0) return result.dense;
-  result.routed.out = room;
-  ops_.Combine(result.routed);
-  if (result.dense.cols > 0) ops_.Add({.x = room, .delta = result.dense});
-  return room;
 }
 
 void ForwardPass::ReadStreams(const InputWeights& next, const Matrix& x) {

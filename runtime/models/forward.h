@@ -52,7 +52,6 @@ class ForwardPass {
   void Begin(const TokenBatch& batch, const InputWeights& next);
   void Advance(const Result& result, const InputWeights& next, const Matrix& x);
   void ReadStreams(const InputWeights& next, const Matrix& x);
-  Matrix Sum(Result result, const Matrix& room);
 
   Matrix FeedForward(const Matrix& x, const MlpWeights& weights, const RowGroups& groups,
                      const Matrix& out);
