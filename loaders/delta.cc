@@ -10,8 +10,8 @@
 
 #include "base/hash.h"
 #include "base/status.h"
+#include "loaders/input_file.h"
 #include "loaders/json_file.h"
-#include "loaders/safetensors.h"
 
 namespace lockstep {
 namespace {
@@ -49,8 +49,9 @@ absl::Status Overwrite(const Bytes& change, Bytes& bytes) {
   }
   for (size_t i = 0, count = number(0); i < count; ++i) {
     const size_t position = number(1 + i);
-    if (position >= bytes.size())
+    if (position >= bytes.size()) {
       return Invalid("it changes byte %d of %d", position, bytes.size());
+    }
     bytes[position] = change[4 + 4 * count + i];
   }
   return absl::OkStatus();
@@ -105,32 +106,32 @@ absl::Status Delta::Patch(const std::string& name, Bytes& bytes) const {
       "the result does not match its checksum; the trainer must start from the daemon's --model");
 }
 
-absl::Status Delta::Apply(const fs::path& file, const std::function<absl::Status()>& go_on) const {
+absl::Status Delta::CheckNames(const Checkpoint& old) const {
   if (frames_ == nullptr) return absl::OkStatus();
-  LS_ASSIGN_OR_RETURN(const auto input, InputFile::Open(file));
-  Metadata unused;
-  LS_ASSIGN_OR_RETURN(const auto tensors, ReadSafetensorsHeader(*input, unused));
-  std::vector<std::string> names;
   for (const auto& [name, frame] : frames_->tensors()) {
-    if (!tensors.contains(name)) {
-      return Invalid("%s: the checkpoint has no tensor %s", shown_path_, Quoted(name));
-    }
-    names.push_back(name);
+    if (old.tensors().contains(name)) continue;
+    return Invalid("%s: the checkpoint has no tensor %s", shown_path_, Quoted(name));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Delta::Apply(const Checkpoint& old, const fs::path& file) const {
+  if (frames_ == nullptr) return absl::OkStatus();
+  std::vector<std::string> names;
+  for (const auto& [name, frame] : frames_->tensors()) names.push_back(name);
 
   std::atomic<size_t> next = 0;
   const auto work = [&]() -> absl::Status {
     std::fstream output(file, std::ios::in | std::ios::out | std::ios::binary);
     for (size_t i = next++; i < names.size() && output; i = next++) {
-      LS_RETURN_IF_ERROR(go_on());
-      const StoredTensor& tensor = tensors.at(names[i]);
+      const StoredTensor& tensor = old.tensors().at(names[i]);
       Bytes bytes(tensor.bytes);
-      LS_RETURN_IF_ERROR(input->Read(tensor.file_offset, bytes));
+      LS_RETURN_IF_ERROR(old.Read(tensor, 0, bytes));
       LS_RETURN_IF_ERROR(WithContext(Patch(names[i], bytes),
                                      absl::StrCat(shown_path_, ": tensor ", Quoted(names[i]))));
       output.seekp(tensor.file_offset).write(reinterpret_cast<char*>(bytes.data()), tensor.bytes);
     }
-    return output.flush() ? absl::OkStatus() : absl::ErrnoToStatus(errno, input->shown_path());
+    return output.flush() ? absl::OkStatus() : absl::ErrnoToStatus(errno, ShownPath(file));
   };
   std::array<std::future<absl::Status>, kThreads> threads;
   for (auto& thread : threads) thread = std::async(std::launch::async, work);

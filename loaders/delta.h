@@ -7,7 +7,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 
@@ -21,10 +20,11 @@ class Delta {
   static absl::StatusOr<std::optional<Delta>> Open(const std::filesystem::path& folder,
                                                    int64_t version);
 
-  // Patches a safetensors file in place, on several threads. After an error it holds a mixture.
-  // `go_on` is asked before each tensor, from any of them.
-  absl::Status Apply(const std::filesystem::path& file,
-                     const std::function<absl::Status()>& go_on) const;
+  // Fails if `old` lacks a tensor that this changes.
+  absl::Status CheckNames(const Checkpoint& old) const;
+  // Patches `file`, the one shard of `old`, in place and on several threads. CheckNames must have
+  // passed. After an error the file holds a mixture.
+  absl::Status Apply(const Checkpoint& old, const std::filesystem::path& file) const;
 
  private:
   // `bytes` are the tensor's old ones.

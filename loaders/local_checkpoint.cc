@@ -4,10 +4,14 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <deque>
+#include <chrono>
 #include <fstream>
+#include <set>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "loaders/checkpoint_writer.h"
 #include "loaders/delta.h"
@@ -26,84 +30,145 @@ fs::path FolderOf(const PublishedWeights& weights, int64_t version) {
   return version == 0 ? weights.base : weights.source / absl::StrFormat("weight_v%06d", version);
 }
 
-// The time tells a version from the one of that number in an earlier run. A trainer may delete
-// a version once it has been pulled, and its stamp is then a prefix of what it was.
+// Sizes and times tell a version from the one of that number in an earlier run. A trainer may
+// delete a version once it has been pulled, and its stamp is then a prefix of what it was.
 std::string StampOf(const fs::path& published) {
-  std::error_code error;
-  const auto time = fs::last_write_time(published, error).time_since_epoch().count();
-  return absl::StrCat(published.native(), "\n", error ? "" : absl::StrCat(time, "\n"));
+  std::set<std::string> files;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(published, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!absl::StrContains(name, ".safetensors")) continue;
+    files.insert(absl::StrCat(name, " ", entry.file_size(ignored), " ",
+                              entry.last_write_time(ignored).time_since_epoch().count(), "\n"));
+  }
+  return absl::StrCat(published.native(), "\n", absl::StrJoin(files, ""));
 }
 
-// Everything is opened before anything is changed.
-struct Steps {
-  std::unique_ptr<Checkpoint> start;  // null if it is what the folder holds
-  std::deque<Delta> deltas;
+// The latest version up to the wanted one that is held or whole. Only deltas follow it.
+struct Start {
+  int64_t version = 0;
+  std::string stamp;
+  std::unique_ptr<Checkpoint> whole;  // null if it is held
 };
 
-absl::StatusOr<Steps> Plan(const PublishedWeights& weights, const std::string& held) {
-  Steps steps;
+absl::StatusOr<Start> FindStart(const PublishedWeights& weights, const std::string& held) {
   for (int64_t version = weights.version;; --version) {
     const fs::path published = FolderOf(weights, version);
     const std::string stamp = StampOf(published);
-    if (version == weights.version ? held == stamp : held.starts_with(stamp)) return steps;
-    LS_ASSIGN_OR_RETURN(std::optional<Delta> delta, Delta::Open(published, version));
-    if (!delta || version == 0) {
-      LS_ASSIGN_OR_RETURN(steps.start, Checkpoint::Open(published));
-      return steps;
+    if (version == weights.version ? held == stamp : held.starts_with(stamp)) {
+      return Start{version, held, nullptr};
     }
-    steps.deltas.push_front(*std::move(delta));
+    LS_ASSIGN_OR_RETURN(const std::optional<Delta> delta, Delta::Open(published, version));
+    if (delta && version > 0) continue;
+    LS_ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> whole, Checkpoint::Open(published));
+    return Start{version, stamp, std::move(whole)};
   }
 }
 
-absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
-                        const std::function<absl::Status()>& go_on) {
-  std::string held;
-  if (fs::exists(folder / kWeights)) std::getline(std::ifstream(folder / kStamp), held, '\0');
-  const std::string wanted = StampOf(FolderOf(weights, weights.version));
-  LS_ASSIGN_OR_RETURN(const Steps steps, Plan(weights, held));
-  if (steps.start == nullptr && steps.deltas.empty()) return absl::OkStatus();
-
+// Leaves the start's weights in kWork, and no checkpoint in `folder`.
+absl::Status BeginChange(const Start& start, const fs::path& folder, const GoOn& go_on) {
   const fs::path work = folder / kWork;
   fs::remove(folder / kStamp);
   fs::remove_all(work);
   fs::create_directory(work);
-  if (steps.start == nullptr) {
+  if (start.whole == nullptr) {
     fs::rename(folder / kWeights, work / kWeights);
-  } else {
-    fs::remove(folder / kWeights);
-    const WriteOptions options{.shard_bytes = INT64_MAX,
-                               .metadata = steps.start->metadata(),
-                               .progress = [&](int64_t, int64_t) { return go_on(); }};
-    LS_RETURN_IF_ERROR(WriteCheckpoint(*steps.start, work, options));
+    return absl::OkStatus();
   }
-  for (const Delta& delta : steps.deltas) LS_RETURN_IF_ERROR(delta.Apply(work / kWeights, go_on));
+  fs::remove(folder / kWeights);
+  return WriteCheckpoint(*start.whole, work,
+                         {.shard_bytes = INT64_MAX,
+                          .metadata = start.whole->metadata(),
+                          .progress = [&](int64_t, int64_t) { return go_on(); }});
+}
 
+absl::Status EndChange(const fs::path& folder, const std::string& stamp) {
   // A stamp that outlived a crash of the host must not vouch for pages that did not.
+  const fs::path work = folder / kWork;
   const int file = ::open((work / kWeights).c_str(), O_RDONLY | O_CLOEXEC);
   const absl::Cleanup close = [file] { ::close(file); };
   if (::fsync(file) != 0) return absl::ErrnoToStatus(errno, ShownPath(work / kWeights));
-  std::ofstream(work / kStamp) << wanted;
+  if (!(std::ofstream(work / kStamp) << stamp << std::flush)) {
+    return absl::ErrnoToStatus(errno, ShownPath(work / kStamp));
+  }
   fs::rename(work / kWeights, folder / kWeights);
   fs::rename(work / kStamp, folder / kStamp);
   return absl::OkStatus();
 }
 
+absl::StatusOr<Delta> OpenDelta(const fs::path& published, int64_t version, const Checkpoint& old) {
+  LS_ASSIGN_OR_RETURN(std::optional<Delta> delta, Delta::Open(published, version));
+  if (!delta) return absl::AbortedError(ShownPath(published) + ": changed during the pull");
+  LS_RETURN_IF_ERROR(delta->CheckNames(old));
+  return *std::move(delta);
+}
+
+absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
+                        const GoOn& go_on) {
+  std::string held;
+  if (fs::exists(folder / kWeights)) std::getline(std::ifstream(folder / kStamp), held, '\0');
+  LS_ASSIGN_OR_RETURN(const Start start, FindStart(weights, held));
+  if (start.whole == nullptr && start.version == weights.version) return absl::OkStatus();
+  LS_RETURN_IF_ERROR(go_on());
+  LS_RETURN_IF_ERROR(BeginChange(start, folder, go_on));
+  LS_ASSIGN_OR_RETURN(const auto copy, Checkpoint::Open(folder / kWork));
+
+  // A delta that has begun is finished, since the ones before it may be gone.
+  std::string reached = start.stamp;
+  absl::Status stopped;
+  for (int64_t version = start.version + 1; version <= weights.version; ++version) {
+    const fs::path published = FolderOf(weights, version);
+    std::string stamp = StampOf(published);
+    const absl::StatusOr<Delta> delta = OpenDelta(published, version, *copy);
+    stopped = delta.ok() ? go_on() : delta.status();
+    if (!stopped.ok()) break;
+    LS_RETURN_IF_ERROR(delta->Apply(*copy, folder / kWork / kWeights));
+    reached = std::move(stamp);
+  }
+  LS_RETURN_IF_ERROR(EndChange(folder, reached));
+  return stopped;
+}
+
+// It polls, because a wait inside flock could not be called off.
+absl::Status WithLock(const fs::path& folder, int kind, const GoOn& go_on,
+                      const std::function<absl::Status()>& work) {
+  const int access = kind == LOCK_EX ? O_RDWR | O_CREAT : O_RDONLY;
+  const int lock = ::open((folder / kLock).c_str(), access | O_CLOEXEC, 0666);
+  if (lock < 0) return absl::ErrnoToStatus(errno, ShownPath(folder / kLock));
+  const absl::Cleanup unlock = [lock] { ::close(lock); };
+  while (::flock(lock, kind | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, ShownPath(folder / kLock));
+    LS_RETURN_IF_ERROR(go_on());
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  return work();
+}
+
+bool IsOurs(const fs::path& folder) {
+  std::error_code ignored;
+  return fs::exists(folder / kLock, ignored);
+}
+
 }  // namespace
 
+absl::Status CheckPullFolder(const fs::path& folder) {
+  // In this order, since another process may be making its first pull.
+  const absl::Status vacant = CheckVacant(folder);
+  return IsOurs(folder) ? absl::OkStatus() : vacant;
+}
+
 absl::Status PullCheckpoint(const PublishedWeights& weights, const fs::path& folder,
-                            const std::function<absl::Status()>& go_on) try {
-  if (absl::Status vacant = CheckVacant(folder); !vacant.ok() && !fs::exists(folder / kLock)) {
-    return vacant;
-  }
+                            const GoOn& go_on) try {
+  LS_RETURN_IF_ERROR(CheckPullFolder(folder));
   fs::create_directories(folder);
-  const int lock = ::open((folder / kLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  const absl::Cleanup unlock = [lock] { ::close(lock); };
-  if (lock < 0 || TEMP_FAILURE_RETRY(::flock(lock, LOCK_EX)) != 0) {
-    return absl::ErrnoToStatus(errno, ShownPath(folder / kLock));
-  }
-  return PullLocked(weights, folder, go_on);
+  return WithLock(folder, LOCK_EX, go_on, [&] { return PullLocked(weights, folder, go_on); });
 } catch (const fs::filesystem_error& error) {
   return absl::ErrnoToStatus(error.code().value(), ShownPath(error.path1()));
+}
+
+absl::Status BetweenPulls(const fs::path& folder, const GoOn& go_on,
+                          const std::function<absl::Status()>& read) {
+  return IsOurs(folder) ? WithLock(folder, LOCK_SH, go_on, read) : read();
 }
 
 }  // namespace lockstep

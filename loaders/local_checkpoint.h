@@ -14,11 +14,20 @@ struct PublishedWeights {
   int64_t version = 0;
 };
 
-// Makes `folder` a checkpoint of that version. The folder must be new, empty, or from an earlier
-// pull. Processes that share it take turns, and the first does the work. While it is being changed,
-// and after a failure in mid-change, it does not open as a checkpoint; the next pull starts over.
-// An error from `go_on`, which any thread may call, stops the pull.
+// An error from it stops a wait or a pull.
+using GoOn = std::function<absl::Status()>;
+
+// Fails unless `folder` is new, empty, or from an earlier pull.
+absl::Status CheckPullFolder(const std::filesystem::path& folder);
+
+// Makes `folder` a checkpoint of that version. Processes that share it take turns, and the first
+// does the work. A pull that stops between deltas keeps the version that it has reached. After a
+// failure in mid-change the folder does not open as a checkpoint, and the next pull starts over.
 absl::Status PullCheckpoint(const PublishedWeights& weights, const std::filesystem::path& folder,
-                            const std::function<absl::Status()>& go_on);
+                            const GoOn& go_on);
+
+// Calls `read` while no process is pulling into `folder`, which may be any path.
+absl::Status BetweenPulls(const std::filesystem::path& folder, const GoOn& go_on,
+                          const std::function<absl::Status()>& read);
 
 }  // namespace lockstep

@@ -41,6 +41,10 @@ absl::Status CheckPull(const v1::PullWeightsRequest& request, const std::string&
   return absl::OkStatus();
 }
 
+GoOn UntilCancelled(const grpc::ServerContext& context) {
+  return [&context] { return context.IsCancelled() ? absl::CancelledError() : absl::OkStatus(); };
+}
+
 class ControlService final : public v1::Control::Service {
  public:
   ControlService(Lifecycle& lifecycle, const ServerOptions& options, const Credentials& credentials)
@@ -88,11 +92,13 @@ class ControlService final : public v1::Control::Service {
       if (request->path().empty()) return Invalid("path is empty");
       const WeightUpdate update{.version = request->weight_version(),
                                 .partial = request->partial()};
-      return Maintain(*context, engine, [&](Model& model) {
+      const auto load = [&](Model& model) {
         return Apply(update, *response, [&] {
           return lockstep::UpdateWeightsFromDisk(model, request->path(), update);
         });
-      });
+      };
+      return BetweenPulls(request->path(), UntilCancelled(*context),
+                          [&] { return Maintain(*context, engine, load); });
     });
   }
 
@@ -101,9 +107,8 @@ class ControlService final : public v1::Control::Service {
     return Reply(*context, [&](Engine&) -> absl::Status {
       LS_RETURN_IF_ERROR(CheckPull(*request, options_.local_checkpoint_dir));
       LS_ASSIGN_OR_RETURN(const auto base, FindModelFolder(options_.model, options_.hub_cache));
-      return PullCheckpoint(
-          {base, request->source_dir(), request->target_version()}, options_.local_checkpoint_dir,
-          [&] { return context->IsCancelled() ? absl::CancelledError() : absl::OkStatus(); });
+      return PullCheckpoint({base, request->source_dir(), request->target_version()},
+                            options_.local_checkpoint_dir, UntilCancelled(*context));
     });
   }
 

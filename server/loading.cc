@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "base/log.h"
+#include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "runtime/dry_run/report.h"
 #include "server/device.h"
@@ -40,6 +41,9 @@ LoadProgress ProgressLog() {
 }  // namespace
 
 absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
+  if (const std::string& local = options.local_checkpoint_dir; !local.empty()) {
+    LS_RETURN_IF_ERROR(WithContext(CheckPullFolder(local), "--local-checkpoint-dir"));
+  }
   LS_ASSIGN_OR_RETURN(auto folder, FindModelFolder(options.model, options.hub_cache));
   LS_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(folder, options.loading));
   const int experts = files.config.moe_layers() > 0 ? files.config.moe.experts : 0;

@@ -108,7 +108,9 @@ Json Output(const Shape& shape, const Result& result, const v1::Completion& comp
 void ReadSampling(const Fields& fields, v1::GenerateRequest& request) {
   v1::SamplingParams& sampling = *request.mutable_sampling();
   ReadSharedSampling(fields, sampling);
-  sampling.set_max_tokens(fields.Get("max_new_tokens", 128));
+  // Null means until the context is full.
+  if (const auto most = fields.Get<int>("max_new_tokens")) sampling.set_max_tokens(*most);
+  if (!fields.Has("max_new_tokens")) sampling.set_max_tokens(128);
   sampling.set_min_tokens(fields.Get("min_new_tokens", 0));
   sampling.set_keep_stop(fields.Get("no_stop_trim", false));
   if (const auto seed = fields.Get<uint64_t>("sampling_seed")) sampling.set_seed(*seed);
@@ -167,7 +169,9 @@ absl::Status SglangGenerate(Call& call) {
               .first_scored = body.Get("logprob_start_len", -1)};
   const int top = body.Get("top_logprobs_num", 0);
   if (shape.logprobs) request.set_top_logprobs(top);
-  if ((shape.logprobs && shape.first_scored >= 0) || request.sampling().max_tokens() == 0) {
+  const bool only_scores =
+      request.sampling().has_max_tokens() && request.sampling().max_tokens() == 0;
+  if ((shape.logprobs && shape.first_scored >= 0) || only_scores) {
     batch.score_top = request.top_logprobs();
   }
   shape.request = request;

@@ -4,6 +4,7 @@ The calls follow miles/backends/sglang_utils/sglang_engine.py and
 update_weight_from_distributed/delta.py.
 """
 
+import fcntl
 import json
 import shutil
 
@@ -14,7 +15,9 @@ import torch
 import xxhash
 import zstandard
 
-from tests.http_api.wire import PROMPT, SGLANG, SHORT, Server, request_for
+from tests.e2e.test_startup_errors import failure
+from tests.http_api.test_slime import ROLLOUT, assert_is_sample, rollout
+from tests.http_api.wire import SGLANG, SHORT, Server
 from tests.python.updates import retrained, tensors_of
 
 INDEX = "model.safetensors.index.json"
@@ -118,10 +121,10 @@ def test_the_server_matches_miles_launch_arguments(server):
         assert info | expected | {"host": host, "port": port} == info
 
 
-def test_a_rollout_may_say_that_it_wants_no_indexer_choices(server):
-    body = request_for(SGLANG, **SHORT)
+def test_a_rollout_is_slimes_with_no_indexer_choices(server):
+    body = rollout()
     reply = server.post(SGLANG, body | {"return_indexer_topk": False})
-    assert reply["output_ids"] == list(server.sample(PROMPT, **SHORT).token_ids)
+    assert_is_sample(reply, server.completions("TEMPERATURE", **ROLLOUT)[0])
     assert "return_indexer_topk" in server.refusal(SGLANG, body | {"return_indexer_topk": True})[1]
 
 
@@ -185,6 +188,24 @@ def test_daemons_that_share_the_folder_apply_a_delta_once(
             assert holds(local, checkpoint)
 
 
+def test_generation_goes_on_while_a_pull_and_an_update_wait_for_the_folder(
+    engine, trainer, pull, local, trained, background
+):
+    engine.post("/pull_weights", pull(0))
+    trainer.publish(trained)
+    expected = engine.drawn(SGLANG, **SHORT)
+    with open(local / ".lockstep-lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        calls = [
+            background(engine.post, "/pull_weights", pull()),
+            background(engine.post, "/update_weights_from_disk", {"model_path": str(local)}),
+        ]
+        for _ in range(20):
+            assert engine.drawn(SGLANG, **SHORT) == expected
+        assert not any(call.done() for call in calls)
+    assert all(call.result()["success"] for call in calls)
+
+
 @pytest.mark.parametrize(
     ("encoding", "frames", "cause"),
     [
@@ -192,7 +213,6 @@ def test_daemons_that_share_the_folder_apply_a_delta_once(
         ("xor", {NORM: zstandard.compress(bytes(1 << 20))}, "no zstd frame"),
         ("xor", {NORM: zstandard.compress(bytes(range(100)))[:-9]}, "zstd: "),
         ("xor", {NORM: zstandard.compress(b"abc")}, "it has 3 bytes"),
-        ("xor", {"absent": b"x"}, "no tensor"),
         ("overwrite", {NORM: zstandard.compress(b"\2\0\0\0a")}, "count of changes"),
         ("overwrite", {NORM: zstandard.compress(b"\1\0\0\0\0\0\0\1a")}, "byte 16777216 of"),
         ("overwrite", {NORM: zstandard.compress(bytes(4))}, "checksum"),
@@ -213,15 +233,20 @@ def test_a_damaged_delta_is_named_and_cannot_be_served(
 
 
 @pytest.mark.parametrize(
-    "metadata",
-    [{"checksum_format": "blake3"}, {"delta_encoding": "add"}, {"base_version": "000007"}],
+    ("oddity", "cause"),
+    [
+        ({"checksum_format": "blake3"}, "checksum_format"),
+        ({"delta_encoding": "add"}, "delta_encoding"),
+        ({"base_version": "000007"}, "base_version"),
+        ({"frames": {"absent": b"x"}}, "no tensor"),
+    ],
 )
 def test_a_delta_of_another_kind_changes_nothing(
-    engine, trainer, pull, local, folder, trained, metadata
+    engine, trainer, pull, local, folder, trained, oddity, cause
 ):
     engine.post("/pull_weights", pull(0))
-    trainer.publish(trained, **metadata)
-    assert next(iter(metadata)) in engine.refusal("/pull_weights", pull())[1]
+    trainer.publish(trained, **oddity)
+    assert cause in engine.refusal("/pull_weights", pull())[1]
     assert holds(local, folder)
 
 
@@ -233,6 +258,5 @@ def test_the_daemon_writes_only_to_its_own_empty_folder(
     precious = shutil.copytree(trained, tmp_path / "precious")
     body = pull(0) | {"local_checkpoint_dir": str(precious)}
     assert "--local-checkpoint-dir" in engine.refusal("/pull_weights", body)[1]
-    with Server(folder, "--enable-rl", f"--local-checkpoint-dir={precious}") as mistaken:
-        assert "in the way" in mistaken.refusal("/pull_weights", body)[1]
+    assert "in the way" in failure(folder, f"--local-checkpoint-dir={precious}")
     assert holds(precious, trained)

@@ -82,7 +82,8 @@ def load(engine):
     """slime takes a reply that it cannot read for an idle engine."""
     total = 0
     for each in engine.read("/v1/loads?include=core")["loads"]:
-        total += each["num_running_reqs"] + each["num_waiting_reqs"]
+        assert each["num_reqs"] == each["num_running_reqs"] + each["num_waiting_reqs"]
+        total += each["num_reqs"]
     return total
 
 
@@ -122,6 +123,14 @@ def test_a_rollout_has_routes_for_every_layer(server, tokenizer, top_p, mode, st
         assert tokens == sample.token_ids[: len(tokens)]
         assert last["text"].startswith(event["text"])
         assert event["meta_info"]["finish_reason"] is None
+
+
+def test_no_limit_is_128_tokens_and_a_null_one_is_none(server):
+    assert len(server.drawn(SGLANG, ignore_eos=True)[0]) == 128
+    late_stop = {"min_tokens": 140, "stop_token_ids": list(range(32)), "seed": 1}
+    drawn = server.drawn(SGLANG, max_tokens=None, **late_stop)
+    assert len(drawn[0]) > 140
+    assert drawn == server.expected("TEMPERATURE", **late_stop)
 
 
 def test_a_nucleus_that_drops_nothing_still_lists_the_sampled_token(server):
