@@ -114,6 +114,8 @@ class Run {
         results_.output_tokens += tokens;
         if (before == sent) {
           results_.first_token.push_back(Milliseconds(now - sent));
+          // Those that came with the first took no time after it.
+          results_.between_tokens.insert(results_.between_tokens.end(), std::max(tokens - 1, 0), 0);
         } else if (tokens > 0) {  // A message may join several steps.
           results_.between_tokens.insert(results_.between_tokens.end(), tokens,
                                          Milliseconds(now - before) / tokens);
