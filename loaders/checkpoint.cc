@@ -14,9 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kSingleFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
-
 // True for a dangling link too, so that the error names the link.
 bool IsPresent(const fs::path& path) {
   std::error_code error;

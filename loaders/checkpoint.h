@@ -12,6 +12,9 @@ namespace lockstep {
 
 class InputFile;
 
+inline constexpr char kSingleFile[] = "model.safetensors";
+inline constexpr char kIndexFile[] = "model.safetensors.index.json";
+
 using Metadata = std::map<std::string, std::string>;
 
 // Immutable once open, and safe to read from any thread.

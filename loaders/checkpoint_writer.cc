@@ -19,8 +19,6 @@ using Shard = std::vector<const TensorMap::value_type*>;
 using Put = std::function<absl::Status(std::span<const std::byte>)>;
 
 constexpr int64_t kStepBytes = 4 << 20;
-constexpr char kSingleFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
 
 absl::Status Failure(const fs::path& path, int error) {
   return {absl::ErrnoToStatusCode(error),

@@ -68,7 +68,7 @@ std::string HexDigest(const Bytes& bytes) {
 
 absl::StatusOr<std::optional<Delta>> Delta::Open(const fs::path& folder, int64_t version) {
   using nlohmann::json;
-  const absl::StatusOr<json> index = ReadJsonFile(folder / "model.safetensors.index.json");
+  const absl::StatusOr<json> index = ReadJsonFile(folder / kIndexFile);
   if (absl::IsNotFound(index.status())) return std::nullopt;
   LS_RETURN_IF_ERROR(index.status());
   const json metadata = index->value("metadata", json());

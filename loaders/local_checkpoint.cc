@@ -21,10 +21,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kWeights[] = "model.safetensors";
 constexpr char kLock[] = ".lockstep-lock";    // It also marks the folder as ours to overwrite.
-constexpr char kStamp[] = ".lockstep-stamp";  // of the version that kWeights holds
-constexpr char kWork[] = ".lockstep-work";    // where kWeights is while it changes
+constexpr char kStamp[] = ".lockstep-stamp";  // of the version that kSingleFile holds
+constexpr char kWork[] = ".lockstep-work";    // where kSingleFile is while it changes
 
 fs::path FolderOf(const PublishedWeights& weights, int64_t version) {
   return version == 0 ? weights.base : weights.source / absl::StrFormat("weight_v%06d", version);
@@ -72,10 +71,10 @@ absl::Status BeginChange(const Start& start, const fs::path& folder, const GoOn&
   fs::remove_all(work);
   fs::create_directory(work);
   if (start.whole == nullptr) {
-    fs::rename(folder / kWeights, work / kWeights);
+    fs::rename(folder / kSingleFile, work / kSingleFile);
     return absl::OkStatus();
   }
-  fs::remove(folder / kWeights);
+  fs::remove(folder / kSingleFile);
   return WriteCheckpoint(*start.whole, work,
                          {.shard_bytes = INT64_MAX,
                           .metadata = start.whole->metadata(),
@@ -85,13 +84,13 @@ absl::Status BeginChange(const Start& start, const fs::path& folder, const GoOn&
 absl::Status EndChange(const fs::path& folder, const std::string& stamp) {
   // A stamp that outlived a crash of the host must not vouch for pages that did not.
   const fs::path work = folder / kWork;
-  const int file = ::open((work / kWeights).c_str(), O_RDONLY | O_CLOEXEC);
+  const int file = ::open((work / kSingleFile).c_str(), O_RDONLY | O_CLOEXEC);
   const absl::Cleanup close = [file] { ::close(file); };
-  if (::fsync(file) != 0) return absl::ErrnoToStatus(errno, ShownPath(work / kWeights));
+  if (::fsync(file) != 0) return absl::ErrnoToStatus(errno, ShownPath(work / kSingleFile));
   if (!(std::ofstream(work / kStamp) << stamp << std::flush)) {
     return absl::ErrnoToStatus(errno, ShownPath(work / kStamp));
   }
-  fs::rename(work / kWeights, folder / kWeights);
+  fs::rename(work / kSingleFile, folder / kSingleFile);
   fs::rename(work / kStamp, folder / kStamp);
   return absl::OkStatus();
 }
@@ -106,7 +105,7 @@ absl::StatusOr<Delta> OpenDelta(const fs::path& published, int64_t version, cons
 absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
                         const GoOn& go_on) {
   std::string held;
-  if (fs::exists(folder / kWeights)) std::getline(std::ifstream(folder / kStamp), held, '\0');
+  if (fs::exists(folder / kSingleFile)) std::getline(std::ifstream(folder / kStamp), held, '\0');
   LS_ASSIGN_OR_RETURN(const Start start, FindStart(weights, held));
   if (start.whole == nullptr && start.version == weights.version) return absl::OkStatus();
   LS_RETURN_IF_ERROR(go_on());
@@ -122,7 +121,7 @@ absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
     const absl::StatusOr<Delta> delta = OpenDelta(published, version, *copy);
     stopped = delta.ok() ? go_on() : delta.status();
     if (!stopped.ok()) break;
-    LS_RETURN_IF_ERROR(delta->Apply(*copy, folder / kWork / kWeights));
+    LS_RETURN_IF_ERROR(delta->Apply(*copy, folder / kWork / kSingleFile));
     reached = std::move(stamp);
   }
   LS_RETURN_IF_ERROR(EndChange(folder, reached));

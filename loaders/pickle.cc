@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "base/status.h"
+#include "loaders/checkpoint.h"
 #include "loaders/input_file.h"
 
 namespace lockstep {
@@ -64,7 +65,7 @@ absl::Status RefusePickle(const fs::path& path) {
   for (fs::directory_iterator entry(path, error), end; !error && entry != end;
        entry.increment(error)) {
     const fs::path name = entry->path().filename();
-    if (name.extension() == ".safetensors" || name == "model.safetensors.index.json") {
+    if (name.extension() == ".safetensors" || name == kIndexFile) {
       return absl::OkStatus();
     }
     // Paddle keeps the name .distcp when it writes safetensors.

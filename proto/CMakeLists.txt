@@ -5,6 +5,8 @@ if(NOT Protobuf_FOUND)
 endif()
 find_package(gRPC CONFIG REQUIRED GLOBAL)
 
+add_custom_target(lockstep_generated)  # The code below, not compiled
+
 # Generates NAME.pb.cc, and NAME.grpc.pb.cc if SERVICE is given, into a new library.
 function(lockstep_proto target root name)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${name})
@@ -17,6 +19,8 @@ function(lockstep_proto target root name)
   add_custom_command(OUTPUT ${sources}
     COMMAND protobuf::protoc -I ${root} --cpp_out=. ${plugin} ${root}/${name}.proto
     DEPENDS ${root}/${name}.proto)
+  add_custom_target(${target}_generated DEPENDS ${sources})
+  add_dependencies(lockstep_generated ${target}_generated)
   add_library(${target} OBJECT ${sources})
   target_compile_options(${target} PRIVATE -w)
   target_include_directories(${target} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})

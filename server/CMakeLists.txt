@@ -19,9 +19,6 @@ target_link_libraries(lockstep_server
     lockstep_health_proto lockstep_ranks_proto gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::core
   PRIVATE absl::flat_hash_map absl::time Boost::headers CLI11::CLI11
     nlohmann_json::nlohmann_json)
-# These hold no hot code, and take half as long to compile this way.
-set_source_files_properties(${http} options.cc rank_facts.cc workers.cc
-  PROPERTIES COMPILE_OPTIONS -O1)
 
 function(lockstep_daemon name cuda_backend)
   add_executable(${name})

@@ -16,7 +16,7 @@ using internal::RankMessage;
 
 constexpr std::chrono::minutes kJoinTime(10);
 // For the others to read that they should stop.
-constexpr std::chrono::seconds kPartingTime(2);
+constexpr std::chrono::seconds kLastWordTime(2);
 // A step's logits may be more than a protobuf message holds.
 constexpr size_t kPartBytes = 1 << 20;
 constexpr size_t kMostWaiting = 16;  // messages
@@ -107,7 +107,7 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
       : options_(options), events_(std::move(events)), links_(*options.size - 1) {}
 
   ~LeaderLinks() override {
-    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kPartingTime);
+    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kLastWordTime);
   }
 
   absl::Status Listen() {

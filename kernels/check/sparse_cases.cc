@@ -7,7 +7,7 @@
 namespace lockstep::check {
 namespace {
 
-constexpr uint64_t kQueries = 81;
+constexpr uint64_t kSparseQueries = 81;
 constexpr uint64_t kDistant = 82;
 constexpr uint64_t kRecent = 83;
 constexpr uint64_t kHeadWeights = 84;
@@ -25,7 +25,7 @@ class Sparse {
       return spec_.paging.Cache(rig, rows, seen, ratio, spec_.key_dim, spec_.dtype, Noise(seed));
     };
     SparseAttentionArgs args{
-        .q = rig.Input(rows, spec_.heads * spec_.key_dim, spec_.dtype, Noise(kQueries)),
+        .q = rig.Input(rows, spec_.heads * spec_.key_dim, spec_.dtype, Noise(kSparseQueries)),
         .key_dim = spec_.key_dim,
         .value_dim = spec_.value_dim,
         .scale = Scale(),
@@ -57,7 +57,7 @@ class Sparse {
       for (const int entry : Recent(row)) add(kRecent, entry);
       for (int h = 0; h < spec_.heads; ++h) {
         attention.Append(
-            Rounded(spec_.dtype, Noise(kQueries), row, h * spec_.key_dim, spec_.key_dim),
+            Rounded(spec_.dtype, Noise(kSparseQueries), row, h * spec_.key_dim, spec_.key_dim),
             spec_.sinks ? Sink(h) : -kInfinity, results);
       }
     }
@@ -110,7 +110,7 @@ Values IndexKeys(const SelectSpec& spec) {
 // Those of one row's visible entries.
 std::vector<Bounded> ExactScores(const SelectSpec& spec, int row) {
   const int dim = spec.key_dim;
-  const Vector q = Rounded(spec.dtype, Noise(kQueries), row, 0, spec.heads * dim);
+  const Vector q = Rounded(spec.dtype, Noise(kSparseQueries), row, 0, spec.heads * dim);
   const Vector weights = Rounded(spec.dtype, Noise(kHeadWeights), row, 0, spec.heads);
   std::vector<Bounded> scores;
   for (const int entry : VisibleEntries(spec.paging, spec.ratio, row)) {
@@ -177,7 +177,7 @@ OpCase SelectCase(const SelectSpec& spec) {
     // kNoRow is the poison of an output array, so this one starts as something else.
     int32_t* selected = rig.Array({0, rows.count * spec.top_k}, [](int) { return -7; });
     rig.backend().Select(
-        {.q = NoisyInput(rig, q, rows, kQueries),
+        {.q = NoisyInput(rig, q, rows, kSparseQueries),
          .weights = rig.Input(rows, spec.heads, spec.dtype, Noise(kHeadWeights, 1, spec.flavor)),
          .keys = spec.paging.Cache(rig, rows, seen, spec.ratio, spec.key_dim, spec.dtype,
                                    IndexKeys(spec)),

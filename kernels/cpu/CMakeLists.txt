@@ -24,7 +24,7 @@ function(lockstep_add_simd_sources name)
     target_compile_definitions(${objects} PRIVATE
       LS_TARGET=${target} HWY_COMPILE_ONLY_STATIC ${${target}})
     target_link_libraries(${objects} PRIVATE lockstep_kernels hwy::hwy)
-    set_target_properties(${objects} PROPERTIES EXPORT_COMPILE_COMMANDS ${linted})
+    set_target_properties(${objects} PROPERTIES EXPORT_COMPILE_COMMANDS ${linted} UNITY_BUILD OFF)
     target_sources(${name} PRIVATE $<TARGET_OBJECTS:${objects}>)
     set(linted OFF)
   endforeach()

@@ -21,7 +21,7 @@ endif()
 
 add_library(lockstep_cuda_kernels OBJECT ${kernels})
 # Tools that read compile_commands.json get these files as the emulator compiles them.
-set_target_properties(lockstep_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(lockstep_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
 
 add_library(lockstep_cuda STATIC cublaslt.cc cudart_device.cc nccl_api.cc
   $<TARGET_OBJECTS:lockstep_cuda_host> $<TARGET_OBJECTS:lockstep_cuda_kernels>)

@@ -15,7 +15,6 @@ namespace lockstep {
 namespace {
 
 struct Free {
-  void operator()(pcre2_code* code) const { pcre2_code_free(code); }
   void operator()(pcre2_compile_context* context) const { pcre2_compile_context_free(context); }
   void operator()(pcre2_match_context* context) const { pcre2_match_context_free(context); }
   void operator()(pcre2_match_data* data) const { pcre2_match_data_free(data); }
@@ -50,7 +49,7 @@ pcre2_match_context* Limits(size_t bytes) {
 }  // namespace
 
 struct Regex::Program {
-  std::unique_ptr<pcre2_code, Free> code;
+  std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code{nullptr, pcre2_code_free};
 };
 
 Regex::Regex() : program_(std::make_unique<Program>()) {}

@@ -15,15 +15,16 @@
 #include "loaders/tokenizer/utf8.h"
 
 namespace lockstep {
-namespace {
-
-// BPE counts positions in 32 bits, and NFC can triple a text.
-constexpr size_t kMaxTextBytes = size_t{1} << 29;
 
 struct TokenText {
   std::string bytes;
   bool special = false;
 };
+
+namespace {
+
+// BPE counts positions in 32 bits, and NFC can triple a text.
+constexpr size_t kMaxTextBytes = size_t{1} << 29;
 
 // What each id decodes to.
 absl::StatusOr<std::vector<TokenText>> MakeTokenTexts(const TokenizerSpec& spec) {

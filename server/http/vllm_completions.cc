@@ -80,7 +80,7 @@ Json Choice(const Shape& shape, int prompt_index, const Result& result,
   return choice;
 }
 
-Json Envelope(const Shape& shape, Json choices, Json usage) {
+Json CompletionEnvelope(const Shape& shape, Json choices, Json usage) {
   return {{"id", shape.request.request_id()}, {"object", "text_completion"},
           {"created", shape.created},         {"model", shape.call->ModelName()},
           {"choices", std::move(choices)},    {"usage", std::move(usage)}};
@@ -107,13 +107,13 @@ absl::Status StreamCompletions(Call& call, const Batch& batch, const Shape& shap
     for (const v1::Completion& delta : response.completions()) {
       const auto [offset, first] = so_far->offsets.try_emplace({prompt, delta.index()});
       const Result& result = first ? so_far->prompts[prompt] : no_prompt;
-      events += Event(Envelope(
+      events += Event(CompletionEnvelope(
           shape, Json::array({Choice(shape, prompt, result, delta, offset->second)}), nullptr));
     }
     return events;
   };
   return StreamBatch(call, batch, translate, [shape, so_far, usage] {
-    return usage ? Event(Envelope(shape, Json::array(), so_far->counts.json())) : "";
+    return usage ? Event(CompletionEnvelope(shape, Json::array(), so_far->counts.json())) : "";
   });
 }
 
@@ -154,7 +154,7 @@ absl::Status Completions(Call& call) {
       }
       ++prompt;
     }
-    return Envelope(shape, std::move(choices), counts.json());
+    return CompletionEnvelope(shape, std::move(choices), counts.json());
   });
 }
 

@@ -36,7 +36,7 @@ Json TokenChoice(const Shape& shape, const v1::Completion& completion) {
           {"routed_experts", Routes(shape, completion)}};
 }
 
-Json Envelope(const Shape& shape, Json choices, Json usage) {
+Json TokensEnvelope(const Shape& shape, Json choices, Json usage) {
   return {{"request_id", shape.request.request_id()},
           {"choices", std::move(choices)},
           {"usage", std::move(usage)}};
@@ -48,12 +48,12 @@ absl::Status StreamTokens(Call& call, const Batch& batch, const Shape& shape, bo
     counts->Add(response);
     std::string events;
     for (const v1::Completion& delta : response.completions()) {
-      events += Event(Envelope(shape, Json::array({TokenChoice(shape, delta)}), nullptr));
+      events += Event(TokensEnvelope(shape, Json::array({TokenChoice(shape, delta)}), nullptr));
     }
     return events;
   };
   return StreamBatch(call, batch, translate, [shape, counts, usage] {
-    return usage ? Event(Envelope(shape, Json::array(), counts->json())) : "";
+    return usage ? Event(TokensEnvelope(shape, Json::array(), counts->json())) : "";
   });
 }
 
@@ -85,7 +85,7 @@ absl::Status GenerateTokens(Call& call) {
     }
     Counts counts;
     counts.Add(results[0].sampled);
-    Json reply = Envelope(shape, std::move(choices), counts.json());
+    Json reply = TokensEnvelope(shape, std::move(choices), counts.json());
     reply["prompt_logprobs"] = PromptLogProbs(shape, results[0]);
     return reply;
   });

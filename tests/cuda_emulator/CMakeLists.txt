@@ -9,6 +9,7 @@ endfunction()
 
 set_source_files_properties(${LOCKSTEP_CUDA_KERNELS} PROPERTIES LANGUAGE CXX)
 add_library(lockstep_emulated_kernels OBJECT ${LOCKSTEP_CUDA_KERNELS})
+set_target_properties(lockstep_emulated_kernels PROPERTIES UNITY_BUILD OFF)
 lockstep_emulate_cuda(lockstep_emulated_kernels)
 target_compile_options(lockstep_emulated_kernels PRIVATE -O2)
 
