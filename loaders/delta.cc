@@ -66,7 +66,8 @@ std::string HexDigest(const Bytes& bytes) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<Delta>> Delta::Open(const fs::path& folder, int64_t version) {
+absl::StatusOr<std::optional<WeightDelta>> WeightDelta::Open(const fs::path& folder,
+                                                             int64_t version) {
   using nlohmann::json;
   const absl::StatusOr<json> index = ReadJsonFile(folder / kIndexFile);
   if (absl::IsNotFound(index.status())) return std::nullopt;
@@ -74,7 +75,7 @@ absl::StatusOr<std::optional<Delta>> Delta::Open(const fs::path& folder, int64_t
   const json metadata = index->value("metadata", json());
   if (!metadata.contains("delta_encoding")) return std::nullopt;
 
-  Delta delta;
+  WeightDelta delta;
   delta.shown_path_ = ShownPath(folder);
   delta.overwrites_ = metadata["delta_encoding"] == "overwrite";
   const Metadata expected = {{"delta_encoding", delta.overwrites_ ? "overwrite" : "xor"},
@@ -93,7 +94,7 @@ absl::StatusOr<std::optional<Delta>> Delta::Open(const fs::path& folder, int64_t
   return delta;
 }
 
-absl::Status Delta::Patch(const std::string& name, Bytes& bytes) const {
+absl::Status WeightDelta::Patch(const std::string& name, Bytes& bytes) const {
   const StoredTensor& stored = frames_->tensors().at(name);
   Bytes frame(stored.bytes);
   LS_RETURN_IF_ERROR(frames_->Read(stored, 0, frame));
@@ -106,7 +107,7 @@ absl::Status Delta::Patch(const std::string& name, Bytes& bytes) const {
       "the result does not match its checksum; the trainer must start from the daemon's --model");
 }
 
-absl::Status Delta::CheckNames(const Checkpoint& old) const {
+absl::Status WeightDelta::CheckNames(const Checkpoint& old) const {
   if (frames_ == nullptr) return absl::OkStatus();
   for (const auto& [name, frame] : frames_->tensors()) {
     if (old.tensors().contains(name)) continue;
@@ -115,7 +116,7 @@ absl::Status Delta::CheckNames(const Checkpoint& old) const {
   return absl::OkStatus();
 }
 
-absl::Status Delta::Apply(const Checkpoint& old, const fs::path& file) const {
+absl::Status WeightDelta::Apply(const Checkpoint& old, const fs::path& file) const {
   if (frames_ == nullptr) return absl::OkStatus();
   std::vector<std::string> names;
   for (const auto& [name, frame] : frames_->tensors()) names.push_back(name);

@@ -14,11 +14,11 @@
 
 namespace lockstep {
 
-class Delta {
+class WeightDelta {
  public:
   // Nothing if the folder holds no delta, and so should be a whole checkpoint.
-  static absl::StatusOr<std::optional<Delta>> Open(const std::filesystem::path& folder,
-                                                   int64_t version);
+  static absl::StatusOr<std::optional<WeightDelta>> Open(const std::filesystem::path& folder,
+                                                         int64_t version);
 
   // Fails if `old` lacks a tensor that this changes.
   absl::Status CheckNames(const Checkpoint& old) const;

@@ -57,7 +57,8 @@ absl::StatusOr<Start> FindStart(const PublishedWeights& weights, const std::stri
     if (version == weights.version ? held == stamp : held.starts_with(stamp)) {
       return Start{version, held, nullptr};
     }
-    LS_ASSIGN_OR_RETURN(const std::optional<Delta> delta, Delta::Open(published, version));
+    LS_ASSIGN_OR_RETURN(const std::optional<WeightDelta> delta,
+                        WeightDelta::Open(published, version));
     if (delta && version > 0) continue;
     LS_ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> whole, Checkpoint::Open(published));
     return Start{version, stamp, std::move(whole)};
@@ -95,8 +96,9 @@ absl::Status EndChange(const fs::path& folder, const std::string& stamp) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Delta> OpenDelta(const fs::path& published, int64_t version, const Checkpoint& old) {
-  LS_ASSIGN_OR_RETURN(std::optional<Delta> delta, Delta::Open(published, version));
+absl::StatusOr<WeightDelta> OpenDelta(const fs::path& published, int64_t version,
+                                      const Checkpoint& old) {
+  LS_ASSIGN_OR_RETURN(std::optional<WeightDelta> delta, WeightDelta::Open(published, version));
   if (!delta) return absl::AbortedError(ShownPath(published) + ": changed during the pull");
   LS_RETURN_IF_ERROR(delta->CheckNames(old));
   return *std::move(delta);
@@ -118,7 +120,7 @@ absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
   for (int64_t version = start.version + 1; version <= weights.version; ++version) {
     const fs::path published = FolderOf(weights, version);
     std::string stamp = StampOf(published);
-    const absl::StatusOr<Delta> delta = OpenDelta(published, version, *copy);
+    const absl::StatusOr<WeightDelta> delta = OpenDelta(published, version, *copy);
     stopped = delta.ok() ? go_on() : delta.status();
     if (!stopped.ok()) break;
     LS_RETURN_IF_ERROR(delta->Apply(*copy, folder / kWork / kSingleFile));
