@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMaxPrompts = 4096;
 
-bool AddPrompt(const Input& value, Batch& batch) {
+bool AddPrompt(const Fields& fields, const std::string& key, const Input& value, Batch& batch) {
   v1::GenerateRequest prompt;
   if (value.is_string()) {
     prompt.set_prompt(value.get<std::string>());
@@ -17,6 +17,9 @@ bool AddPrompt(const Input& value, Batch& batch) {
     prompt.mutable_prompt_token_ids()->Add(ids->begin(), ids->end());
   } else {
     return false;
+  }
+  if (prompt.prompt().empty() && prompt.prompt_token_ids().empty()) {
+    fields.Refuse(key, "a prompt is empty");
   }
   batch.prompts.push_back(std::move(prompt));
   return true;
@@ -130,11 +133,11 @@ class Run : public std::enable_shared_from_this<Run> {
 
 bool ReadPrompts(const Fields& fields, const std::string& key, Batch& batch) {
   const auto value = fields.Require<Input>(key);
-  if (AddPrompt(value, batch)) return true;
+  if (AddPrompt(fields, key, value, batch)) return true;
   if (value.is_array() && value.size() > kMaxPrompts && !value[0].is_number()) {
     fields.Refuse(key, absl::StrCat("the limit is ", kMaxPrompts, " prompts"));
   } else if (!value.is_array() || !std::all_of(value.begin(), value.end(), [&](const Input& each) {
-               return AddPrompt(each, batch);
+               return AddPrompt(fields, key, each, batch);
              })) {
     fields.Refuse(key, "expected a text or a list of token ids, or a list of those");
   }

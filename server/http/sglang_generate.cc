@@ -156,7 +156,9 @@ absl::Status SglangGenerate(Call& call) {
   const Fields& body = call.body();
   Batch batch;
   const bool text = body.Get<Input>("text").has_value();
-  if (text && body.Get<Input>("input_ids")) body.Refuse("text", "give it or input_ids");
+  if (text == body.Get<Input>("input_ids").has_value()) {
+    body.Refuse("text", "give either it or input_ids");
+  }
   const bool one_prompt = ReadPrompts(body, text ? "text" : "input_ids", batch);
 
   v1::GenerateRequest& request = batch.shared;

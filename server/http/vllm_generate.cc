@@ -63,6 +63,7 @@ absl::Status GenerateTokens(Call& call) {
   const Fields& body = call.body();
   Batch batch;
   const auto ids = body.Require<std::vector<int32_t>>("token_ids");
+  if (ids.empty()) body.Refuse("token_ids", "the prompt is empty");
   batch.prompts.emplace_back().mutable_prompt_token_ids()->Add(ids.begin(), ids.end());
   const Fields sampling = body.Section("sampling_params");
   LS_ASSIGN_OR_RETURN(Shape shape, ReadRequest(call, sampling, batch));

@@ -52,6 +52,22 @@ def test_a_prompt_that_each_sample_repeats_counts_towards_the_output_limit(small
     assert (status, "--max-output-mb" in text) == (429, True)
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        (SGLANG, {}, "text: give either it or input_ids"),
+        (SGLANG, {"text": "a", "input_ids": [1]}, "text: give either it or input_ids"),
+        (SGLANG, {"text": ""}, "text: a prompt is empty"),
+        (SGLANG, {"input_ids": [[1], []]}, "input_ids: a prompt is empty"),
+        (COMPLETIONS, {"prompt": []}, "prompt: a prompt is empty"),
+        (TOKENS, {"token_ids": []}, "token_ids: the prompt is empty"),
+    ],
+)
+def test_a_missing_prompt_is_named_in_the_surfaces_own_words(small, path, body, message):
+    status, text = small.refusal(path, body)
+    assert (status, message in text) == (400, True)
+
+
 def test_stop_lists_are_not_copied_without_limit(small):
     body = {"prompt": [[1]] * 4096, "stop": [""] * 8000}
     assert "the stop lists of all prompts" in small.refusal(COMPLETIONS, body)[1]
