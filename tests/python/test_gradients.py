@@ -97,12 +97,23 @@ def test_a_hyper_connections_scale_has_the_gradient_that_its_projection_implies(
 def test_bf16_gradients_are_as_near_as_those_of_stock_bf16(tmp_path, family):
     # With every expert chosen, no rounding can flip a route.
     folder = write(tmp_path, family, num_experts_per_tok=7)
-    inputs, _ = arrange(SEQUENCES, "right")
-    exact = train_step(load_in_transformers(folder, torch.float64), stock_logprobs, inputs)
-    stock = train_step(load_in_transformers(folder, torch.bfloat16), stock_logprobs, inputs)
-    ours = train_step(align(load(folder)), token_logprobs, inputs)
-    for name in (name for name in exact if name.endswith(".grad")):
-        assert (ours[name] - exact[name]).norm() < 1.5 * (stock[name] - exact[name]).norm(), name
+    # One batch gives a bias's error too few numbers, and stock's draw depends on the CPU.
+    batches = [SEQUENCES]
+    batches += [
+        [random_tokens(len(each), seed + i) for i, each in enumerate(SEQUENCES)]
+        for seed in (10, 20, 30)
+    ]
+
+    def gradients(make, logprobs_of):
+        steps = [train_step(make(), logprobs_of, arrange(each, "right")[0]) for each in batches]
+        names = (name for name in steps[0] if name.endswith(".grad"))
+        return {name: torch.stack([step[name] for step in steps]) for name in names}
+
+    exact = gradients(lambda: load_in_transformers(folder, torch.float64), stock_logprobs)
+    stock = gradients(lambda: load_in_transformers(folder, torch.bfloat16), stock_logprobs)
+    ours = gradients(lambda: align(load(folder)), token_logprobs)
+    for name in exact:
+        assert (ours[name] - exact[name]).norm() < 1.3 * (stock[name] - exact[name]).norm(), name
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
