@@ -11,4 +11,4 @@ ctest --test-dir build --parallel "$(nproc)" --output-on-failure --no-tests=erro
 # Without bytecode, each Python subprocess would compile torch again.
 unset PYTHONDONTWRITEBYTECODE
 # Much of a test is waiting for a daemon. More workers would each hold a copy of the pretrained model.
-OMP_NUM_THREADS=1 LOCKSTEP_BUILD_DIR=$PWD/build .venv/bin/python -m pytest -q -n 2 --dist loadfile
+OMP_NUM_THREADS=1 LOCKSTEP_BUILD_DIR=$PWD/build .venv/bin/python -m pytest -q -n 2 --dist worksteal
