@@ -28,6 +28,7 @@ for sanitizer in "$@"; do
         --deselect tests/e2e/test_load.py::test_random_traffic_on_emulated_cuda \
         --deselect tests/e2e/test_startup_errors.py::test_a_shape_that_cuda_does_not_take \
         tests/e2e/test_{api,load,loading,logprobs,operations,security,soak,startup_errors}.py \
+        tests/http_api --ignore tests/http_api/test_weight_transfer.py \
         tests/python/test_{mappings,update_failures}.py \
         tests/parallel/test_same_bits.py::test_one_to_four_ranks_give_the_bits_of_one_process \
         tests/parallel/test_rank_updates.py::test_each_path_gives_a_cold_start
