@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import resource
 import sys
 
 import pytest
@@ -12,6 +13,9 @@ from tests.harness.daemon import BUILD, ROOT, Daemon
 # The package with its built parts, here and in subprocesses.
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join([str(BUILD / "python"), str(ROOT)])
+
+# A login shell's limit, so that a leak of descriptors also shows where the limit is higher.
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 PRETRAINED = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -1,15 +1,12 @@
 // Device, in software. Queued work runs only when the host waits for it.
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <array>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <fstream>
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -17,6 +14,7 @@
 #include "kernels/cuda/device_backend.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/cuda_emulator/grid.h"
+#include "tests/cuda_emulator/ipc.h"
 #include "tests/cuda_emulator/memory.h"
 #include "tests/cuda_emulator/nccl_double.h"
 
@@ -59,19 +57,14 @@ class EmulatedDevice final : public cuda::Device, public NcclStream {
     std::free(memory);
   }
 
-  // A handle is the path of a file that holds a copy, and lives as long as its process.
   cuda::IpcMemory ExportMemory(const void* device, size_t bytes) override {
-    const int file = memfd_create("exported", MFD_CLOEXEC);
-    if (write(file, device, bytes) < 0) return {.error = std::strerror(errno)};
-    std::string handle = absl::StrFormat("/proc/%d/fd/%d", getpid(), file);
-    handle.resize(cuda::kIpcHandleBytes);
-    return {.handle = handle, .base = const_cast<void*>(device), .bytes = bytes};
+    return {.handle = ExportCopy(device, bytes), .base = const_cast<void*>(device), .bytes = bytes};
   }
 
   cuda::IpcMemory OpenMemory(const std::string& handle) override {
-    std::ifstream file(handle.substr(0, handle.find('\0')), std::ios::binary);
-    if (!file) return {.error = "invalid resource handle"};
-    const std::string bytes(std::istreambuf_iterator<char>(file), {});
+    const std::optional<std::string> copy = ReadExportedCopy(handle);
+    if (!copy) return {.error = "invalid resource handle"};
+    const std::string& bytes = *copy;
     void* base = Allocate(bytes.size());
     CopyToDevice(base, bytes.data(), bytes.size());
     Synchronize();

@@ -4,6 +4,10 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <filesystem>
+#include <numeric>
+#include <string>
+#include <vector>
 
 #include "kernels/cuda/shared_tile.cuh"
 #include "kernels/cuda/stream.h"
@@ -163,6 +167,31 @@ TEST(Emulator, RefusesLaunchesThatACardWould) {
   device->Launch({.name = "NoOptIn"},
                  {.blocks = 1, .threads = 1, .shared_bytes = kDefaultSharedBytes + 1});
   EXPECT_THAT(device->Synchronize(), HasSubstr("limit on shared memory"));
+}
+
+TEST(Emulator, ManyExportsKeepTheirBytesAndOneDescriptor) {
+  const auto open_files = [] {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
+  };
+  const auto device = emulator::MakeDevice({});
+  std::array<uint32_t, 100> words{};
+  std::iota(words.begin(), words.end(), 1);
+  const auto before = open_files();
+  std::vector<std::string> handles;
+  handles.reserve(words.size());
+  for (const uint32_t& word : words) handles.push_back(device->ExportMemory(&word, 4).handle);
+  EXPECT_LE(open_files(), before + 1);
+
+  std::array<uint32_t, 100> read{};
+  for (size_t i = 0; i < handles.size(); ++i) {
+    const IpcMemory opened = device->OpenMemory(handles[i]);
+    ASSERT_EQ(opened.bytes, 4);
+    device->CopyToHost(&read[i], opened.base, 4);
+    device->CloseMemory(opened.base);
+  }
+  EXPECT_EQ(read, words);
+  EXPECT_EQ(device->OpenMemory(std::string(kIpcHandleBytes, '\0')).error,
+            "invalid resource handle");
 }
 
 TEST(EmulatorDeathTest, StrayAndMisalignedAccessesCrash) {
