@@ -120,7 +120,10 @@ def test_a_group_stays_together_and_finds_its_prefix_again(checkpoint, serve):
     client.pause("keep")
     with ThreadPoolExecutor(1) as pool:
         groups = pool.submit(
-            client.generate_batch, [*prompts, *prompts[::-1], *prompts], max_tokens=2
+            client.generate_batch,
+            [*prompts, *prompts[::-1], *prompts],
+            max_tokens=2,
+            ignore_eos=True,
         )
         wait_until(lambda: client.daemon.metric("num_requests_waiting") == 9)
         client.resume()
