@@ -33,8 +33,15 @@ def test_it_builds_without_the_daemons_libraries_and_gives_the_bits(checkpoint, 
 
     hidden = ["gRPC", "Protobuf", "spdlog", "CLI11", "Boost", "PkgConfig"]
     cmake = " ".join(f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in hidden)
-    cmake += " -DCMAKE_CXX_FLAGS_RELEASE=-O0"  # It compiles sooner, and must give the same bits.
-    environment = os.environ | {"CMAKE_ARGS": cmake, "LOCKSTEP_CUDA": "OFF", "PYTHONPATH": ""}
+    # With the compiler, flags and folder of tests/run.sh, ccache has the objects already.
+    cmake += f" -DLOCKSTEP_WERROR={os.environ.get('LOCKSTEP_WERROR', 'OFF')}"
+    environment = os.environ | {
+        "CMAKE_ARGS": cmake,
+        "CXX": os.environ.get("CXX", "c++"),
+        "LOCKSTEP_CUDA": "OFF",
+        "PYTHONPATH": "",
+        "SKBUILD_BUILD_DIR": "build",
+    }
     pip = [sys.executable, "-m", "pip", "-q"]
     run(*pip, "wheel", "--no-deps", f"git+{source.as_uri()}", env=environment)
     [wheel] = tmp_path.glob("lockstep-*-py3-none-linux*.whl")
