@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or Ubuntu 24.04. Safe to run again.
 #
-#   deploy/setup.sh [demo] [test] [lint] [deb] [sanitize]
+#   deploy/setup.sh [demo] [test] [lint] [deb] [sanitize] [--no-python]
 #
 # With no argument: what it takes to build. Each argument adds what that job needs; Python packages
 # go into .venv. LOCKSTEP_CUDA=ON gets nvcc even without an NVIDIA driver, and OFF never does.
@@ -20,6 +20,7 @@ packages=(
 )
 for job in "$@"; do
   case $job in
+    --no-python) ;;
     demo) packages+=(python3-venv ca-certificates) ;;
     test) packages+=(python3-venv ca-certificates libgtest-dev libgmock-dev libbenchmark-dev
                      libboost-context-dev git patchelf dpkg-dev file curl iproute2 procps) ;;
@@ -112,5 +113,5 @@ install_python() {
 
 install_packages
 install_cuda
-install_python "$@"
+if [[ " $* " != *" --no-python "* ]]; then install_python "$@"; fi
 if [[ " $* " == *" test "* ]]; then install_grpcurl; fi

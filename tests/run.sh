@@ -3,11 +3,16 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-deploy/setup.sh test
+deploy/setup.sh test --no-python
+# pip takes over a minute on one core, and the build does not need its packages.
+deploy/setup.sh test &
+python_setup=$!
+trap wait EXIT
 cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DLOCKSTEP_TESTS=ON \
   -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}" -DLOCKSTEP_WERROR="${LOCKSTEP_WERROR:-OFF}"
 cmake --build build --parallel "$(nproc)"
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure --no-tests=error
+wait "$python_setup"
 # Without bytecode, each Python subprocess would compile torch again.
 unset PYTHONDONTWRITEBYTECODE
 # Much of a test is waiting for a daemon. More workers would each hold a copy of the pretrained model.
