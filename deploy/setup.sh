@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or Ubuntu 24.04. Safe to run again.
 #
-#   deploy/setup.sh [demo] [test] [lint] [deb] [sanitize] [--no-python]
+#   deploy/setup.sh [demo] [test] [lint] [deb] [sanitize] [--build-only]
 #
 # With no argument: what it takes to build. Each argument adds what that job needs; Python packages
 # go into .venv. LOCKSTEP_CUDA=ON gets nvcc even without an NVIDIA driver, and OFF never does.
+# --build-only stops before the Python packages and grpcurl, which no build needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -20,7 +21,7 @@ packages=(
 )
 for job in "$@"; do
   case $job in
-    --no-python) ;;
+    --build-only) ;;
     demo) packages+=(python3-venv ca-certificates) ;;
     test) packages+=(python3-venv ca-certificates libgtest-dev libgmock-dev libbenchmark-dev
                      libboost-context-dev git patchelf dpkg-dev file curl iproute2 procps) ;;
@@ -113,5 +114,6 @@ install_python() {
 
 install_packages
 install_cuda
-if [[ " $* " != *" --no-python "* ]]; then install_python "$@"; fi
+if [[ " $* " == *" --build-only "* ]]; then exit 0; fi
+install_python "$@"
 if [[ " $* " == *" test "* ]]; then install_grpcurl; fi

@@ -3,11 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-deploy/setup.sh test --no-python
+deploy/setup.sh test --build-only
 # pip takes over a minute on one core, and the build does not need its packages.
 deploy/setup.sh test &
 python_setup=$!
-trap wait EXIT
+trap wait EXIT # A failed build leaves no pip running.
 cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DLOCKSTEP_TESTS=ON \
   -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}" -DLOCKSTEP_WERROR="${LOCKSTEP_WERROR:-OFF}"
 cmake --build build --parallel "$(nproc)"
