@@ -222,7 +222,7 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--enable-rl", Switch(options.rl_mode),
                "RL mode: an fp32 gate, fp32 RoPE and weight updates. Also FD_ENABLE_RL=1");
   settings.Add("--moe-gate-fp32", Switch(rl.moe_gate_fp32),
-               "Keep the router's weight, logits and routing weights in fp32");
+               "An fp32 router (on in RL mode, and where the family or the checkpoint has one)");
   settings.Add("--rope-fp32", Switch(rl.rope_fp32), "Rotate with an fp32 table, and round once");
   settings.Add("--high-precision-norm,--swa-high-precision-norm",
                Switch(precision.high_precision_norm),
@@ -353,6 +353,7 @@ absl::StatusOr<std::optional<ServerOptions>> ParseOptions(int argc, const char* 
   LS_RETURN_IF_ERROR(Take(Switch(fastdeploy_rl), "FD_ENABLE_RL", Variable("FD_ENABLE_RL")));
   if (app.count("--enable-rl") == 0) options.rl_mode |= fastdeploy_rl;
   options.loading.precision.moe_gate_fp32 = rl.moe_gate_fp32.value_or(options.rl_mode);
+  options.loading.gate_follows_model = !rl.moe_gate_fp32.has_value();
   options.loading.precision.rope_fp32 = rl.rope_fp32.value_or(options.rl_mode);
   options.logprobs_mode =
       rl.logprobs_mode.value_or(options.rl_mode ? LogProbsMode::kProcessed : LogProbsMode::kRaw);
