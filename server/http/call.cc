@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "loaders/json_file.h"
+#include "server/http/errors.h"
 
 namespace lockstep::http {
 namespace {
@@ -14,48 +15,9 @@ std::string Dump(const Json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
-std::pair<int, const char*> KindOf(absl::StatusCode code) {
-  using enum absl::StatusCode;
-  switch (code) {
-    case kInvalidArgument:
-    case kFailedPrecondition:
-    case kNotFound:  // of a checkpoint; 404 would say that there is no such route
-    case kAlreadyExists:
-    case kDataLoss:
-      return {400, "BadRequestError"};
-    case kUnauthenticated:
-      return {401, "AuthenticationError"};
-    case kPermissionDenied:
-      return {403, "PermissionDeniedError"};
-    case kUnimplemented:
-      return {404, "NotFoundError"};
-    case kAborted:
-      return {409, "ConflictError"};
-    case kResourceExhausted:
-      return {429, "RateLimitError"};
-    case kCancelled:
-    case kUnavailable:
-      return {503, "ServiceUnavailableError"};
-    default:
-      return {500, "InternalServerError"};
-  }
-}
-
-Json ErrorJson(const absl::Status& status) {
-  const auto [code, type] = KindOf(status.code());
-  const std::string message(status.message());
-  return {{"error", {{"message", message}, {"type", type}, {"param", nullptr}, {"code", code}}},
-          {"success", false},
-          {"message", message}};
-}
-
 }  // namespace
 
 std::string Event(const Json& value) { return "data: " + Dump(value) + "\n\n"; }
-
-Response ErrorResponse(const absl::Status& status) {
-  return {KindOf(status.code()).first, Dump(ErrorJson(status)), "application/json"};
-}
 
 absl::Status UnknownModel(const std::string& message) { return absl::UnimplementedError(message); }
 
@@ -168,9 +130,10 @@ void Call::Run(const Step& step) {
 
 void Call::Fail(const absl::Status& status) {
   for (const std::function<void()>& cancel : cancels_) cancel();
-  if (streaming_) return EndStream(Event(ErrorJson(status))).IgnoreError();
+  Response error = ErrorResponse(status);
+  if (streaming_) return EndStream("data: " + error.body + "\n\n").IgnoreError();
   over_ = true;
-  exchange_->Reply(ErrorResponse(status));
+  exchange_->Reply(std::move(error));
 }
 
 }  // namespace lockstep::http

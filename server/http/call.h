@@ -117,12 +117,11 @@ struct Route {
   std::string_view methods;
   Access access;
   absl::Status (*run)(Call&);
+  std::string_view query_keys;  // as CheckQuery takes them
 };
 
 // One server-sent event.
 std::string Event(const Json& value);
-// As OpenAI's clients, vLLM's and SGLang's read one.
-Response ErrorResponse(const absl::Status& status);
 // An error that is answered with 404.
 absl::Status UnknownModel(const std::string& message);
 

@@ -17,7 +17,7 @@
 // clang-format on
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
+#include "server/http/errors.h"
 #include "server/http/transport.h"
 
 namespace lockstep::http {
@@ -61,13 +61,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // These are Exchange's.
   void Reply(const Response& response) {
-    std::string header = Header(response.status, response.content_type, response.body.size());
+    std::string header = Header(response, response.body.size());
     Write(std::move(header) + (head_ ? "" : response.body), [this] { Answered(); });
   }
 
   void Send(const std::string& events, std::function<void()> sent, bool last) {
     keep_alive_ &= chunked_;
-    std::string bytes = std::exchange(streaming_, true) ? "" : Header(200, "text/event-stream", {});
+    std::string bytes =
+        std::exchange(streaming_, true) ? "" : Header({.content_type = "text/event-stream"}, {});
     if (!chunked_) {
       bytes += events;
     } else if (!events.empty()) {
@@ -169,36 +170,40 @@ class Connection : public std::enable_shared_from_this<Connection> {
     chunked_ = message.version() == 11;
     keep_alive_ &= !error && chunked_ && message.keep_alive();
     if (error == wire::error::header_limit) {
-      return Reply({431, absl::StrCat("the limit on headers is ", kMaxHeaderBytes, " bytes\n")});
+      return Reply(
+          ErrorResponse(431, absl::StrCat("the limit on headers is ", kMaxHeaderBytes, " bytes")));
     }
     if (error == wire::error::body_limit) {
-      return Reply({413, absl::StrCat("the limit on a body is ", kMaxBodyBytes, " bytes\n")});
+      return Reply(
+          ErrorResponse(413, absl::StrCat("the limit on a body is ", kMaxBodyBytes, " bytes")));
     }
-    if (error) return Reply({400, error.message() + "\n"});
+    if (error) return Reply(ErrorResponse(400, error.message()));
 
-    using Pair = std::pair<std::string, std::string>;
-    const Pair target = absl::StrSplit(std::string(message.target()), absl::MaxSplits('?', 1));
+    absl::StatusOr<Target> target = ParseTarget(std::string(message.target()));
+    if (!target.ok()) {
+      keep_alive_ = false;
+      return Reply(ErrorResponse(target.status()));
+    }
     const auto site = message["sec-fetch-site"];
     Request request{
         .method = head_ ? "GET" : std::string(message.method_string()),
-        .path = target.first,
+        .path = std::move(target->path),
+        .query = std::move(target->query),
         .host = std::string(message[wire::field::host]),
         .authorization = std::string(message[wire::field::authorization]),
         .from_a_web_page =
             message.count(wire::field::origin) + message.count(wire::field::referer) > 0 ||
             (!site.empty() && site != "none"),
         .body = std::move(message.body())};
-    for (const auto part : absl::StrSplit(target.second, '&', absl::SkipEmpty())) {
-      request.query.insert(Pair(absl::StrSplit(part, absl::MaxSplits('=', 1))));
-    }
     dispatcher_(shared_from_this(), std::move(request));
     AwaitRequest();
   }
 
-  std::string Header(int status, const std::string& type, std::optional<size_t> length) const {
+  std::string Header(const Response& response, std::optional<size_t> length) const {
     wire::response<wire::empty_body> header;
-    header.result(status);
-    header.set(wire::field::content_type, type);
+    header.result(response.status);
+    header.set(wire::field::content_type, response.content_type);
+    if (!response.allow.empty()) header.set(wire::field::allow, response.allow);
     header.keep_alive(keep_alive_);
     length ? header.content_length(*length) : header.chunked(chunked_);
     return (std::ostringstream() << header.base()).str();

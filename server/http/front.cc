@@ -1,7 +1,10 @@
 #include "server/http/front.h"
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
+#include "server/address.h"
+#include "server/http/errors.h"
 #include "server/http/routes.h"
 #include "server/metrics.h"
 
@@ -51,13 +54,16 @@ absl::Status Admit(const Request& request, Route::Access access, const Credentia
 
 }  // namespace
 
-Front::Front(Credentials credentials) : credentials_(std::move(credentials)) {}
+// Under TLS the client has checked the name against the certificate.
+Front::Front(const ServerOptions& options, Credentials credentials)
+    : credentials_(std::move(credentials)),
+      checks_host_(!credentials_.tls && IsLoopback(options.host)) {}
 
 absl::StatusOr<std::unique_ptr<Front>> Front::Start(const ServerOptions& options,
                                                     const Credentials& credentials,
                                                     const Lifecycle& lifecycle,
                                                     std::shared_ptr<grpc::Channel> channel) {
-  std::unique_ptr<Front> front(new Front(credentials));
+  std::unique_ptr<Front> front(new Front(options, credentials));
   front->api_ = std::make_unique<Api>(lifecycle, options, std::move(channel));
   LS_ASSIGN_OR_RETURN(front->server_,
                       Server::Start(options.host, options.http_port.value_or(0), credentials.tls,
@@ -71,22 +77,32 @@ Front::~Front() {
 
 void Front::Handle(std::unique_ptr<Exchange> exchange) {
   const Request& request = exchange->request;
+  const auto refuse = [&](const absl::Status& status) { exchange->Reply(ErrorResponse(status)); };
+  if (checks_host_) {
+    if (const absl::Status host = CheckHost(request.host, api_->options.host); !host.ok()) {
+      return refuse(host);
+    }
+  }
   const bool health = request.path == "/health" || request.path == "/health_generate" ||
                       request.path == "/liveness";
   const bool open = health || request.path == "/metrics";
   const Route* route = Find(request.path);
-  if (!open && route == nullptr) return exchange->Reply({404, "there is no such route\n"});
+  if (!open && route == nullptr) {
+    return exchange->Reply(ErrorResponse(404, "there is no route " + Quoted(request.path)));
+  }
 
-  const std::string methods(open ? "GET" : route->methods);
-  const std::vector<std::string> allowed = absl::StrSplit(methods, ' ');
-  if (std::ranges::count(allowed, request.method) == 0) {
-    return exchange->Reply({405, "this route takes " + methods + "\n"});
+  const std::vector<std::string> methods =
+      absl::StrSplit(std::string(open ? "GET" : route->methods), ' ');
+  if (std::ranges::count(methods, request.method) == 0) {
+    Response refusal = ErrorResponse(405, "this route takes " + absl::StrJoin(methods, " or "));
+    refusal.allow = absl::StrJoin(methods, ", ");
+    return exchange->Reply(std::move(refusal));
   }
+  absl::Status status =
+      open ? absl::OkStatus() : Admit(request, route->access, credentials_, *api_);
+  status.Update(CheckQuery(request.query, open ? "" : route->query_keys));
+  if (!status.ok()) return refuse(status);
   if (open) return exchange->Reply((health ? Health : Metrics)(api_->lifecycle));
-  if (const absl::Status refusal = Admit(request, route->access, credentials_, *api_);
-      !refusal.ok()) {
-    return exchange->Reply(ErrorResponse(refusal));
-  }
   std::make_shared<Call>(*api_, std::move(exchange))->Start(route->run);
 }
 

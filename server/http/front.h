@@ -27,10 +27,11 @@ class Front {
   int port() const { return server_->port(); }
 
  private:
-  explicit Front(Credentials credentials);
+  Front(const ServerOptions& options, Credentials credentials);
   void Handle(std::unique_ptr<Exchange> exchange);
 
   const Credentials credentials_;
+  const bool checks_host_;
   std::unique_ptr<Server> server_;
   std::unique_ptr<Api>
       api_;  // Its threads may still be leaving the server's code, so it goes first.

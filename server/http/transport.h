@@ -2,19 +2,19 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "server/credentials.h"
+#include "server/http/target.h"
 
 namespace lockstep::http {
 
 struct Request {
   std::string method;  // HEAD arrives as GET
-  std::string path;
-  std::multimap<std::string, std::string> query;
+  std::string path;    // decoded, as is the query
+  QueryPairs query;
   std::string host;  // as the client named this server, with any port
   std::string authorization;
   bool from_a_web_page = false;  // This server has none, so it is of another origin.
@@ -25,6 +25,7 @@ struct Response {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
+  std::string allow;  // with 405, the methods that would do
 };
 
 // One request and the way to answer it, from any thread. An answer is one Reply, or any number of

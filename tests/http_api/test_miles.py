@@ -113,7 +113,7 @@ def test_the_server_matches_miles_launch_arguments(server):
     expected |= {"nnodes": 1, "node_rank": 0, "gpu_id_step": 1, "base_gpu_id": 0}
     expected |= {"tp_size": 1, "dp_size": 1, "pp_size": 1, "ep_size": 1}
     for named, host, port in [
-        ("rollout-3:30000", "rollout-3", 30000),
+        ("rollout-3.localhost:30000", "rollout-3.localhost", 30000),
         ("[::1]:8000", "[::1]", 8000),
         ("[::1]", "[::1]", 80),
     ]:
