@@ -9,6 +9,9 @@ find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 find_library(GLOO_LIBRARY gloo REQUIRED)  # Its CMake files want packages that we do not use.
 
 add_library(lockstep_runtime STATIC
+  control/controller.cc
+  control/pause_holds.cc
+  control/update_ledger.cc
   dry_run/footprint.cc
   dry_run/report.cc
   engine/batcher.cc

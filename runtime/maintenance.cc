@@ -8,21 +8,21 @@
 namespace lockstep {
 namespace {
 
-absl::Status Check(Model& model, const TensorSource& given, const WeightUpdate& update,
+absl::Status Check(Model& model, const TensorSource& given, const WriteRules& rules,
                    PlannedSource& checked) {
   const TensorTable& table = model.weights->table();
   if (model.mapping != nullptr) {
     // A tensor with a problem has no size to plan with.
-    LS_RETURN_IF_ERROR(update.problems.status());
+    LS_RETURN_IF_ERROR(rules.problems.status());
     using enum Mapping::Occasion;
     LS_ASSIGN_OR_RETURN(
         checked.mapped,
-        model.mapping->Apply(given, table, update.partial ? kPartialUpdate : kUpdate));
+        model.mapping->Apply(given, table, rules.partial ? kPartialUpdate : kUpdate));
   }
   checked.source = checked.mapped != nullptr ? checked.mapped.get() : &given;
   // Loading skips any later layer, so that a config can cut a model short. Here one would mean that
   // the trainer has another model, or numbers its layers from elsewhere.
-  TensorProblems problems = update.problems;
+  TensorProblems problems = rules.problems;
   const size_t known_layers = model.config.layers() + model.config.prediction_layers;
   for (const auto& [name, tensor] : checked.source->tensors()) {
     if (!name.starts_with("mtp.") && IsPastTheLastLayer(name, known_layers)) {
@@ -30,11 +30,9 @@ absl::Status Check(Model& model, const TensorSource& given, const WeightUpdate& 
     }
   }
   LS_ASSIGN_OR_RETURN(checked.plan,
-                      PlanLoad(*checked.source, table, update.partial, std::move(problems)));
+                      PlanLoad(*checked.source, table, rules.partial, std::move(problems)));
   if (checked.plan.reads.empty()) return Invalid("the update holds none of the model's tensors");
-  if (!checked.plan.complete && model.identity == nullptr) {
-    return absl::FailedPreconditionError("a partial update needs whole weights to add to");
-  }
+  if (rules.admit) LS_RETURN_IF_ERROR(rules.admit(checked.plan));
   return absl::OkStatus();
 }
 
@@ -42,33 +40,23 @@ absl::Status LoadOwnShare(Model& model, const PlannedSource& checked) {
   return Load(*checked.source, checked.plan, *model.weights, [](int64_t, int64_t) {});
 }
 
-// No rank writes unless all have `checked`, and none serves what it wrote unless all have written.
-absl::StatusOr<WeightIdentity> Commit(Model& model, const absl::Status& checked,
-                                      const std::string& version,
-                                      const std::function<absl::Status()>& write) {
+// No rank writes unless all have `checked`, and it fails on all unless all have written.
+absl::Status WriteOnAllRanks(Model& model, const absl::Status& checked,
+                             const std::function<absl::Status()>& write) {
   Group& group = *model.group;
   WeightStore& store = *model.weights;
   const int64_t before = store.changes();
-  const absl::StatusOr<std::string> hash = [&]() -> absl::StatusOr<std::string> {
+  absl::Status status = [&] {
     LS_RETURN_IF_ERROR(group.Agree(checked));
     LS_RETURN_IF_ERROR(group.Agree(store.Restore()));
     absl::Status written = write();
     written.Update(model.backend->Synchronize());
-    LS_RETURN_IF_ERROR(group.Agree(written));
-    return store.Hash(group);
+    return group.Agree(written);
   }();
   const auto changes = group.AllGather(store.changes() - before);
-  if (!changes.ok() || std::ranges::max(*changes) > 0) {
-    model.identity = nullptr;
-    ++model.cache_epoch;
-  }
-  LS_RETURN_IF_ERROR(WithContext(hash.ok() ? changes.status() : hash.status(),
-                                 model.identity != nullptr
-                                     ? "the weights are unchanged"
-                                     : "nothing is served until a complete update succeeds"));
-  model.identity =
-      std::make_shared<WeightIdentity>(WeightIdentity{version.empty() ? *hash : version, *hash});
-  return *model.identity;
+  if (!changes.ok() || std::ranges::max(*changes) > 0) ++model.cache_epoch;
+  status.Update(changes.status());
+  return status;
 }
 
 using ListedTensor = std::tuple<std::string, std::string, std::vector<int64_t>, int64_t, int64_t>;
@@ -91,63 +79,56 @@ TensorMap Unlist(const std::vector<ListedTensor>& list) {
 
 }  // namespace
 
-absl::StatusOr<WeightIdentity> UpdateWeights(Model& model, const TensorSource& source,
-                                             const WeightUpdate& update) {
-  model.group->Tell(Order::kUpdateByRelay, update.version);
+absl::Status WriteWeights(Model& model, const TensorSource& source, const WriteRules& rules) {
+  model.group->Tell(Order::kUpdateByRelay);
   PlannedSource checked;
-  return Commit(model, Check(model, source, update, checked), update.version, [&] {
+  return WriteOnAllRanks(model, Check(model, source, rules, checked), [&] {
     if (model.group->size() == 1) return LoadOwnShare(model, checked);
     return LoadAndRelay(*model.group, *checked.source, checked.plan, *model.weights);
   });
 }
 
-absl::StatusOr<WeightIdentity> UpdateWeightsFromDisk(Model& model, const std::string& folder,
-                                                     const WeightUpdate& update) {
-  model.group->Tell(Order::kUpdateFromDisk, folder, update.version, update.partial);
+absl::Status WriteWeightsFromDisk(Model& model, const std::string& folder,
+                                  const WriteRules& rules) {
+  model.group->Tell(Order::kUpdateFromDisk, folder, rules.partial);
   Group& group = *model.group;
   std::unique_ptr<Checkpoint> checkpoint;
   PlannedSource checked;
   const auto check = [&]() -> absl::Status {
     LS_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(folder));
-    return Check(model, *checkpoint, update, checked);
+    return Check(model, *checkpoint, rules, checked);
   };
   const auto write = [&] {
     return Load(*checked.source, checked.plan, *model.weights,
                 [&](int64_t, int64_t) { group.Progress(); });
   };
-  return Commit(model, group.Watched(check), update.version, [&] { return group.Watched(write); });
+  return WriteOnAllRanks(model, group.Watched(check), [&] { return group.Watched(write); });
 }
 
-absl::StatusOr<WeightIdentity> UpdateWeightsByBroadcast(Model& model, const TensorMap& tensors,
-                                                        int64_t packed_bytes,
-                                                        const WeightUpdate& update) {
+absl::Status WriteWeightsByBroadcast(Model& model, const TensorMap& tensors, int64_t packed_bytes,
+                                     const WriteRules& rules) {
   if (model.trainer == nullptr) {
     return absl::FailedPreconditionError("a broadcast needs JoinBroadcast first");
   }
   Group& group = *model.group;
-  group.Tell(Order::kUpdateByBroadcast, List(tensors), packed_bytes, update.version,
-             update.partial);
+  group.Tell(Order::kUpdateByBroadcast, List(tensors), packed_bytes, rules.partial);
   auto source = OpenBroadcast(*model.backend, *model.trainer, tensors, packed_bytes);
   absl::Status usable = group.Agree(source.status());
   PlannedSource checked;
-  absl::StatusOr<WeightIdentity> weights = Commit(
-      model, usable.ok() ? Check(model, **source, update, checked) : usable, update.version, [&] {
+  absl::Status written =
+      WriteOnAllRanks(model, usable.ok() ? Check(model, **source, rules, checked) : usable, [&] {
         absl::Status status = LoadOwnShare(model, checked);
         status.Update((*source)->Finish());  // The other ranks may be waiting for this one.
         return status;
       });
   if (usable.ok()) usable = group.Agree((*source)->Finish());
   if (!usable.ok()) model.trainer = nullptr;
-  return weights;
+  return written;
 }
 
-absl::StatusOr<WeightIdentity> RenameWeights(Model& model, const std::string& version) {
-  if (model.identity == nullptr) return absl::FailedPreconditionError("the weights are not whole");
-  const std::string hash = model.identity->hash;
-  model.identity =
-      std::make_shared<WeightIdentity>(WeightIdentity{version.empty() ? hash : version, hash});
-  ++model.cache_epoch;  // which is when the batchers learn of new weights
-  return *model.identity;
+absl::StatusOr<std::string> HashWeights(Model& model) {
+  model.group->Tell(Order::kHashWeights);
+  return model.weights->Hash(*model.group);
 }
 
 absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, int world_size,
@@ -168,8 +149,7 @@ absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, 
 absl::Status Sleep(Model& model, bool discard_weights) {
   model.group->Tell(Order::kSleep, discard_weights);
   absl::Status status;
-  if (discard_weights || model.identity == nullptr) {
-    model.identity = nullptr;
+  if (discard_weights) {
     model.weights->Discard();
   } else {
     status = model.weights->Park(*model.group);
@@ -197,20 +177,21 @@ absl::Status Wake(Model& model) {
 }
 
 absl::Status FollowMaintenance(Model& model, Order order, Message& arguments) {
-  WeightUpdate update;
+  WriteRules rules;
   std::string text;
   if (order == Order::kUpdateByRelay) {
-    LS_RETURN_IF_ERROR(arguments.Take(update.version));
     const auto write = [&] { return LoadRelayed(*model.group, *model.weights); };
-    Commit(model, absl::OkStatus(), update.version, write).IgnoreError();
+    WriteOnAllRanks(model, absl::OkStatus(), write).IgnoreError();
   } else if (order == Order::kUpdateFromDisk) {
-    LS_RETURN_IF_ERROR(arguments.Take(text, update.version, update.partial));
-    UpdateWeightsFromDisk(model, text, update).IgnoreError();
+    LS_RETURN_IF_ERROR(arguments.Take(text, rules.partial));
+    WriteWeightsFromDisk(model, text, rules).IgnoreError();
   } else if (order == Order::kUpdateByBroadcast) {
     std::vector<ListedTensor> list;
     int64_t packed_bytes = 0;
-    LS_RETURN_IF_ERROR(arguments.Take(list, packed_bytes, update.version, update.partial));
-    UpdateWeightsByBroadcast(model, Unlist(list), packed_bytes, update).IgnoreError();
+    LS_RETURN_IF_ERROR(arguments.Take(list, packed_bytes, rules.partial));
+    WriteWeightsByBroadcast(model, Unlist(list), packed_bytes, rules).IgnoreError();
+  } else if (order == Order::kHashWeights) {
+    HashWeights(model).IgnoreError();
   } else if (order == Order::kJoinBroadcast) {
     int first_rank = 0, world_size = 0;
     std::chrono::seconds patience{};
@@ -224,12 +205,6 @@ absl::Status FollowMaintenance(Model& model, Order order, Message& arguments) {
     Wake(model).IgnoreError();
   }
   return model.backend->Fault();
-}
-
-absl::Status Readiness(const Model& model) {
-  if (model.runner == nullptr) return absl::UnavailableError("asleep until Wake is called");
-  if (model.identity != nullptr) return absl::OkStatus();
-  return absl::UnavailableError("the weights are not whole until a complete update succeeds");
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// What may be done to a model between steps. Run these through Engine::Maintain. Rank 0 tells
+// What may be done to a model between steps. Run these through the Controller. Rank 0 tells
 // the other ranks, and each has the same outcome on all.
 #pragma once
 
@@ -6,28 +6,28 @@
 
 namespace lockstep {
 
-struct WeightUpdate {
-  std::string version;      // empty: the new weights' hash
+// Rank 0's last word on a write that nothing else has refused.
+using AdmitPlan = std::function<absl::Status(const LoadPlan&)>;
+
+struct WriteRules {
   bool partial = false;     // tensors may be missing, and keep their values
   TensorProblems problems;  // that the caller has found, to be listed with the others
+  AdmitPlan admit;          // may be null
 };
 
-// These write in place. A failure either leaves the old weights as they were, or leaves the model
-// unready until an update with every tensor succeeds. The message says which.
+// These write in place. The model's cache_epoch rises if any rank may have changed a weight, even
+// in a write that fails.
 //
 // From a source that only rank 0 has.
-absl::StatusOr<WeightIdentity> UpdateWeights(Model& model, const TensorSource& source,
-                                             const WeightUpdate& update);
+absl::Status WriteWeights(Model& model, const TensorSource& source, const WriteRules& rules);
 // Each rank reads its own share.
-absl::StatusOr<WeightIdentity> UpdateWeightsFromDisk(Model& model, const std::string& folder,
-                                                     const WeightUpdate& update);
+absl::Status WriteWeightsFromDisk(Model& model, const std::string& folder, const WriteRules& rules);
 // Each rank receives everything, as broadcast_source.h describes.
-absl::StatusOr<WeightIdentity> UpdateWeightsByBroadcast(Model& model, const TensorMap& tensors,
-                                                        int64_t packed_bytes,
-                                                        const WeightUpdate& update);
+absl::Status WriteWeightsByBroadcast(Model& model, const TensorMap& tensors, int64_t packed_bytes,
+                                     const WriteRules& rules);
 
-// Only rank 0 knows the name.
-absl::StatusOr<WeightIdentity> RenameWeights(Model& model, const std::string& version);
+// As WeightStore::Hash. Every slot must hold a whole tensor.
+absl::StatusOr<std::string> HashWeights(Model& model);
 
 // Joins a trainer's NCCL group in place of any earlier one, with our rank 0 as its `first_rank`.
 absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, int world_size,
@@ -41,8 +41,5 @@ absl::Status Wake(Model& model);
 // What the other ranks do when they are told of one of the above. Rank 0 reports its outcome, so
 // this fails only if the rank cannot go on.
 absl::Status FollowMaintenance(Model& model, Order order, Message& arguments);
-
-// OK if the model can run a step.
-absl::Status Readiness(const Model& model);
 
 }  // namespace lockstep

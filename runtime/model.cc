@@ -121,7 +121,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
   }
   if (options.profile_kernels) device.ProfileKernels();
   LS_ASSIGN_OR_RETURN(const std::string hash, model.weights->Hash(*model.group));
-  model.identity = std::make_shared<WeightIdentity>(WeightIdentity{"initial", hash});
+  model.identity = std::make_shared<WeightIdentity>(WeightIdentity{WeightIdentity::kLoaded, hash});
 
   if (config.moe.router_is_fp32 && precision.gate_dtype() != DType::kF32) {
     LogWarning("transformers routes %s in fp32, and this gate is bf16; see --moe-gate-fp32",

@@ -59,7 +59,7 @@ struct Model {
   std::unique_ptr<Mapping> mapping;      // may be null
   int max_model_len = 0;
   Scheduler::Limits scheduling;                    // of each rank
-  std::shared_ptr<const WeightIdentity> identity;  // null while the weights are not whole
+  std::shared_ptr<const WeightIdentity> identity;  // as loaded; Controller knows of updates
   int64_t cache_epoch = 0;                         // rises when the keys in `cache` become useless
 
   // In the order of their dependence.

@@ -8,7 +8,7 @@
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
-#include "runtime/maintenance.h"
+#include "runtime/control/controller.h"
 #include "server/authenticate.h"
 #include "server/translate.h"
 #include "server/update_sources.h"
@@ -16,9 +16,6 @@
 namespace lockstep {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-constexpr size_t kMaxVersionBytes = 256;
 constexpr int kMostBroadcastRanks = 1 << 16;
 
 absl::Status CheckPull(const v1::PullWeightsRequest& request, const std::string& own_folder) {
@@ -45,6 +42,35 @@ GoOn UntilCancelled(const grpc::ServerContext& context) {
   return [&context] { return context.IsCancelled() ? absl::CancelledError() : absl::OkStatus(); };
 }
 
+Controller::Abandoned Gone(const grpc::ServerContext& context) {
+  return [&context] { return context.IsCancelled(); };
+}
+
+// `request` is a Manifest or an UpdateWeightsFromDiskRequest.
+template <typename Request>
+WriteRules RulesOf(const Request& request, const AdmitPlan& admit) {
+  return {.partial = request.partial() || !request.update_id().empty(), .admit = admit};
+}
+
+absl::Status WriteManifest(Model& model, const v1::Manifest& manifest, UpdateStream& stream,
+                           WriteRules rules) {
+  LS_ASSIGN_OR_RETURN(const auto source,
+                      OpenManifest(manifest, stream, *model.backend, rules.problems));
+  if (!manifest.has_broadcast()) return WriteWeights(model, *source, rules);
+  LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
+  const v1::Broadcast& broadcast = manifest.broadcast();
+  if (!broadcast.nccl_unique_id().empty() && broadcast.nccl_unique_id() != model.trainer_id) {
+    return absl::FailedPreconditionError(
+        "the daemon is not in this broadcast's group; call JoinBroadcast");
+  }
+  return WriteWeightsByBroadcast(model, source->tensors(), broadcast.packed_bytes(), rules);
+}
+
+void Fill(const WeightIdentity& weights, v1::UpdateWeightsResponse& response) {
+  response.set_weight_version(weights.version);
+  response.set_weight_hash(weights.hash);
+}
+
 class ControlService final : public v1::Control::Service {
  public:
   ControlService(Lifecycle& lifecycle, const ServerOptions& options, const Credentials& credentials)
@@ -62,49 +88,67 @@ class ControlService final : public v1::Control::Service {
 
   grpc::Status UpdateWeights(Context* context, grpc::ServerReader<v1::UpdateWeightsRequest>* reader,
                              v1::UpdateWeightsResponse* response) override {
-    return Reply(*context, [&](Engine& engine) -> absl::Status {
+    return Reply(*context, [&](Controller& controller) -> absl::Status {
       UpdateStream stream(*context, *reader, patience_);
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
-      WeightUpdate update{.version = manifest.weight_version(), .partial = manifest.partial()};
-      return Maintain(*context, engine, [&](Model& model) -> absl::Status {
-        LS_ASSIGN_OR_RETURN(const auto source,
-                            OpenManifest(manifest, stream, *model.backend, update.problems));
-        return Apply(update, *response, [&]() -> absl::StatusOr<WeightIdentity> {
-          if (!manifest.has_broadcast()) return lockstep::UpdateWeights(model, *source, update);
-          const v1::Broadcast& broadcast = manifest.broadcast();
-          LS_RETURN_IF_ERROR(update.problems.status());  // The broadcasts' sizes are not known.
-          if (!broadcast.nccl_unique_id().empty() &&
-              broadcast.nccl_unique_id() != model.trainer_id) {
-            return absl::FailedPreconditionError(
-                "the daemon is not in this broadcast's group; call JoinBroadcast");
-          }
-          return UpdateWeightsByBroadcast(model, source->tensors(), broadcast.packed_bytes(),
-                                          update);
-        });
-      });
+      const auto write = [&](Model& model, const AdmitPlan& admit) {
+        stream.ReportWaits(std::bind_front(&Controller::AwaitClient, &controller));
+        return WriteManifest(model, manifest, stream, RulesOf(manifest, admit));
+      };
+      const WeightUpdate update{manifest.update_id(), manifest.weight_version()};
+      LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
+      if (weights) Fill(*weights, *response);
+      return absl::OkStatus();
     });
   }
 
   grpc::Status UpdateWeightsFromDisk(Context* context,
                                      const v1::UpdateWeightsFromDiskRequest* request,
                                      v1::UpdateWeightsResponse* response) override {
-    return Reply(*context, [&](Engine& engine) -> absl::Status {
-      if (request->path().empty()) return Invalid("path is empty");
-      const WeightUpdate update{.version = request->weight_version(),
-                                .partial = request->partial()};
-      const auto load = [&](Model& model) {
-        return Apply(update, *response, [&] {
-          return lockstep::UpdateWeightsFromDisk(model, request->path(), update);
-        });
+    return Reply(*context, [&](Controller& controller) -> absl::Status {
+      const auto write = [&](Model& model, const AdmitPlan& admit) {
+        if (request->path().empty()) return Invalid("path is empty");
+        return WriteWeightsFromDisk(model, request->path(), RulesOf(*request, admit));
       };
-      return BetweenPulls(request->path(), UntilCancelled(*context),
-                          [&] { return Maintain(*context, engine, load); });
+      const WeightUpdate update{request->update_id(), request->weight_version(),
+                                request->keep_weight_version()};
+      return BetweenPulls(request->path(), UntilCancelled(*context), [&]() -> absl::Status {
+        LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
+        if (weights) Fill(*weights, *response);
+        return absl::OkStatus();
+      });
+    });
+  }
+
+  grpc::Status BeginUpdate(Context* context, const v1::BeginUpdateRequest* request,
+                           v1::BeginUpdateResponse*) override {
+    return Reply(*context, [&](Controller& controller) {
+      return controller.BeginUpdate(request->update_id(), Gone(*context));
+    });
+  }
+
+  grpc::Status CommitUpdate(Context* context, const v1::CommitUpdateRequest* request,
+                            v1::UpdateWeightsResponse* response) override {
+    return Reply(*context, [&](Controller& controller) -> absl::Status {
+      UpdateCommit commit{request->weight_version(), request->partial()};
+      if (request->has_parts()) commit.parts = request->parts();
+      LS_ASSIGN_OR_RETURN(const WeightIdentity weights,
+                          controller.CommitUpdate(request->update_id(), commit, Gone(*context)));
+      Fill(weights, *response);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status AbortUpdate(Context* context, const v1::AbortUpdateRequest* request,
+                           v1::AbortUpdateResponse*) override {
+    return Reply(*context, [&](Controller& controller) {
+      return controller.AbortUpdate(request->update_id(), Gone(*context));
     });
   }
 
   grpc::Status PullWeights(Context* context, const v1::PullWeightsRequest* request,
                            v1::PullWeightsResponse*) override {
-    return Reply(*context, [&](Engine&) -> absl::Status {
+    return Reply(*context, [&](Controller&) -> absl::Status {
       LS_RETURN_IF_ERROR(CheckPull(*request, options_.local_checkpoint_dir));
       LS_ASSIGN_OR_RETURN(const auto base, FindModelFolder(options_.model, options_.hub_cache));
       return PullCheckpoint({base, request->source_dir(), request->target_version()},
@@ -114,105 +158,82 @@ class ControlService final : public v1::Control::Service {
 
   grpc::Status JoinBroadcast(Context* context, const v1::JoinBroadcastRequest* request,
                              v1::JoinBroadcastResponse*) override {
-    return Reply(*context, [&](Engine& engine) {
+    return Reply(*context, [&](Controller& controller) {
       const int first = request->rank_offset(), size = request->world_size();
-      const int ranks = engine.model().group->size();
+      const int ranks = engine().model().group->size();
       if (first < 1 || size > kMostBroadcastRanks || int64_t{first} + ranks > size) {
         return Invalid(
             "rank_offset is %d and world_size %d; the trainer is rank 0, this daemon has %d, and "
             "the limit is %d",
             first, size, ranks, kMostBroadcastRanks);
       }
-      return Maintain(*context, engine, [&](Model& model) {
+      const auto join = [&](Model& model) {
         return lockstep::JoinBroadcast(model, request->nccl_unique_id(), first, size, patience_);
-      });
+      };
+      return controller.Maintain(join, Gone(*context));
     });
   }
 
   grpc::Status SetWeightVersion(Context* context, const v1::SetWeightVersionRequest* request,
                                 v1::UpdateWeightsResponse* response) override {
-    return Reply(*context, [&](Engine& engine) {
-      const WeightUpdate update{.version = request->weight_version()};
-      return Maintain(*context, engine, [&](Model& model) {
-        return Apply(update, *response, [&] { return RenameWeights(model, update.version); });
-      });
+    return Reply(*context, [&](Controller& controller) -> absl::Status {
+      LS_ASSIGN_OR_RETURN(const WeightIdentity weights,
+                          controller.Relabel(request->weight_version(), Gone(*context)));
+      Fill(weights, *response);
+      return absl::OkStatus();
     });
   }
 
   grpc::Status ResetPrefixCache(Context* context, const v1::ResetPrefixCacheRequest*,
                                 v1::ResetPrefixCacheResponse*) override {
-    return Reply(*context, [&](Engine& engine) { return engine.ForgetCache(); });
+    return Reply(*context, [&](Controller&) { return engine().ForgetCache(); });
   }
 
   grpc::Status Pause(Context* context, const v1::PauseRequest* request,
                      v1::PauseResponse*) override {
-    return Reply(*context, [&](Engine& engine) {
+    return Reply(*context, [&](Controller& controller) {
+      if (!v1::PauseMode_IsValid(request->mode())) {
+        return Invalid("mode is %d, which this server does not know",
+                       static_cast<int>(request->mode()));
+      }
       constexpr PauseMode kModes[] = {PauseMode::kWait, PauseMode::kAbort, PauseMode::kKeep};
-      if (v1::PauseMode_IsValid(request->mode())) return engine.Pause(kModes[request->mode()]);
-      return Invalid("mode is %d, which this server does not know",
-                     static_cast<int>(request->mode()));
+      return controller.Pause(request->holder(), kModes[request->mode()], Gone(*context));
     });
   }
 
-  grpc::Status Resume(Context* context, const v1::ResumeRequest*, v1::ResumeResponse*) override {
-    return Reply(*context, [&](Engine& engine) { return engine.Resume(); });
+  grpc::Status Resume(Context* context, const v1::ResumeRequest* request,
+                      v1::ResumeResponse*) override {
+    return Reply(*context,
+                 [&](Controller& controller) { return controller.Resume(request->holder()); });
   }
 
   grpc::Status Sleep(Context* context, const v1::SleepRequest* request,
                      v1::SleepResponse*) override {
-    return Reply(*context, [&](Engine& engine) {
+    return Reply(*context, [&](Controller& controller) {
       const int level = request->has_level() ? request->level() : 1;
       if (level != 1 && level != 2) return Invalid("level is %d; expected 1 or 2", level);
-      return Maintain(*context, engine,
-                      [&](Model& model) { return lockstep::Sleep(model, level == 2); });
+      return controller.Sleep(/*discard_weights=*/level == 2, Gone(*context));
     });
   }
 
   grpc::Status Wake(Context* context, const v1::WakeRequest*, v1::WakeResponse*) override {
-    return Reply(*context,
-                 [&](Engine& engine) { return Maintain(*context, engine, lockstep::Wake); });
-  }
-
-  static absl::Status Apply(const WeightUpdate& update, v1::UpdateWeightsResponse& response,
-                            const std::function<absl::StatusOr<WeightIdentity>()>& write) {
-    if (update.version.size() > kMaxVersionBytes) {
-      return Invalid("weight_version has %d bytes; the limit is %d", update.version.size(),
-                     kMaxVersionBytes);
-    }
-    const Clock::time_point start = Clock::now();
-    const absl::StatusOr<WeightIdentity> weights = write();
-    if (!weights.ok()) {
-      LogWarning("update %s failed: %s", Quoted(update.version), weights.status().message());
-      return weights.status();
-    }
-    LogInfo("updated to %s, hash %s, in %.2f s", Quoted(weights->version), weights->hash,
-            std::chrono::duration<double>(Clock::now() - start).count());
-    response.set_weight_version(weights->version);
-    response.set_weight_hash(weights->hash);
-    return absl::OkStatus();
-  }
-
-  // A call that was given up while it waited for its turn must not overtake its successor.
-  absl::Status Maintain(const Context& context, Engine& engine,
-                        const std::function<absl::Status(Model&)>& work) {
-    absl::Status status = engine.Maintain([&](Model& model) {
-      model.abandoned = [&] { return context.IsCancelled(); };
-      absl::Status outcome = context.IsCancelled() ? absl::CancelledError() : work(model);
-      model.abandoned = nullptr;
-      return outcome;
+    return Reply(*context, [&](Controller& controller) {
+      return controller.Maintain(lockstep::Wake, Gone(*context));
     });
-    lifecycle_.Announce();
-    return status;
   }
 
-  grpc::Status Reply(const Context& context, const std::function<absl::Status(Engine&)>& answer) {
+  grpc::Status Reply(const Context& context,
+                     const std::function<absl::Status(Controller&)>& answer) {
     return ToGrpc([&]() -> absl::Status {
       LS_RETURN_IF_ERROR(Authenticate(context, key_, key_name_));
       LS_RETURN_IF_ERROR(permission_);
-      LS_ASSIGN_OR_RETURN(Engine * engine, lifecycle_.engine());
-      return answer(*engine);
+      LS_RETURN_IF_ERROR(lifecycle_.engine().status());
+      return answer(lifecycle_.controller());
     }());
   }
+
+  // For use inside Reply.
+  Engine& engine() const { return **lifecycle_.engine(); }
 
   Lifecycle& lifecycle_;
   const ServerOptions options_;

@@ -87,7 +87,10 @@ class InferenceService final : public v1::Inference::CallbackService {
     return Reply(context, 0, [=, this](Engine& engine) {
       *response = lifecycle_.info();
       const Engine::Condition condition = engine.condition();
-      response->set_paused(condition.paused);
+      response->set_paused(condition.paused());
+      const Controller::State control = lifecycle_.controller().state();
+      for (const std::string& holder : control.pause_holders) response->add_pause_holders(holder);
+      response->set_open_update_id(control.open_update.value_or(""));
       if (condition.weights != nullptr) {
         response->set_weight_version(condition.weights->version);
         response->set_weight_hash(condition.weights->hash);

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "absl/status/statusor.h"
-#include "runtime/engine/engine.h"
+#include "runtime/control/controller.h"
 
 namespace lockstep {
 
@@ -20,9 +20,10 @@ class Lifecycle {
  public:
   enum class Phase : uint8_t { kLoading, kServing, kDraining, kStopped };
 
-  // The two must outlive the front ends.
-  void Serve(Engine& engine, const v1::ServerInfo& info) {
+  // The three must outlive the front ends.
+  void Serve(Engine& engine, Controller& controller, const v1::ServerInfo& info) {
     engine_ = &engine;
+    controller_ = &controller;
     info_ = &info;
     Enter(Phase::kServing);
   }
@@ -43,7 +44,7 @@ class Lifecycle {
   // OK if requests are being accepted.
   absl::Status Health() const {
     const Phase phase = phase_;
-    if (phase == Phase::kServing) return engine_->condition().readiness;
+    if (phase == Phase::kServing) return controller_->Health();
     return absl::UnavailableError(phase == Phase::kLoading ? "loading" : "draining");
   }
 
@@ -51,7 +52,8 @@ class Lifecycle {
     if (phase_ == Phase::kLoading) return absl::UnavailableError("the model is still loading");
     return engine_;
   }
-  // Requires an engine.
+  // These two require an engine.
+  Controller& controller() const { return *controller_; }
   const v1::ServerInfo& info() const { return *info_; }
 
   // `on_change` may read the phase and the health. It is not running once Unwatch has returned.
@@ -68,6 +70,7 @@ class Lifecycle {
   std::atomic<Phase> phase_ = Phase::kLoading;
   // Written before the phase that reveals them.
   Engine* engine_ = nullptr;
+  Controller* controller_ = nullptr;
   const v1::ServerInfo* info_ = nullptr;
   std::mutex mutex_;
   std::map<const void*, std::function<void()>> watchers_;

@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "base/log.h"
-#include "runtime/engine/engine.h"
+#include "runtime/control/controller.h"
 #include "runtime/parallel/follower.h"
 #include "server/address.h"
 #include "server/cluster.h"
@@ -87,6 +87,7 @@ absl::Status Serve(const ServerOptions& options) {
   absl::Status fault;
   std::atomic<bool> over = false;
   std::optional<Engine> engine;
+  std::optional<Controller> controller;
   const auto end = [&] {
     over = true;
     WakeMain();
@@ -100,10 +101,12 @@ absl::Status Serve(const ServerOptions& options) {
     fault = status;
     end();
   });
+  controller.emplace(*engine, Controller::Options{std::chrono::seconds(options.update_idle_seconds),
+                                                  [&] { lifecycle.Announce(); }});
   cluster.SetOnFault(std::bind_front(&Engine::Fail, &*engine));
 
   WakeOnSignal();
-  lifecycle.Serve(*engine, info);
+  lifecycle.Serve(*engine, *controller, info);
   LogInfo("serving on %s after %.1f s", JoinAddress(options.host, ports.grpc->port()),
           std::chrono::duration<double>(Clock::now() - start).count());
   AwaitWakeUp();

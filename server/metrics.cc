@@ -56,10 +56,28 @@ class Families {
   std::vector<prometheus::MetricFamily> families_;
 };
 
+void AddControlState(const Controller::State& control, Families& out) {
+  out.Begin("weights_info", MetricType::Gauge, "The committed weights, while they are whole.");
+  if (const auto& weights = control.weights) {
+    out.Series({{"weight_version", weights->version}, {"weight_hash", weights->hash}}).gauge.value =
+        1;
+  }
+  out.Gauge("paused", !control.pause_holders.empty() || control.open_update ? 1 : 0,
+            "1 while a pause or an open update keeps new requests queued.");
+  out.Begin("pause_holder_info", MetricType::Gauge, "Who has paused the engine.");
+  for (const std::string& holder : control.pause_holders) {
+    out.Series({{"holder", holder}}).gauge.value = 1;
+  }
+  out.Gauge("weight_update_open", control.open_update ? 1 : 0, "1 while a transaction is open.");
+  out.Gauge("asleep", control.asleep ? 1 : 0, "1 from Sleep until Wake.");
+}
+
 }  // namespace
 
-std::string FormatMetrics(const EngineStats& stats, const std::string& model, int experts) {
+std::string FormatMetrics(const EngineStats& stats, const Controller::State& control,
+                          const std::string& model, int experts) {
   Families out(model);
+  AddControlState(control, out);
   out.Gauge("num_requests_running", stats.running, "Sequences that hold pages.");
   out.Gauge("num_requests_waiting", stats.waiting, "Sequences in the queue.");
   out.Gauge("kv_cache_usage_perc", static_cast<double>(stats.held_pages) / stats.pages,

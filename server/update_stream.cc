@@ -76,7 +76,9 @@ bool UpdateStream::Receive() {
   std::unique_lock lock(mutex_);
   deadline_ = Clock::now() + patience_;
   lock.unlock();
+  report_(true);
   const bool received = reader_.Read(&message_);
+  report_(false);
   lock.lock();
   deadline_.reset();
   return received;

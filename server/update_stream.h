@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -20,6 +21,8 @@ class UpdateStream {
                std::chrono::seconds patience);
 
   absl::StatusOr<v1::Manifest> ReadManifest();
+  // From now on, `report` learns when each wait for a message begins and ends.
+  void ReportWaits(std::function<void(bool waiting)> report) { report_ = std::move(report); }
   // Skips forward to `position` in the chunks' bytes.
   absl::Status Read(int64_t position, std::span<std::byte> out);
   // Fails unless the chunks hold exactly `size` bytes.
@@ -39,6 +42,7 @@ class UpdateStream {
   const std::chrono::seconds patience_;
   v1::UpdateWeightsRequest message_;
   int64_t chunk_start_ = 0;
+  std::function<void(bool)> report_ = [](bool) {};
 
   std::mutex mutex_;  // guards the next two
   std::optional<std::chrono::steady_clock::time_point> deadline_;

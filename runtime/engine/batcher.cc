@@ -79,8 +79,7 @@ void Batcher::HoldBack(bool hold) {
   for (auto& [ticket, job] : jobs_) Schedule(job);
 }
 
-void Batcher::Restart(std::shared_ptr<const WeightIdentity> weights) {
-  weights_ = std::move(weights);
+void Batcher::Restart() {
   scheduler_.ForgetEverything();
   for (auto& [ticket, job] : jobs_) {
     for (const std::unique_ptr<Task>& task : job.tasks) {

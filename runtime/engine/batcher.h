@@ -45,8 +45,10 @@ class Batcher {
   void HoldBack(bool hold);
   void AbortScheduled();
   void ForgetCache() { scheduler_.ForgetCache(); }
-  // Every sequence is computed again. `weights` is null if no step can run for now.
-  void Restart(std::shared_ptr<const WeightIdentity> weights);
+  // Labels the steps from now on. It is null if none can run.
+  void SetWeights(std::shared_ptr<const WeightIdentity> weights) { weights_ = std::move(weights); }
+  // Every sequence is computed again.
+  void Restart();
 
   bool idle() const { return jobs_.empty(); }
   bool has_work() const { return !scheduler_.idle(); }

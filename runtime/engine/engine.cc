@@ -1,10 +1,10 @@
 #include "runtime/engine/engine.h"
 
 #include <algorithm>
+#include <future>
 
 #include "base/status.h"
 #include "runtime/engine/random.h"
-#include "runtime/maintenance.h"
 #include "runtime/parallel/steps.h"
 
 namespace lockstep {
@@ -20,7 +20,7 @@ Engine::Engine(std::unique_ptr<Model> model, const EngineOptions& options,
       limits_{model_->config.vocab_size, model_->max_model_len, model_->tokenizer != nullptr},
       on_fault_(std::move(on_fault)),
       budget_(options),
-      condition_{.weights = model_->identity},
+      condition_{{.weights = model_->identity}},
       batchers_(*model_, options.prefix_caching),
       thread_([this] { Loop(); }) {}
 
@@ -80,41 +80,43 @@ void Engine::AbortAll() {
   });
 }
 
+void Engine::Set(Regime regime) {
+  Post(State::kDraining, [this, regime = std::move(regime)] {
+    batchers_.Each(&Batcher::HoldBack, regime.flow != Regime::Flow::kOpen);
+    batchers_.Each(&Batcher::SetWeights, regime.weights);
+    NoteCondition(regime);
+  });
+}
+
+void Engine::AbortScheduled() {
+  Post(State::kDraining, [this] {
+    batchers_.Each(&Batcher::AbortScheduled);
+    NoteCondition();
+  });
+}
+
+absl::Status Engine::Sync() {
+  return Await([] {});
+}
+
 absl::Status Engine::ForgetCache() {
   return Await([&] { batchers_.Each(&Batcher::ForgetCache); });
 }
 
-absl::Status Engine::Pause(PauseMode mode) {
-  std::future<absl::Status> outcome;
-  LS_RETURN_IF_ERROR(Await([&] {
-    outcome = pauses_.emplace_back().get_future();
-    batchers_.Each(&Batcher::HoldBack, true);
-    if (mode == PauseMode::kAbort) batchers_.Each(&Batcher::AbortScheduled);
-    if (mode == PauseMode::kKeep) SettlePauses(absl::OkStatus());
-  }));
-  return outcome.get();
-}
-
-absl::Status Engine::Resume() {
-  return Await([&] {
-    SettlePauses(absl::AbortedError("Resume came before the pause took effect"));
-    batchers_.Each(&Batcher::HoldBack, false);
-  });
-}
-
-absl::Status Engine::Maintain(const std::function<absl::Status(Model&)>& work) {
-  const std::lock_guard turn(maintenance_mutex_);
+absl::Status Engine::Lend(const std::function<absl::Status(Model&)>& work) {
   LS_RETURN_IF_ERROR(Await([&] { lent_ = true; }));
   const int64_t epoch = model_->cache_epoch;
   absl::Status status = work(*model_);
   status.Update(Await([&] {
     lent_ = false;
-    if (model_->cache_epoch != epoch) batchers_.Each(&Batcher::Restart, model_->identity);
-    const std::lock_guard lock(inbox_mutex_);
-    condition_.readiness = Readiness(*model_);
-    condition_.weights = model_->identity;
+    if (model_->cache_epoch != epoch) batchers_.Each(&Batcher::Restart);
   }));
   return status;
+}
+
+void Engine::AwaitChange(const Condition& seen, std::chrono::milliseconds timeout) const {
+  std::unique_lock lock(inbox_mutex_);
+  condition_changed_.wait_for(lock, timeout, [&] { return condition_.serial != seen.serial; });
 }
 
 void Engine::Drain(std::function<void()> on_idle) {
@@ -171,14 +173,11 @@ void Engine::Loop() {
     std::unique_lock lock(batcher_mutex_);
     if (fault_.ok() && CanStep()) fault_ = RunSteps(lock);
     if (!fault_.ok()) Enter(State::kStopping);
-    // Requests that cannot run are not waited for.
-    if (!pauses_.empty() && (!batchers_.has_work() || (!lent_ && !CanStep()))) {
-      SettlePauses(absl::OkStatus());
-    }
+    NoteCondition();
     if (batchers_.idle() && on_idle_) std::exchange(on_idle_, nullptr)();
   }
   const std::lock_guard lock(batcher_mutex_);
-  SettlePauses(Stopping());
+  NoteCondition(Regime{condition_.flow, Stopping(), condition_.weights});
   if (fault_.ok()) return batchers_.Each(&Batcher::AbortAll, Stopping());
   batchers_.Each(&Batcher::CloseAll, absl::UnavailableError(fault_.message()));
   on_fault_(fault_);
@@ -221,13 +220,18 @@ bool Engine::HasCommands() const {
 }
 
 bool Engine::CanStep() const {
-  return batchers_.has_work() && !lent_ && !condition_.paused && condition_.readiness.ok();
+  return batchers_.has_work() && !lent_ && condition_.flow != Regime::Flow::kStop &&
+         condition_.readiness.ok();
 }
 
-void Engine::SettlePauses(const absl::Status& status) {
+void Engine::NoteCondition(std::optional<Regime> regime) {
+  const bool busy = batchers_.has_work();
+  if (!regime && busy == condition_.busy) return;
   const std::lock_guard lock(inbox_mutex_);
-  condition_.paused = status.ok();
-  for (std::promise<absl::Status>& pause : std::exchange(pauses_, {})) pause.set_value(status);
+  if (regime) static_cast<Regime&>(condition_) = *std::move(regime);
+  condition_.busy = busy;
+  ++condition_.serial;
+  condition_changed_.notify_all();
 }
 
 }  // namespace lockstep

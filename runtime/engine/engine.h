@@ -5,9 +5,9 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
-#include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "runtime/engine/batchers.h"
@@ -15,15 +15,23 @@
 
 namespace lockstep {
 
-// What becomes of the requests in flight: they finish first, end as they stand, or stay.
-enum class PauseMode : uint8_t { kWait, kAbort, kKeep };
+// Whether the engine may step, and what it calls the weights. runtime/control/ decides that.
+struct Regime {
+  // Unless it is open, new requests queue. In a drain the others run on.
+  enum class Flow : uint8_t { kOpen, kDrain, kStop };
+
+  Flow flow = Flow::kOpen;
+  absl::Status readiness;  // why no step can run and new requests are refused, if so
+  std::shared_ptr<const WeightIdentity> weights;  // null if they are not whole
+};
 
 class Engine {
  public:
-  struct Condition {
-    absl::Status readiness;                         // why new requests are refused, if they are
-    std::shared_ptr<const WeightIdentity> weights;  // null if they are not whole
-    bool paused = false;
+  struct Condition : Regime {
+    bool busy = false;   // some request has joined the batch and has not ended
+    int64_t serial = 0;  // rises with each change
+
+    bool paused() const { return flow == Flow::kStop || (flow == Flow::kDrain && !busy); }
   };
 
   // `on_fault` is called once, on the engine thread, if the device or a rank fails. The engine then
@@ -44,14 +52,19 @@ class Engine {
   void Abort(std::string request_id);
   void AbortAll();
 
-  // These four wait. Once Pause has returned OK, no step runs until Resume, and new requests
-  // queue.
-  absl::Status Pause(PauseMode mode);
-  absl::Status Resume();
+  // These two act before the next step too. The second spares the requests that a pause keeps
+  // queued.
+  void Set(Regime regime);
+  void AbortScheduled();
+
+  // These four wait. The first returns once every earlier call has taken effect.
+  absl::Status Sync();
   absl::Status ForgetCache();
   // Lends the model and the device to the calling thread, between two steps. Requests stay, and are
-  // computed again if their keys have become useless. Callers take turns.
-  absl::Status Maintain(const std::function<absl::Status(Model&)>& work);
+  // computed again if their keys have become useless. One caller at a time may do so.
+  absl::Status Lend(const std::function<absl::Status(Model&)>& work);
+  // Returns when the condition is no longer that one, or after the timeout.
+  void AwaitChange(const Condition& seen, std::chrono::milliseconds timeout) const;
 
   // Refuses new requests. `on_idle` is called on the engine thread when the others have ended.
   void Drain(std::function<void()> on_idle);
@@ -88,7 +101,8 @@ class Engine {
   // fail it.
   absl::Status RunSteps(std::unique_lock<std::mutex>& batcher_lock);
   bool HasCommands() const;
-  void SettlePauses(const absl::Status& status);
+  // Brings `condition_` up to date, with another regime if one is given.
+  void NoteCondition(std::optional<Regime> regime = std::nullopt);
 
   const std::unique_ptr<Model> model_;
   const RequestLimits limits_;
@@ -96,20 +110,18 @@ class Engine {
   QueueBudget budget_;
   std::atomic<Ticket> last_ticket_ = 0;
 
-  std::mutex maintenance_mutex_;
-
   mutable std::mutex inbox_mutex_;  // guards the next three; only the engine thread writes the last
   std::vector<std::function<void()>> inbox_;
   State state_ = State::kOpen;
   Condition condition_;
   std::condition_variable wake_;
+  mutable std::condition_variable condition_changed_;
 
   // The engine thread holds it except while it waits, for work or for the device.
   mutable std::mutex batcher_mutex_;
   Batchers batchers_;
   absl::Status fault_;
   std::function<void()> on_idle_;
-  std::vector<std::promise<absl::Status>> pauses_;  // that have not taken effect yet
   bool lent_ = false;
 
   std::thread thread_;

@@ -28,6 +28,7 @@ enum class Order : uint8_t {
   kUpdateByRelay,
   kUpdateFromDisk,
   kUpdateByBroadcast,
+  kHashWeights,
   kJoinBroadcast,
   kSleep,
   kWake,

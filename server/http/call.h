@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <mutex>
-#include <set>
 #include <span>
 
 #include "lockstep/v1/inference.pb.h"
@@ -18,7 +17,7 @@ namespace lockstep::http {
 // Of replies, whose keys stay in order: some clients take a map's first entry.
 using Json = nlohmann::ordered_json;
 
-// vLLM's weight transfer, which spans several requests.
+// What vLLM's weight transfer gives once, or implies, and Control wants in each call.
 struct Transfer {
   static constexpr int64_t kPackedBytes = 1 << 30;  // vLLM's default
 
@@ -26,13 +25,7 @@ struct Transfer {
   std::string nccl_id;
   bool packed = false;
   int64_t packed_bytes = kPackedBytes;
-  bool open = false;     // it has been started and not finished
-  bool resumes = false;  // it paused the engine, and so must resume it
-  // The tensors written since an update last finished. While there are any the weights are a
-  // mixture, and a transfer that starts over owes them again.
-  std::set<std::string> written, owed;
-  int parts_in_flight = 0;
-  absl::Status failure;  // of a part
+  int parts = 0;  // that have come since the start, even if they never reached Control
 };
 
 // What all calls share.

@@ -22,7 +22,8 @@ Response Metrics(const Lifecycle& lifecycle) {
   Response response{.content_type = "text/plain; version=0.0.4; charset=utf-8"};
   if (const absl::StatusOr<Engine*> engine = lifecycle.engine(); engine.ok()) {
     const v1::ServerInfo& info = lifecycle.info();
-    response.body = FormatMetrics((*engine)->stats(), info.model(), info.num_experts());
+    response.body = FormatMetrics((*engine)->stats(), lifecycle.controller().state(), info.model(),
+                                  info.num_experts());
   }
   return response;
 }

@@ -25,10 +25,5 @@ absl::Status InitTransfer(Call& call);
 absl::Status StartTransfer(Call& call);
 absl::Status TransferPart(Call& call);
 absl::Status FinishTransfer(Call& call);
-// Both surfaces go through these, since a transfer must know of them.
-absl::Status Pause(Call& call, PauseMode mode, Json reply);
-absl::Status Resume(Call& call, Json reply);
-absl::Status UpdateFromDisk(Call& call, const std::string& folder, const std::string& version,
-                            Json reply);
 
 }  // namespace lockstep::http

@@ -92,26 +92,48 @@ absl::Status PauseGeneration(Call& call) {
   if (mode != "abort" && mode != "retract" && mode != "in_place") {
     call.body().Refuse("mode", "expected abort, retract or in_place");
   }
-  return Pause(call, mode == "abort" ? PauseMode::kAbort : PauseMode::kKeep,
-               {{"status", "ok"}, {"message", "paused"}});
+  v1::PauseRequest request;
+  request.set_mode(mode == "abort" ? v1::PAUSE_MODE_ABORT : v1::PAUSE_MODE_KEEP);
+  request.set_holder(call.body().Get<std::string>("holder", ""));
+  return call.Forward("Control/Pause", request, {{"status", "ok"}, {"message", "paused"}});
 }
 
 absl::Status ContinueGeneration(Call& call) {
   call.body().Ignore({"torch_empty_cache"});
-  return Resume(call, {{"status", "ok"}, {"message", "resumed"}});
+  v1::ResumeRequest request;
+  request.set_holder(call.body().Get<std::string>("holder", ""));
+  return call.Forward("Control/Resume", request, {{"status", "ok"}, {"message", "resumed"}});
 }
 
 absl::Status UpdateWeightsFromDisk(Call& call) {
   const Fields& body = call.body();
-  const auto folder = body.Require<std::string>("model_path");
-  const auto version = body.Get<std::string>("weight_version", "");
+  v1::UpdateWeightsFromDiskRequest request;
+  request.set_path(body.Require<std::string>("model_path"));
+  request.set_weight_version(body.Get<std::string>("weight_version", ""));
+  request.set_keep_weight_version(true);
   if (const auto format = body.Get<std::string>("load_format", "auto");
       format != "auto" && format != "safetensors") {
     body.Refuse("load_format", "expected auto or safetensors");
   }
   body.OnlyOff({"abort_all_requests", "keep_pause", "is_async"});
   body.Ignore({"flush_cache", "torch_empty_cache", "recapture_cuda_graph"});  // It always flushes.
-  return UpdateFromDisk(call, folder, version, Success("updated"));
+  return call.Forward("Control/UpdateWeightsFromDisk", request, Success("updated"));
+}
+
+// vLLM has this route too. SGLang's aborts the requests in flight by default, lest they be
+// mislabelled. Here their spans stay true, so as in vLLM they run on.
+absl::Status UpdateWeightVersion(Call& call) {
+  v1::SetWeightVersionRequest request;
+  request.set_weight_version(call.body().Require<std::string>("new_version"));
+  const bool aborts = call.body().Get("abort_all_requests", false);
+  LS_RETURN_IF_ERROR(call.body().status());
+  if (aborts) call.engine().AbortAll();  // Inference's Abort would not take the admin key.
+  call.Ask<v1::UpdateWeightsResponse>("Control/SetWeightVersion", request, [&call](auto& named) {
+    Json reply = Success("updated");
+    reply["new_version"] = named.weight_version();
+    return call.Reply(reply);
+  });
+  return absl::OkStatus();
 }
 
 absl::Status PullWeights(Call& call) {
@@ -152,6 +174,7 @@ constexpr Route kRoutes[] = {
     {"/pause_generation", "POST", kControl, PauseGeneration},
     {"/continue_generation", "POST", kControl, ContinueGeneration},
     {"/update_weights_from_disk", "POST", kControl, UpdateWeightsFromDisk},
+    {"/update_weight_version", "POST", kControl, UpdateWeightVersion},
     {"/pull_weights", "POST", kControl, PullWeights},
     {"/init_weights_update_group", "POST", kControl, InitUpdateGroup},
     {"/release_memory_occupation", "POST", kControl, ReleaseMemory},

@@ -51,7 +51,7 @@ absl::Status WorldSize(Call& call) {
 }
 
 absl::Status IsPaused(Call& call) {
-  return call.Reply({{"is_paused", call.engine().condition().paused}});
+  return call.Reply({{"is_paused", call.engine().condition().paused()}});
 }
 
 // clear_cache is not read: an update clears it, and without one it cannot change a result.
@@ -61,16 +61,24 @@ absl::Status PauseByQuery(Call& call) {
     return Invalid("wait_for_inflight_requests: expected true or false");
   }
   const std::string mode = call.Query("mode", waits ? "wait" : "abort");
-  using enum PauseMode;
-  for (const auto& [name, value] : {std::pair{"abort", kAbort}, {"wait", kWait}, {"keep", kKeep}}) {
-    if (mode == name) return Pause(call, value, {{"status", "paused"}});
-  }
-  return Invalid("mode is %s; expected abort, wait or keep", Quoted(mode));
+  static const std::map<std::string, v1::PauseMode> kModes = {{"abort", v1::PAUSE_MODE_ABORT},
+                                                              {"wait", v1::PAUSE_MODE_WAIT},
+                                                              {"keep", v1::PAUSE_MODE_KEEP}};
+  if (!kModes.contains(mode))
+    return Invalid("mode is %s; expected abort, wait or keep", Quoted(mode));
+  v1::PauseRequest request;
+  request.set_mode(kModes.at(mode));
+  request.set_holder(call.body().Get<std::string>("holder", ""));
+  return call.Forward("Control/Pause", request, {{"status", "paused"}});
 }
 
-absl::Status ResumeAll(Call& call) { return Resume(call, {{"status", "resumed"}}); }
+absl::Status ResumeEngine(Call& call) {
+  v1::ResumeRequest request;
+  request.set_holder(call.body().Get<std::string>("holder", ""));
+  return call.Forward("Control/Resume", request, {{"status", "resumed"}});
+}
 
-// Level 2 parks the weights too, since the parts of a transfer need whole weights to add to.
+// Level 2 parks the weights too, since a transfer need not send every tensor.
 absl::Status Sleep(Call& call) {
   if (const std::string level = call.Query("level", "1"); level != "1" && level != "2") {
     return Invalid("level is %s; expected 1 or 2", Quoted(level));
@@ -93,7 +101,9 @@ absl::Status WakeUp(Call& call) {
 absl::Status UpdateWeights(Call& call) {
   const auto folder = call.body().Get<std::string>("weight_dir");
   if (!folder) return TransferPart(call);
-  return UpdateFromDisk(call, *folder, "", {{"status", "ok"}});
+  v1::UpdateWeightsFromDiskRequest request;
+  request.set_path(*folder);
+  return call.Forward("Control/UpdateWeightsFromDisk", request, {{"status", "ok"}});
 }
 
 using enum Route::Access;
@@ -106,7 +116,7 @@ constexpr Route kRoutes[] = {
     {"/get_world_size", "GET", kInference, WorldSize, "include_dp"},
     {"/is_paused", "GET", kInference, IsPaused},
     {"/pause", "POST", kControl, PauseByQuery, "mode wait_for_inflight_requests clear_cache"},
-    {"/resume", "POST", kControl, ResumeAll},
+    {"/resume", "POST", kControl, ResumeEngine},
     {"/sleep", "POST", kControl, Sleep, "level mode"},
     {"/wake_up", "POST", kControl, WakeUp, "tags..."},
     {"/reset_prefix_cache", "POST", kControl, ResetPrefixCache,

@@ -1,7 +1,7 @@
 // vLLM's weight transfer: start, any number of parts by NCCL broadcast, and finish.
 //
-// Each part is a partial update. The engine is paused from start to finish, so the mixtures between
-// them are never served, and it stays paused if the transfer fails with some parts written.
+// It is one of Control's transactions. These routes give it no name, so all their clients share
+// one.
 
 #include "base/status.h"
 #include "lockstep/v1/control.pb.h"
@@ -9,6 +9,8 @@
 
 namespace lockstep::http {
 namespace {
+
+constexpr const char* kTransferId = "http";
 
 Json Done(const char* message) { return {{"message", message}}; }
 
@@ -29,26 +31,6 @@ std::string StoredName(const std::string& torch_name) {
       {"uint8", "U8"},      {"float8_e8m0fnu", "F8_E8M0"}};
   const auto found = kNames.find(torch_name);
   return found != kNames.end() ? found->second : torch_name;  // The update refuses it by name.
-}
-
-absl::Status NotStarted() {
-  return absl::FailedPreconditionError("no weight update is open; call /start_weight_update");
-}
-
-absl::Status PartInFlight() { return absl::AbortedError("a part is still being written"); }
-
-// Requires the transfer's lock.
-absl::Status Close(Call& call, const absl::Status& outcome) {
-  Transfer& transfer = call.api().transfer;
-  transfer.open = false;
-  transfer.written.clear();
-  const auto answer = [&call, outcome] {
-    return outcome.ok() ? call.Reply(Done("finished")) : outcome;
-  };
-  if (!std::exchange(transfer.resumes, false)) return answer();
-  call.Ask<v1::ResumeResponse>("Control/Resume", v1::ResumeRequest(),
-                               [answer](auto&) { return answer(); });
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -87,23 +69,16 @@ absl::Status StartTransfer(Call& call) {
   LS_RETURN_IF_ERROR(call.body().status());
   Transfer& transfer = call.api().transfer;
   const std::lock_guard lock(transfer.mutex);
-  if (transfer.parts_in_flight > 0) return PartInFlight();
-  transfer.open = true;
-  transfer.resumes |= !call.engine().condition().paused;
-  transfer.owed = transfer.written;
-  transfer.failure = absl::OkStatus();
-  v1::PauseRequest request;
-  request.set_mode(v1::PAUSE_MODE_KEEP);
-  return call.Forward("Control/Pause", request, Done("started"));
+  transfer.parts = 0;
+  v1::BeginUpdateRequest request;
+  request.set_update_id(kTransferId);
+  return call.Forward("Control/BeginUpdate", request, Done("started"));
 }
 
 absl::Status TransferPart(Call& call) {
   Transfer& transfer = call.api().transfer;
-  std::unique_lock lock(transfer.mutex);
-  if (!transfer.open) return NotStarted();
-  if (!call.engine().condition().paused) {
-    return absl::FailedPreconditionError("the engine is not paused; call /start_weight_update");
-  }
+  const std::lock_guard lock(transfer.mutex);
+  ++transfer.parts;
   const Fields info = call.body().Section("update_info");
   const auto names = info.Require<std::vector<std::string>>("names");
   const auto types = info.Require<std::vector<std::string>>("dtype_names");
@@ -115,13 +90,11 @@ absl::Status TransferPart(Call& call) {
   int64_t bytes = transfer.packed_bytes;
   ReadPacking(info, packed, bytes);
   info.Only("is_checkpoint_format", true);
-  transfer.failure.Update(call.body().status());
   LS_RETURN_IF_ERROR(call.body().status());
 
   v1::UpdateWeightsRequest request;
   v1::Manifest& manifest = *request.mutable_manifest();
-  manifest.set_partial(true);
-  manifest.set_weight_version(call.WeightVersion());
+  manifest.set_update_id(kTransferId);
   manifest.mutable_broadcast()->set_packed_bytes(packed ? bytes : 0);
   manifest.mutable_broadcast()->set_nccl_unique_id(transfer.nccl_id);
   for (size_t i = 0; i < names.size(); ++i) {
@@ -130,103 +103,19 @@ absl::Status TransferPart(Call& call) {
     tensor.set_dtype(StoredName(types[i]));
     tensor.mutable_shape()->Add(shapes[i].begin(), shapes[i].end());
   }
-  ++transfer.parts_in_flight;
-  lock.unlock();
-  const auto note = [&transfer, names](const absl::Status& outcome) {
-    const std::lock_guard relock(transfer.mutex);
-    --transfer.parts_in_flight;
-    for (const std::string& name : names) {
-      // A part whose client has gone may yet be written.
-      if (outcome.ok() || absl::IsCancelled(outcome)) transfer.written.insert(name);
-      if (outcome.ok()) transfer.owed.erase(name);
-    }
-    transfer.failure.Update(outcome);
-  };
-  call.Ask<v1::UpdateWeightsResponse>(
-      "Control/UpdateWeights", std::move(request),
-      [&call](auto&) { return call.Reply(Done("updated")); }, note);
-  return absl::OkStatus();
+  return call.Forward("Control/UpdateWeights", request, Done("updated"));
 }
 
+// As in vLLM, a tensor that no part names keeps its value.
 absl::Status FinishTransfer(Call& call) {
-  v1::SetWeightVersionRequest request;
+  v1::CommitUpdateRequest request;
+  request.set_update_id(kTransferId);
   request.set_weight_version(call.body().Get<std::string>("weight_version", ""));
-  LS_RETURN_IF_ERROR(call.body().status());
+  request.set_partial(true);
   Transfer& transfer = call.api().transfer;
   const std::lock_guard lock(transfer.mutex);
-  if (!transfer.open) {  // Clients repeat a call whose answer they missed.
-    const std::string& version = request.weight_version();
-    const bool done = transfer.failure.ok() && transfer.written.empty() &&
-                      (version.empty() || version == call.WeightVersion());
-    return done ? Close(call, absl::OkStatus()) : NotStarted();
-  }
-  if (transfer.parts_in_flight > 0) return PartInFlight();
-  if (!transfer.owed.empty()) {
-    transfer.failure.Update(Invalid("%s is from an update that never finished; send it again",
-                                    Quoted(*transfer.owed.begin())));
-  }
-  if (!transfer.failure.ok()) {
-    const bool mixed = !transfer.written.empty();
-    const absl::Status failure = absl::FailedPreconditionError(
-        absl::StrCat(mixed ? "nothing is served until an update succeeds" : "nothing is published",
-                     ", since a part failed: ", transfer.failure.message()));
-    return mixed ? failure : Close(call, failure);
-  }
-  transfer.open = false;  // No part may slip in now. If the rest fails, it opens again.
-  const auto reopen = [&transfer](const absl::Status& outcome) {
-    const std::lock_guard relock(transfer.mutex);
-    transfer.open = !outcome.ok();
-    if (outcome.ok()) transfer.written.clear();
-  };
-  call.Ask<v1::UpdateWeightsResponse>(
-      "Control/SetWeightVersion", request,
-      [&call](auto&) {
-        const std::lock_guard relock(call.api().transfer.mutex);
-        return Close(call, absl::OkStatus());
-      },
-      reopen);
-  return absl::OkStatus();
-}
-
-absl::Status Pause(Call& call, PauseMode mode, Json reply) {
-  constexpr v1::PauseMode kModes[] = {v1::PAUSE_MODE_WAIT, v1::PAUSE_MODE_ABORT,
-                                      v1::PAUSE_MODE_KEEP};
-  LS_RETURN_IF_ERROR(call.body().status());
-  v1::PauseRequest request;
-  request.set_mode(kModes[static_cast<int>(mode)]);
-  const std::lock_guard lock(call.api().transfer.mutex);
-  call.api().transfer.resumes = false;
-  return call.Forward("Control/Pause", request, std::move(reply));
-}
-
-absl::Status Resume(Call& call, Json reply) {
-  LS_RETURN_IF_ERROR(call.body().status());
-  Transfer& transfer = call.api().transfer;
-  const std::lock_guard lock(transfer.mutex);
-  if (!transfer.written.empty() || transfer.parts_in_flight > 0) {
-    return absl::FailedPreconditionError(
-        "the weights are a mixture until /finish_weight_update or an update from disk succeeds");
-  }
-  transfer.open = transfer.resumes = false;
-  return call.Forward("Control/Resume", v1::ResumeRequest(), std::move(reply));
-}
-
-absl::Status UpdateFromDisk(Call& call, const std::string& folder, const std::string& version,
-                            Json reply) {
-  LS_RETURN_IF_ERROR(call.body().status());
-  v1::UpdateWeightsFromDiskRequest request;
-  request.set_path(folder);
-  request.set_weight_version(version);
-  const auto note = [&transfer = call.api().transfer](const absl::Status& outcome) {
-    if (!outcome.ok()) return;
-    const std::lock_guard lock(transfer.mutex);
-    transfer.written.clear();
-    transfer.owed.clear();
-  };
-  call.Ask<v1::UpdateWeightsResponse>(
-      "Control/UpdateWeightsFromDisk", request,
-      [&call, reply = std::move(reply)](auto&) { return call.Reply(reply); }, note);
-  return absl::OkStatus();
+  request.set_parts(transfer.parts);
+  return call.Forward("Control/CommitUpdate", request, Done("finished"));
 }
 
 }  // namespace lockstep::http

@@ -5,6 +5,7 @@ import base64
 import pytest
 import torch
 
+import lockstep
 from lockstep.torch import _broadcast
 from tests.e2e import checkpoints
 from tests.e2e.quantize import MXFP4, quantize
@@ -143,21 +144,47 @@ def test_a_failed_part_fails_the_finish(engine, join, new, cold_start):
     trainer.send(first)
     with pytest.raises(AssertionError, match="stranger"):
         trainer.send(second | {"stranger": torch.zeros(4)})
-    engine.refusal("/finish_weight_update", {"weight_version": "7"})
+    status, message = engine.refusal("/finish_weight_update", {"weight_version": "7"})
+    assert (status, "a part failed" in message, "stranger" in message) == (400, True, True)
     engine.post("/start_weight_update", {})  # Starting over does not make it whole.
     assert "send it again" in engine.refusal("/finish_weight_update", {"weight_version": "7"})[1]
-    assert "mixture" in engine.refusal("/resume")[1]
-    assert version(engine) != "7"
+    assert "partly updated" in engine.refusal("/resume")[1]
+    assert version(engine) == ""
     # Half of the weights are new, and nobody may be given a sample from them.
-    call = engine.start("Generate", prompt_token_ids=[3], sampling={"max_tokens": 1})
-    wait_until(lambda: call.done() or engine.metric("num_requests_waiting"))
+    assert engine.refusal(COMPLETIONS, BRIEF)[0] == 503
 
     trainer = join("init_info")
     engine.post("/start_weight_update", {})
     trainer.send(first | second)
     engine.post("/finish_weight_update", {"weight_version": "8"})
-    assert call.exception() or call.result().completions[0].weight_versions[0].weight_version == "8"
     assert (version(engine), engine.drawn(COMPLETIONS, **BRIEF)) == ("8", cold_start)
+
+
+def test_grpc_cannot_resume_an_open_transfer_and_its_pause_outlasts_the_finish(
+    engine, join, new, cold_start
+):
+    first, second = halves(new)
+    trainer, client = join("init_info"), lockstep.Client(engine.address)
+    engine.post("/start_weight_update", {})
+    trainer.send(first)
+    with pytest.raises(lockstep.LockstepError, match='partly updated until "http" is committed'):
+        client.resume()
+    client.pause()
+    trainer.send(second)
+    for _ in range(2):  # Clients repeat a call whose answer they missed.
+        engine.post("/finish_weight_update", {"weight_version": "7"})
+    assert client.info().paused
+    client.resume()
+    assert engine.drawn(COMPLETIONS, **BRIEF) == cold_start
+
+
+def test_a_part_that_could_not_be_read_fails_the_finish(engine):
+    before = engine.drawn(COMPLETIONS, **BRIEF)
+    engine.post("/start_weight_update", {})
+    assert "dtype_names" in engine.refusal("/update_weights", {"update_info": {"names": ["a"]}})[1]
+    message = engine.refusal("/finish_weight_update", {"weight_version": "7"})[1]
+    assert "1 parts were sent, and 0 were written" in message
+    assert (version(engine), engine.drawn(COMPLETIONS, **BRIEF)) == ("initial", before)
 
 
 def test_a_tcp_store_is_refused_with_the_way_out(engine):

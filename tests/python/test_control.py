@@ -37,7 +37,7 @@ def test_after_a_pause_no_step_runs_and_new_requests_queue(client, mode, reason)
     wait_until(lambda: daemon.metric("num_requests_waiting") == 2)
     client.abort("x")
     assert dropped.result().completions[0].finish_reason == "abort"
-    for again in (mode, "wait", "keep"):
+    for again in (mode, "keep"):
         client.pause(again)
     assert client.info().paused
     assert (daemon.metric(STEPS), daemon.metric("num_requests_waiting")) == (steps, 1)

@@ -49,11 +49,11 @@ std::vector<Outcome> Serve(std::unique_ptr<Backend> backend, const ModelOptions&
   std::deque<Recorder> recorders;
   Engine engine(DummyModel(std::move(backend), options, config), {},
                 [](const absl::Status& fault) { ADD_FAILURE() << fault; });
-  EXPECT_EQ(engine.Pause(PauseMode::kKeep), absl::OkStatus());
+  engine.Set({.flow = Regime::Flow::kStop});
   for (const GenerateRequest& request : requests) {
     engine.Submit(request, recorders.emplace_back()).value();
   }
-  EXPECT_EQ(engine.Resume(), absl::OkStatus());
+  engine.Set({.weights = engine.model().identity});
   std::vector<Outcome> outcomes;
   for (Recorder& recorder : recorders) {
     recorder.closed.get_future().wait();

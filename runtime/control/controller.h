@@ -1,0 +1,131 @@
+// Decides when the engine may step, and under which weights' name. Every pause, weight update and
+// sleep goes through here, whichever protocol asked for it, so no step runs on uncommitted weights.
+// proto/lockstep/v1/control.proto gives the rules as a client sees them. Thread-safe.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "runtime/control/pause_holds.h"
+#include "runtime/control/update_ledger.h"
+#include "runtime/engine/engine.h"
+#include "runtime/maintenance.h"
+
+namespace lockstep {
+
+// What becomes of the requests in flight: they finish first, end as they stand, or stay.
+enum class PauseMode : uint8_t { kWait, kAbort, kKeep };
+
+// One call that writes tensors.
+struct WeightUpdate {
+  std::string transaction;    // of which it is a part; empty: it is committed by itself
+  std::string version;        // empty: the new weights' hash
+  bool keep_version = false;  // the served name takes the place of an empty one
+};
+
+// What a transaction's client says as it commits.
+struct UpdateCommit {
+  std::string version;       // as in WeightUpdate
+  bool partial = false;      // tensors that no part has written keep their values
+  std::optional<int> parts;  // how many it has sent
+};
+
+class Controller {
+ public:
+  using Clock = std::chrono::steady_clock;
+  // Whether the caller has gone. A call that is given up while it waits for its turn does nothing,
+  // so that it cannot overtake its successor.
+  using Abandoned = std::function<bool()>;
+  // One of the functions of maintenance.h, which must consult `admit`.
+  using Writer = std::function<absl::Status(Model&, const AdmitPlan& admit)>;
+
+  struct Options {
+    std::chrono::seconds idle_limit{300};     // of an open transaction
+    std::function<void()> on_change = [] {};  // the health may have changed
+    std::function<Clock::time_point()> now = Clock::now;
+  };
+
+  struct State {
+    std::vector<std::string> pause_holders;
+    std::optional<std::string> open_update;
+    std::shared_ptr<const WeightIdentity> weights;  // last committed; null if they are not whole
+    bool asleep = false;
+  };
+
+  // The engine must be new, and outlive it.
+  Controller(Engine& engine, Options options);
+
+  // Once it has returned OK, no step runs until that holder resumes, and new requests queue. The
+  // hold outlasts a wait that fails.
+  absl::Status Pause(const std::string& holder, PauseMode mode, const Abandoned& abandoned);
+  absl::Status Resume(const std::string& holder);
+
+  // The calls from here to Maintain take turns.
+  //
+  // A transaction stops the engine until it ends, and takes the place of one that is open.
+  absl::Status BeginUpdate(const std::string& id, const Abandoned& abandoned);
+  // Returns nothing for a part, whose failure ends its transaction.
+  absl::StatusOr<std::optional<WeightIdentity>> Write(const WeightUpdate& update,
+                                                      const Writer& write,
+                                                      const Abandoned& abandoned);
+  // A commit that finds tensors missing leaves the transaction open.
+  absl::StatusOr<WeightIdentity> CommitUpdate(const std::string& id, const UpdateCommit& commit,
+                                              const Abandoned& abandoned);
+  absl::Status AbortUpdate(const std::string& id, const Abandoned& abandoned);
+  // It keeps the KV cache.
+  absl::StatusOr<WeightIdentity> Relabel(const std::string& version, const Abandoned& abandoned);
+  absl::Status Sleep(bool discard_weights, const Abandoned& abandoned);
+  // For work that changes no weight.
+  absl::Status Maintain(const std::function<absl::Status(Model&)>& work,
+                        const Abandoned& abandoned);
+
+  // A Writer says when it begins and ends a wait for its client.
+  void AwaitClient(bool waiting);
+  // Acts on a client's silence. A thread of its own calls it several times a second.
+  void CheckSilence();
+
+  // OK if requests are accepted, and no silent client keeps them waiting.
+  absl::Status Health() const;
+  State state() const;
+
+ private:
+  // Runs `work` in turn, and returns once the engine knows the outcome.
+  absl::Status InTurn(const Abandoned& abandoned, const std::function<absl::Status()>& work);
+  // Requires the turn.
+  absl::Status WithModel(const Abandoned& abandoned,
+                         const std::function<absl::Status(Model&)>& work);
+  absl::Status AwaitIdle(const std::string& holder, int64_t serial, const Abandoned& abandoned);
+
+  // These require `mutex_`.
+  absl::Status Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const;
+  // Accounts for a write whose outcome is `hash`, which is empty for a part.
+  absl::StatusOr<std::optional<WeightIdentity>> Record(const WeightUpdate& update,
+                                                       UpdateLedger::Slots changed,
+                                                       const absl::StatusOr<std::string>& hash);
+  bool Stalled() const;
+  void FailTransaction(const std::string& why);
+  // Adds to a failure what has become of the weights.
+  absl::Status WithAftermath(const absl::Status& failure) const;
+  void Publish();
+
+  Engine& engine_;
+  const Options options_;
+
+  std::mutex turn_;  // is taken before the next
+
+  mutable std::mutex mutex_;  // guards the rest, and is never held during a wait
+  PauseHolds holds_;
+  UpdateLedger ledger_;  // changes only under both locks
+  bool asleep_ = false;
+  std::optional<Clock::time_point> idle_since_;     // while a transaction waits for its next call
+  std::optional<Clock::time_point> waiting_since_;  // while a Writer waits for its client
+  bool was_stalled_ = false;
+
+  std::jthread watchdog_;
+};
+
+}  // namespace lockstep
