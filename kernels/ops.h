@@ -310,6 +310,8 @@ struct LogProbsArgs {
   int top = 0;
   int32_t* top_ids = nullptr;  // out: [logits.rows, top], as are their log-probs
   float* top_out = nullptr;
+  // Out, or null: each token's place in that order, from 1. kNoToken gives 0.
+  int32_t* ranks = nullptr;
 };
 
 // token_ids[i] = drawn[token_ids[i]] for i < count, with 0 for kNoToken. So a step can begin from

@@ -23,10 +23,11 @@ add_library(lockstep_runtime STATIC
   engine/route_store.cc
   engine/runner.cc
   engine/sample_task.cc
+  engine/sample_text.cc
   engine/scheduler.cc
   engine/score_task.cc
+  engine/scorer.cc
   engine/stop_strings.cc
-  engine/task.cc
   engine/validation.cc
   engine/window_pages.cc
   kernel_tuning.cc

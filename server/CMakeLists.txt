@@ -12,7 +12,7 @@ list(TRANSFORM http PREPEND http/)
 add_library(lockstep_server OBJECT
   address.cc calls.cc cluster.cc control_service.cc credentials.cc device.cc grpc_server.cc health.cc
   ${http} inference_service.cc loading.cc local_ranks.cc main.cc metrics.cc options.cc
-  rank_facts.cc rank_links.cc signals.cc translate.cc update_sources.cc update_stream.cc workers.cc)
+  rank_facts.cc rank_links.cc replies.cc signals.cc translate.cc update_sources.cc update_stream.cc workers.cc)
 target_compile_definitions(lockstep_server PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_server
   PUBLIC lockstep_runtime lockstep_check lockstep_cpu lockstep_proto lockstep_control_proto

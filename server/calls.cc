@@ -3,7 +3,7 @@
 #include <list>
 #include <mutex>
 
-#include "absl/container/flat_hash_map.h"
+#include "server/replies.h"
 #include "server/translate.h"
 
 namespace lockstep {
@@ -14,20 +14,14 @@ constexpr int64_t kMessageBytes = 1 << 20;
 // A message as small as this is used again, so that a token allocates next to nothing.
 constexpr int64_t kSpareBytes = 4 << 10;
 
-// What it takes in a message, in memory. On the wire it is no more.
-int64_t BytesOf(const Delta& delta) {
-  const size_t values = delta.token_ids.size() + delta.logprobs.size() +
-                        delta.top_token_ids.size() + delta.top_logprobs.size() +
-                        delta.kept_token_ids.size() + delta.kept_counts.size() +
-                        delta.routes.size() + delta.logits.size();
-  return static_cast<int64_t>(4 * values + delta.text.size());
-}
-
 absl::Status TooMuchOutput(const char* whom, const char* flag, int64_t limit) {
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the output that waits for %s passed %s, %d; ask for less, or stream it and keep reading",
       whom, flag, limit >> 20));
 }
+
+// No limit refuses the delta that ends an aborted sample, which would lose its tokens.
+bool IsAbort(const Delta& delta) { return delta.finish_reason == FinishReason::kAbort; }
 
 // gRPC calls OnDone only after Finish, and Finish follows Close, so the engine never holds a sink
 // that is gone.
@@ -67,6 +61,13 @@ class Call : public Reactor, public Sink {
   Workers& workers() const { return context_.resources.workers; }
   const Model& model() const { return (*context_.engine)->model(); }
 
+  // Refuses output that has to be held all at once, and that no idle daemon could hold.
+  absl::Status CheckFits(int64_t bytes) const {
+    const CallResources& limits = context_.resources;
+    return CheckReplyFits(bytes, limits.max_output_bytes, limits.max_total_output_bytes);
+  }
+  int64_t held_bytes() const { return held_bytes_; }
+
   // Counts output that has not been sent, or with a negative number output that has. When all calls
   // together hold too much, one that holds next to nothing may go on.
   absl::Status Hold(int64_t bytes) {
@@ -104,55 +105,25 @@ class Call : public Reactor, public Sink {
   int64_t held_bytes_ = 0;
 };
 
-// Gathers deltas into a reply, with one completion for each index.
-class ReplyBuilder {
- public:
-  int64_t bytes() const { return bytes_; }
-
-  // The first delta of a call takes the prompt with it.
-  void Add(const Delta& delta, std::vector<int32_t>& prompt) {
-    if (!prompt.empty()) {
-      reply_.mutable_prompt_token_ids()->Add(prompt.begin(), prompt.end());
-      reply_.set_cached_tokens(delta.cached_tokens);
-      prompt = std::vector<int32_t>();
-    }
-    const auto [place, is_new] = places_.try_emplace(delta.index, reply_.completions_size());
-    Append(delta, is_new ? *reply_.add_completions() : *reply_.mutable_completions(place->second));
-    bytes_ += BytesOf(delta);
-  }
-
-  // Only Clear may follow.
-  v1::GenerateResponse& Finish() {
-    auto& completions = *reply_.mutable_completions();
-    std::sort(completions.pointer_begin(), completions.pointer_end(),
-              [](const auto* a, const auto* b) { return a->index() < b->index(); });
-    return reply_;
-  }
-
-  // Keeps its memory.
-  void Clear() {
-    reply_.Clear();
-    places_.clear();
-    bytes_ = 0;
-  }
-
- private:
-  v1::GenerateResponse reply_;
-  absl::flat_hash_map<int, int> places_;  // of each index among the completions
-  int64_t bytes_ = 0;
-};
-
 template <typename Reactor>
 class GeneratingCall : public Call<Reactor> {
  public:
   using Call<Reactor>::Call;
 
   Reactor* Generate(const v1::GenerateRequest& proto) {
-    return this->Start(proto.prompt().size(), [this, &proto](const Engine& engine) {
-      absl::StatusOr<GenerateRequest> request = FromProto(proto, engine.model());
-      if (request.ok()) prompt_ = request->prompt;
-      return request;
-    });
+    constexpr bool kUnary = std::is_same_v<Reactor, grpc::ServerUnaryReactor>;
+    return this->Start(
+        proto.prompt().size(),
+        [this, &proto](const Engine& engine) -> absl::StatusOr<GenerateRequest> {
+          LS_ASSIGN_OR_RETURN(GenerateRequest request, FromProto(proto, engine.model()));
+          LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
+          const int64_t room = engine.model().max_model_len - std::ssize(request.prompt);
+          const LeastOutput least =
+              LeastOutputOf(request, CertainTokens(proto.sampling(), room), engine.model().config);
+          LS_RETURN_IF_ERROR(this->CheckFits(kUnary ? least.whole : least.first_delta));
+          prompt_ = request.prompt;
+          return request;
+        });
   }
 
  protected:
@@ -166,7 +137,10 @@ class UnaryCall final : public GeneratingCall<grpc::ServerUnaryReactor> {
 
   absl::Status Deliver(const Delta& delta) override {
     builder_.Add(delta, prompt_);
-    return Hold(BytesOf(delta));
+    const absl::Status room = Hold(BytesOf(delta));
+    if (IsAbort(delta)) return absl::OkStatus();
+    LS_RETURN_IF_ERROR(CheckFits(held_bytes()));
+    return room;
   }
 
   void Close(absl::Status status) override {
@@ -184,8 +158,18 @@ class ScoreCall final : public Call<grpc::ServerUnaryReactor> {
       : Call(std::move(context)), response_(response) {}
 
   absl::Status Deliver(const Delta& delta) override {
-    Append(delta, response_);
+    if (delta.scores) Append(*delta.scores, *delta.weights, response_);
+    response_.mutable_routed_experts()->Add(delta.routes.begin(), delta.routes.end());
     return Hold(BytesOf(delta));
+  }
+
+  grpc::ServerUnaryReactor* Score(const v1::ScoreRequest& proto) {
+    return Start(0, [this, &proto](const Engine& engine) -> absl::StatusOr<ScoreRequest> {
+      ScoreRequest request = FromProto(proto);
+      LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
+      LS_RETURN_IF_ERROR(CheckFits(OutputOf(request, engine.model().config)));
+      return request;
+    });
   }
 
   void Close(absl::Status status) override { FinishUnary(std::move(status)); }
@@ -198,19 +182,26 @@ class ScoreCall final : public Call<grpc::ServerUnaryReactor> {
 // fewer, larger messages and never holds up the engine.
 class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::GenerateResponse>> {
  public:
-  using GeneratingCall::GeneratingCall;
+  StreamCall(CallContext context, int64_t min_message_bytes)
+      : GeneratingCall(std::move(context)), min_message_bytes_(min_message_bytes) {}
 
   absl::Status Deliver(const Delta& delta) override {
     const std::lock_guard lock(mutex_);
     if (broken_) return absl::CancelledError("the client has gone");
-    if (absl::Status full = Hold(BytesOf(delta)); !full.ok()) {
+    if (absl::Status full = Hold(BytesOf(delta)); !full.ok() && !IsAbort(delta)) {
+      // A client that gathers a whole reply has asked for more than it could be given at once.
+      absl::Status never = CheckFits(min_message_bytes_ > 0 ? held_bytes() : BytesOf(delta));
       int64_t dropped = BytesOf(delta);
       for (const ReplyBuilder& message : std::exchange(backlog_, {})) dropped += message.bytes();
       Hold(-dropped).IgnoreError();
-      return full;
+      return never.ok() ? full : never;
     }
-    delta.routes.size() * sizeof(int32_t) > kMessageBytes ? QueueInPieces(delta) : Queue(delta);
-    AdvanceSoon();
+    if (BytesOf(delta) > kMessageBytes) {
+      InPieces(delta, kMessageBytes, model().config, [this](const Delta& piece) { Queue(piece); });
+    } else {
+      Queue(delta);
+    }
+    if (HasMessage()) AdvanceSoon();
     return absl::OkStatus();
   }
 
@@ -242,20 +233,12 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     backlog_.back().Add(delta, prompt_);
   }
 
-  // The routes of a long prompt go ahead of its first token, in runs of whole positions.
-  void QueueInPieces(Delta delta) {
-    const std::vector<int32_t> routes = std::exchange(delta.routes, {});
-    const int64_t width = model().config.routes_per_token();
-    const int64_t run = std::max<int64_t>(kMessageBytes / 4 / width, 1) * width;
-    Delta piece{.index = delta.index, .seed = delta.seed, .cached_tokens = delta.cached_tokens};
-    for (auto next = routes.begin(); next != routes.end(); next += std::ssize(piece.routes)) {
-      piece.routes.assign(next, next + std::min(run, routes.end() - next));
-      Queue(piece);
-    }
-    Queue(delta);
+  // Whether one is ready to be sent. This and the next require the lock.
+  bool HasMessage() const {
+    if (backlog_.size() != 1) return !backlog_.empty();
+    return closed_ || backlog_.front().bytes() >= min_message_bytes_;
   }
 
-  // Requires the lock.
   void AdvanceSoon() {
     if (std::exchange(busy_, true)) return;
     workers().HandOff(0, [this] { Advance(std::unique_lock(mutex_)); });
@@ -263,7 +246,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
 
   // Calls gRPC without the lock, since after Finish another thread may delete this call.
   void Advance(std::unique_lock<std::mutex> lock) {
-    if (!backlog_.empty() && !broken_) {
+    if (HasMessage() && !broken_) {
       in_flight_.splice(in_flight_.end(), backlog_, backlog_.begin());
       const v1::GenerateResponse& message = in_flight_.front().Finish();
       lock.unlock();
@@ -277,6 +260,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     }
   }
 
+  const int64_t min_message_bytes_;
   std::mutex mutex_;
   std::list<ReplyBuilder> backlog_;
   std::list<ReplyBuilder> in_flight_;  // one or none, as is the next
@@ -295,14 +279,12 @@ grpc::ServerUnaryReactor* StartGenerate(CallContext context, const v1::GenerateR
 
 grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerateStream(
     CallContext context, const v1::GenerateRequest& request) {
-  return (new StreamCall(std::move(context)))->Generate(request);
+  return (new StreamCall(std::move(context), request.min_message_bytes()))->Generate(request);
 }
 
 grpc::ServerUnaryReactor* StartScore(CallContext context, const v1::ScoreRequest& request,
                                      v1::ScoreResponse& response) {
-  return (new ScoreCall(std::move(context), response))->Start(0, [&request](const Engine&) {
-    return absl::StatusOr<ScoreRequest>(FromProto(request));
-  });
+  return (new ScoreCall(std::move(context), response))->Score(request);
 }
 
 }  // namespace lockstep

@@ -24,6 +24,9 @@ SamplingParams FromProto(const v1::SamplingParams& proto) {
   params.ignore_eos = proto.ignore_eos();
   params.keep_special_tokens = proto.keep_special_tokens();
   params.keep_stop = proto.keep_stop();
+  params.trim_after_stop = proto.trim_after_stop();
+  params.stop_sees_special_tokens = proto.stop_sees_special_tokens();
+  params.stop_before_min_tokens = proto.stop_before_min_tokens();
   return params;
 }
 
@@ -47,7 +50,9 @@ absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto, cons
       .sampling = FromProto(proto.sampling()),
       .logprobs_mode = kModes[proto.logprobs_mode()],
       .top_logprobs = proto.top_logprobs(),
-      .return_routes = proto.return_routed_experts()};
+      .return_routes = proto.return_routed_experts(),
+      .return_kept = !proto.omit_kept_token_ids()};
+  if (proto.has_prompt_logprobs()) request.prompt_logprobs = proto.prompt_logprobs();
   if (proto.prompt().empty()) return request;
   if (!request.prompt.empty()) {
     return Invalid("prompt and prompt_token_ids are both given; give one");
@@ -97,13 +102,14 @@ void Append(const Delta& delta, v1::Completion& completion) {
   completion.set_finish_reason(NameOf(delta.finish_reason));
 }
 
-void Append(const Delta& delta, v1::ScoreResponse& response) {
-  Extend(response.mutable_logprobs(), delta.logprobs);
-  Extend(response.mutable_top_token_ids(), delta.top_token_ids);
-  Extend(response.mutable_top_logprobs(), delta.top_logprobs);
-  response.set_weight_version(delta.weights->version);
-  Extend(response.mutable_logits(), delta.logits);
-  Extend(response.mutable_routed_experts(), delta.routes);
+void Append(const Scores& scores, const WeightIdentity& weights, v1::ScoreResponse& response) {
+  Extend(response.mutable_logprobs(), scores.logprobs);
+  Extend(response.mutable_top_token_ids(), scores.top_token_ids);
+  Extend(response.mutable_top_logprobs(), scores.top_logprobs);
+  Extend(response.mutable_ranks(), scores.ranks);
+  Extend(response.mutable_logits(), scores.logits);
+  response.set_weight_version(weights.version);
+  response.set_weight_hash(weights.hash);
 }
 
 v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithmetic arithmetic) {

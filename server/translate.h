@@ -17,7 +17,7 @@ absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto, cons
 ScoreRequest FromProto(const v1::ScoreRequest& proto);
 
 void Append(const Delta& delta, v1::Completion& completion);
-void Append(const Delta& delta, v1::ScoreResponse& response);
+void Append(const Scores& scores, const WeightIdentity& weights, v1::ScoreResponse& response);
 
 v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithmetic arithmetic);
 

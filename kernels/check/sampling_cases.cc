@@ -61,11 +61,13 @@ OpCase LogProbsCase(RowsSpec logits, int top) {
     float* out = rig.OutputArray<float>(rows.count);
     int32_t* top_ids = rig.OutputArray<int32_t>(rows.count * top);
     float* top_out = rig.OutputArray<float>(rows.count * top);
+    int32_t* ranks = top > 0 ? rig.OutputArray<int32_t>(rows.count) : nullptr;
     rig.backend().LogProbs({NoisyInput(rig, logits, rows, 55, 3), rig.Array(rows, temperature),
-                            rig.Array(rows, token), out, top, top_ids, top_out});
+                            rig.Array(rows, token), out, top, top_ids, top_out, ranks});
     rig.Collect(out, rows.count);
     rig.Collect(top_ids, rows.count * top);
     rig.Collect(top_out, rows.count * top);
+    if (ranks != nullptr) rig.Collect(ranks, rows.count);
   };
   return {Describe("LogProbs", logits), logits.rows, run};
 }

@@ -261,6 +261,16 @@ void FindBest(const Matrix& logits, std::span<int32_t> ids) {
   std::ranges::sort_heap(ids, std::greater(), rank);
 }
 
+// The token's place in FindBest's order, from 1.
+int32_t PlaceOf(int32_t token, const Matrix& logits) {
+  if (token == kNoToken) return 0;
+  const auto rank = [&](int32_t id) { return Candidate{OrderKey(logits.Get(0, id)), id}.rank(); };
+  const uint64_t own = rank(token);
+  int32_t place = 1;
+  for (int32_t id = 0; id < logits.cols; ++id) place += rank(id) > own;
+  return place;
+}
+
 void RowLogProbs(const LogProbsArgs& args, int index) {
   const Matrix logits = args.logits.Rows(index, 1);
   const float temperature = args.temperatures[index];
@@ -275,6 +285,7 @@ void RowLogProbs(const LogProbsArgs& args, int index) {
     return (logits.Get(0, token) / temperature - distribution.max) - log_total;
   };
   args.out[index] = args.token_ids[index] == kNoToken ? NAN : logprob(args.token_ids[index]);
+  if (args.ranks != nullptr) args.ranks[index] = PlaceOf(args.token_ids[index], logits);
 
   if (args.top == 0) return;
   const std::span<int32_t> ids(args.top_ids + index * args.top, args.top);

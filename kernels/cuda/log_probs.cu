@@ -28,6 +28,19 @@ __device__ __forceinline__ Candidate NextBest(const T* logits, int vocabulary, C
   return best;
 }
 
+// The token's place in that order, from 1. One warp counts, so that it needs no barrier.
+template <typename T>
+__device__ __forceinline__ int32_t PlaceOf(int32_t own, const T* logits, int vocabulary) {
+  if (own == kNoToken) return 0;
+  const uint32_t own_key = OrderKey(Widen(logits[own]));
+  uint32_t ahead = 0;
+  ForEach<8>(logits, Lane(), vocabulary, kWarpSize, [&](int token, float logit) {
+    const uint32_t key = OrderKey(logit);
+    ahead += key > own_key || (key == own_key && token < own);
+  });
+  return static_cast<int32_t>(__reduce_add_sync(kAllLanes, ahead)) + 1;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(LogProbsArgs args) {
   AwaitEarlierKernels();
@@ -56,6 +69,10 @@ __global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(LogProbsArgs args)
   const auto logprob = [&](int token) { return shifted(Widen(logits[token])) - Log(total); };
   if (Thread() == 0) {
     args.out[row] = args.token_ids[row] == kNoToken ? NAN : logprob(args.token_ids[row]);
+  }
+  if (args.ranks != nullptr && Warp() == 0) {
+    const int32_t place = PlaceOf(args.token_ids[row], logits, vocabulary);
+    if (Lane() == 0) args.ranks[row] = place;
   }
   if (args.top == 0) return;
 

@@ -85,8 +85,12 @@ void ReferenceBackend::LogProbs(const LogProbsArgs& args) {
     const auto logprob = [&](int token) { return (scaled[token] - max) - Log(total); };
     args.out[row] = args.token_ids[row] == kNoToken ? NAN : logprob(args.token_ids[row]);
 
-    if (args.top == 0) continue;
+    if (args.top == 0 && args.ranks == nullptr) continue;
     const std::vector<int> best = reference::Ranking(reference::RowOf(args.logits, row));
+    if (args.ranks != nullptr) {
+      const auto place = std::ranges::find(best, args.token_ids[row]);
+      args.ranks[row] = place == best.end() ? 0 : static_cast<int32_t>(place - best.begin()) + 1;
+    }
     for (int i = 0; i < args.top; ++i) {
       args.top_ids[row * args.top + i] = best[i];
       args.top_out[row * args.top + i] = logprob(best[i]);

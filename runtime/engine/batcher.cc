@@ -180,17 +180,19 @@ bool Batcher::AbsorbTask(Job& job, Task& task) {
     return false;
   }
   absl::Status status = done.status();
-  if (status.ok() && !delta.logprobs.empty()) status = Deliver(job, task, delta);
+  if (status.ok() && (*done || !delta.token_ids.empty())) {
+    if (task.weights != weights_) {
+      if (task.weights == nullptr || *task.weights != *weights_) delta.weights = weights_.get();
+      task.weights = weights_;
+    }
+    status = Deliver(job, task, delta);
+  }
   if (status.ok() && *done) Retire(job, task.slot);
   if (!status.ok() || job.unfinished == 0) Close(ticket, status);
   return done.ok();
 }
 
 absl::Status Batcher::Deliver(const Job& job, Task& task, Delta& delta) {
-  if (!delta.logprobs.empty() && task.weights != weights_) {
-    if (task.weights == nullptr || *task.weights != *weights_) delta.weights = weights_.get();
-    task.weights = weights_;
-  }
   if (!delta.token_ids.empty()) {
     delta.earlier_tokens = task.delivered++;
     ++stats_.generated_tokens;

@@ -17,7 +17,7 @@ absl::Status Stopping() { return absl::UnavailableError("the server is shutting 
 Engine::Engine(std::unique_ptr<Model> model, const EngineOptions& options,
                std::function<void(const absl::Status&)> on_fault)
     : model_(std::move(model)),
-      limits_{model_->config.vocab_size, model_->max_model_len, model_->tokenizer != nullptr},
+      limits_(LimitsOf(*model_)),
       on_fault_(std::move(on_fault)),
       budget_(options),
       condition_{{.weights = model_->identity}},
@@ -36,6 +36,7 @@ absl::StatusOr<Ticket> Engine::Submit(GenerateRequest request, Sink& sink) {
   }
   std::ranges::sort(stops);
   stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
+  LS_RETURN_IF_ERROR(ValidateMinTokens(params, limits_.vocab_size));
 
   const auto shared = std::make_shared<const GenerateRequest>(std::move(request));
   return Enqueue({shared->id, &sink, length}, shared->sampling.n, [&](int index) {

@@ -13,6 +13,9 @@ namespace lockstep {
 
 inline constexpr int kMaxTopLogProbs = 128;
 
+// Dividing by a smaller temperature could overflow a finite logit.
+constexpr bool IsGreedy(float temperature) { return temperature < 1e-6f; }
+
 struct SamplingParams {
   std::optional<int> max_tokens;  // nothing: until the context is full
   int min_tokens = 0;
@@ -28,6 +31,9 @@ struct SamplingParams {
   bool ignore_eos = false;
   bool keep_special_tokens = false;
   bool keep_stop = false;
+  bool trim_after_stop = false;
+  bool stop_sees_special_tokens = false;
+  bool stop_before_min_tokens = false;
 };
 
 enum class LogProbsMode : uint8_t { kTemperature, kRaw, kProcessed };
@@ -40,6 +46,8 @@ struct GenerateRequest {
   LogProbsMode logprobs_mode = LogProbsMode::kTemperature;
   int top_logprobs = 0;
   bool return_routes = false;
+  bool return_kept = true;  // in the processed mode
+  std::optional<int> prompt_logprobs;
 };
 
 struct ScoreRequest {
@@ -57,6 +65,15 @@ constexpr const char* NameOf(FinishReason reason) {
   return kNames[static_cast<int>(reason)];
 }
 
+// Of given tokens. Row i is about token i + 1.
+struct Scores {
+  std::vector<float> logprobs;
+  std::vector<int32_t> top_token_ids;  // [rows, top_logprobs], as is the next
+  std::vector<float> top_logprobs;
+  std::vector<int32_t> ranks;
+  std::vector<float> logits;  // [rows, vocabulary]
+};
+
 // What one step adds to one sample, or a whole score.
 struct Delta {
   int index = 0;
@@ -73,7 +90,8 @@ struct Delta {
   std::string text;
   std::string stop_string;
   std::vector<int32_t> routes;  // [positions, MoE layers, top_k]
-  std::vector<float> logits;    // [positions, vocabulary]
+  // A score's result, or the prompt's log-probs in the first delta of sample 0. `weights` is set.
+  std::optional<Scores> scores;
   FinishReason finish_reason = FinishReason::kNone;
 
   // Keeps the memory that every token needs.

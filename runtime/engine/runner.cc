@@ -48,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(Backend& backend, const Mod
     r.logprobs_ = arena.Array<float>(block);
     r.top_logprobs_ = arena.Array<float>(block * kMaxTopLogProbs);
     r.top_ids_ = arena.Array<int32_t>(block * kMaxTopLogProbs);
+    r.ranks_ = arena.Array<int32_t>(block);
     r.kept_ = arena.Array<uint32_t>(block * KeptWords(config.vocab_size));
   };
   LS_ASSIGN_OR_RETURN(r.memory_,
@@ -71,8 +72,9 @@ void Runner::Start(Step& step, const KvCache& cache) {
   RunLayers(step, cache);
   step.routes.resize(static_cast<size_t>(step.tokens()) * config_.routes_per_token());
   Get(step.routes, 0, pass_->routes(), step.routes.size());
-  Draw(step.sampled, drawn_, nullptr);
-  Draw(step.processed, drawn_ + step.sampled.size(), &step.kept);
+  step.kept.resize(step.return_kept ? step.processed.size() * KeptWords(config_.vocab_size) : 0);
+  Draw(step.sampled, drawn_, /*processed=*/false, {});
+  Draw(step.processed, drawn_ + step.sampled.size(), /*processed=*/true, step.kept);
   Score(step);
   step.finished = backend_.Mark();
 }
@@ -138,24 +140,26 @@ void Runner::ForEachBlock(LogitRows& rows, const Work& work) {
   rows.logprobs.resize(rows.size());
   rows.top_ids.resize(rows.size() * rows.top);
   rows.top_logprobs.resize(rows.size() * rows.top);
+  rows.ranks.resize(rows.ranked ? rows.size() : 0);
   for (int first = 0; first < rows.size(); first += block_rows_) {
     const int count = std::min(block_rows_, rows.size() - first);
     work(pass_->Logits(Put(logit_rows_, rows.rows, first, count), count), first);
   }
 }
 
-void Runner::Draw(DrawnRows& rows, int32_t* drawn, std::vector<uint32_t>* kept) {
+void Runner::Draw(DrawnRows& rows, int32_t* drawn, bool processed, std::span<uint32_t> kept) {
   const size_t words = KeptWords(wide_logits_.cols);
-  if (kept != nullptr) kept->resize(rows.size() * words);
   ForEachBlock(rows, [&](const Matrix& logits, int first) {
     const Matrix penalized = Penalized(logits, rows.penalties, first);
     backend_.Sample({.logits = penalized,
                      .rows = Put(sampling_, rows.sampling, first, logits.rows),
                      .token_ids = drawn + first,
-                     .kept = kept != nullptr ? kept_ : nullptr});
+                     .kept = processed ? kept_ : nullptr});
     Get(rows.token_ids, first, drawn + first, logits.rows);
-    if (kept != nullptr) Get(*kept, first * words, kept_, logits.rows * words);
-    FindLogProbs(kept != nullptr ? penalized : logits, drawn + first, rows, first);
+    if (!kept.empty()) {
+      backend_.Download(&kept[first * words], kept_, logits.rows * words * sizeof(uint32_t));
+    }
+    FindLogProbs(processed ? penalized : logits, drawn + first, rows, first);
   });
 }
 
@@ -204,7 +208,9 @@ void Runner::FindLogProbs(const Matrix& logits, const int32_t* token_ids, LogitR
                      .out = logprobs_,
                      .top = rows.top,
                      .top_ids = top_ids_,
-                     .top_out = top_logprobs_});
+                     .top_out = top_logprobs_,
+                     .ranks = rows.ranked ? ranks_ : nullptr});
+  if (rows.ranked) Get(rows.ranks, first, ranks_, logits.rows);
   Get(rows.logprobs, first, logprobs_, logits.rows);
   Get(rows.top_ids, first * rows.top, top_ids_, logits.rows * rows.top);
   Get(rows.top_logprobs, first * rows.top, top_logprobs_, logits.rows * rows.top);

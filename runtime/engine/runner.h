@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 
 #include "runtime/engine/step.h"
 #include "runtime/models/forward.h"
@@ -63,8 +64,9 @@ class Runner {
   // Sizes the rows' results, and calls `work(logits, first)` for each block of them.
   template <typename Work>
   void ForEachBlock(LogitRows& rows, const Work& work);
-  // With `kept`, log-probs are taken after penalties and truncation, and it gets the kept sets.
-  void Draw(DrawnRows& rows, int32_t* drawn, std::vector<uint32_t>* kept);
+  // If `processed`, log-probs are taken after penalties and truncation. `kept` gets the kept sets,
+  // unless it is empty.
+  void Draw(DrawnRows& rows, int32_t* drawn, bool processed, std::span<uint32_t> kept);
   void Score(Step& step);
   Matrix Penalized(const Matrix& logits, const std::vector<Penalty>& penalties, int first);
   void FindLogProbs(const Matrix& logits, const int32_t* token_ids, LogitRows& rows, int first);
@@ -86,7 +88,7 @@ class Runner {
   Input<Penalty> penalties_;
   Matrix wide_logits_;
   float *logprobs_ = nullptr, *top_logprobs_ = nullptr;
-  int32_t *drawn_ = nullptr, *top_ids_ = nullptr;
+  int32_t *drawn_ = nullptr, *top_ids_ = nullptr, *ranks_ = nullptr;
   uint32_t* kept_ = nullptr;
   absl::Status fault_;
   std::vector<Penalty> block_penalties_;

@@ -1,13 +1,15 @@
-// One sample of a Generate request: its draws, its text, and when it ends.
+// One sample of a Generate request: its draws, and when it ends. The first sample's prefill also
+// scores the prompt, so the step that gives its first token completes the prompt's log-probs.
 
 #include <algorithm>
 #include <bit>
 #include <optional>
 #include <unordered_set>
 
-#include "loaders/tokenizer/detokenizer.h"
+#include "base/status.h"
 #include "runtime/engine/random.h"
-#include "runtime/engine/stop_strings.h"
+#include "runtime/engine/sample_text.h"
+#include "runtime/engine/scorer.h"
 #include "runtime/engine/task.h"
 
 namespace lockstep {
@@ -21,14 +23,19 @@ class SampleTask final : public Task {
         params_(request_->sampling),
         index_(index),
         vocab_size_(vocab_size),
-        seed_(SampleSeed(*params_.seed, index)),
-        stop_strings_(params_.stop) {
+        seed_(SampleSeed(*params_.seed, index)) {
     SetTokens(request_->prompt);
-    if (tokenizer != nullptr) detokenizer_.emplace(*tokenizer, !params_.keep_special_tokens);
+    if (tokenizer != nullptr) text_.emplace(*tokenizer, params_);
+    if (const std::optional<int> top = request_->prompt_logprobs; top && index == 0) {
+      const Scorer::Options options{.top_logprobs = *top, .ranks = true};
+      scorer_ = std::make_unique<Scorer>(request_->prompt, options, vocab_size);
+      reusable = 0;
+    }
   }
 
   void Plan(const Chunk& chunk, Step& step) override {
     if (!cached_tokens_) cached_tokens_ = reused();
+    if (scorer_ != nullptr) scorer_->Plan(chunk, step);
     result_ = next_result_ = std::nullopt;
     if (chunk.end() == std::ssize(tokens)) result_ = AddDraw(chunk.end(), step);
   }
@@ -43,27 +50,44 @@ class SampleTask final : public Task {
   }
 
   absl::StatusOr<bool> Absorb(const Step& step, const RouteStore& routes, Delta& delta) override {
-    if (!result_) return false;
     const DrawnRows& rows = processed() ? step.processed : step.sampled;
-    const int32_t token = rows.token_ids[*result_];
-    const float logprob = rows.logprobs[*result_];
     const int length = static_cast<int>(tokens.size());
-    if (token == kNoToken || IsNan(logprob)) return NoDistribution(length - 1);
+    if (result_ && (rows.token_ids[*result_] == kNoToken || IsNan(rows.logprobs[*result_]))) {
+      return NoDistribution(length - 1);
+    }
+    if (scorer_ != nullptr) {
+      LS_RETURN_IF_ERROR(scorer_->Absorb(step));
+      reusable = scorer_->scored();
+    }
+    if (!result_) return false;
 
     Label(delta);
-    delta.token_ids.push_back(token);
-    delta.logprobs.push_back(logprob);
-    AppendTop(rows, *result_, request_->top_logprobs, delta);
-    if (processed()) AppendKept(step, delta);
+    if (scorer_ != nullptr) delta.scores = std::exchange(scorer_, nullptr)->Take();
+    // A request for no tokens drops its draw, which has shown that the logits are finite.
+    const bool keeps_draw = *params_.max_tokens > 0;
     if (request_->return_routes) {
-      routes.Read(*this, generated() == 0 ? 0 : length - 1, length, delta.routes);
+      const int first = generated() == 0 ? 0 : length - 1;
+      routes.Read(*this, first, keeps_draw ? length : length - 1, delta.routes);
     }
+    if (!keeps_draw) return Finish(FinishReason::kLength, delta);
+
+    const int32_t token = rows.token_ids[*result_];
+    delta.token_ids.push_back(token);
+    delta.logprobs.push_back(rows.logprobs[*result_]);
+    rows.AppendTop(*result_, request_->top_logprobs, delta.top_token_ids, delta.top_logprobs);
+    if (returns_kept()) AppendKept(step, delta);
     // Until now the prompt was the request's, so that a waiting group holds one copy of it.
     if (generated() == 0) own_tokens_ = request_->prompt;
     own_tokens_.push_back(token);
     SetTokens(own_tokens_);
     result_ = std::exchange(next_result_, std::nullopt);
     return Ends(token, delta);
+  }
+
+  void Restart() override {
+    if (scorer_ == nullptr) return;
+    scorer_->Restart();
+    reusable = 0;
   }
 
   bool Abort(Delta& delta) override {
@@ -73,6 +97,7 @@ class SampleTask final : public Task {
 
  private:
   bool processed() const { return request_->logprobs_mode == LogProbsMode::kProcessed; }
+  bool returns_kept() const { return processed() && request_->return_kept; }
   int generated() const { return static_cast<int>(tokens.size() - request_->prompt.size()); }
   bool IsStopToken(int32_t token) const {
     return std::ranges::binary_search(params_.stop_token_ids, token);
@@ -92,8 +117,9 @@ class SampleTask final : public Task {
     rows.rows.push_back(step.tokens() - 1);
     rows.temperatures.push_back(raw ? 1 : LogProbTemperature(params_.temperature));
     rows.top = std::max(rows.top, request_->top_logprobs);
-    rows.sampling.push_back({params_.temperature, params_.top_k, params_.top_p, params_.min_p,
-                             RandomWord(seed_, position)});
+    step.return_kept |= returns_kept();
+    rows.sampling.push_back({IsGreedy(params_.temperature) ? 0 : params_.temperature, params_.top_k,
+                             params_.top_p, params_.min_p, RandomWord(seed_, position)});
     AddPenalties(position, row, rows.penalties);
     return row;
   }
@@ -123,19 +149,12 @@ class SampleTask final : public Task {
 
   bool Ends(int32_t token, Delta& delta) {
     if (IsStopToken(token)) {
-      if (detokenizer_ && params_.keep_stop) delta.text = detokenizer_->Push(token);
+      if (text_) text_->PushStopToken(token, delta);
       return Finish(FinishReason::kStop, delta);
     }
-    if (detokenizer_) {
-      std::string piece = detokenizer_->Push(token);
-      auto [text, stop] = stop_strings_.Push(piece, generated() > params_.min_tokens);
-      delta.text = std::move(params_.keep_stop ? piece : text);
-      if (!stop.empty()) {
-        delta.stop_string = std::move(stop);
-        detokenizer_.reset();  // What follows the stop string is dropped with it.
-        return Finish(FinishReason::kStop, delta);
-      }
-    }
+    const bool armed = params_.stop_before_min_tokens || generated() > params_.min_tokens;
+    if (text_) text_->Push(token, armed, delta);
+    if (!delta.stop_string.empty()) return Finish(FinishReason::kStop, delta);
     return generated() == *params_.max_tokens && Finish(FinishReason::kLength, delta);
   }
 
@@ -147,8 +166,7 @@ class SampleTask final : public Task {
 
   // Always true.
   bool Finish(FinishReason reason, Delta& delta) {
-    if (detokenizer_ && !params_.keep_stop) delta.text += stop_strings_.Flush();
-    if (detokenizer_) delta.text += detokenizer_->Flush();
+    if (text_) text_->Finish(delta);
     delta.finish_reason = reason;
     return true;
   }
@@ -160,8 +178,8 @@ class SampleTask final : public Task {
   const uint64_t seed_;
   std::vector<int32_t> own_tokens_;
   std::optional<int> cached_tokens_;
-  std::optional<Detokenizer> detokenizer_;
-  StopStrings stop_strings_;
+  std::optional<SampleText> text_;
+  std::unique_ptr<Scorer> scorer_;        // until the prompt's log-probs are delivered
   std::unordered_set<int32_t> repeated_;  // the distinct tokens so far, under a repetition penalty
   std::optional<int> result_;             // among the step's drawn rows, if this step draws
   std::optional<int> next_result_;        // the same for a step that was planned ahead

@@ -13,6 +13,7 @@ struct LogitRows {
   std::vector<int32_t> rows;
   std::vector<float> temperatures;  // of their log-probs
   int top = 0;                      // the most top_logprobs that any of them wants
+  bool ranked = false;              // whether any of them wants its token's rank
   // Given for scored rows. For drawn rows the runner fills it in.
   std::vector<int32_t> token_ids;
 
@@ -20,12 +21,20 @@ struct LogitRows {
   std::vector<float> logprobs;
   std::vector<int32_t> top_ids;  // [rows, top], as is the next
   std::vector<float> top_logprobs;
+  std::vector<int32_t> ranks;
 
   int size() const { return static_cast<int>(rows.size()); }
+  // Appends the first `count` of a row's likeliest tokens.
+  void AppendTop(int row, int count, std::vector<int32_t>& ids, std::vector<float>& values) const {
+    const int64_t first = int64_t{row} * top;
+    ids.insert(ids.end(), top_ids.begin() + first, top_ids.begin() + first + count);
+    values.insert(values.end(), top_logprobs.begin() + first, top_logprobs.begin() + first + count);
+  }
   void ClearRows() {
     rows.clear();
     temperatures.clear();
     top = 0;
+    ranked = false;
     token_ids.clear();
   }
 };
@@ -59,9 +68,10 @@ struct Step {
   // `cache_rows` and `page_rows` for the window pool, if there is one.
   std::vector<int32_t> window_rows, window_page_rows;
 
-  DrawnRows sampled;           // Their log-probs are taken before penalties and truncation,
-  DrawnRows processed;         // and these after.
-  std::vector<uint32_t> kept;  // result: SampleArgs::kept for the processed rows
+  DrawnRows sampled;    // Their log-probs are taken before penalties and truncation,
+  DrawnRows processed;  // and these after.
+  bool return_kept = false;
+  std::vector<uint32_t> kept;  // result, if so: SampleArgs::kept for the processed rows
   LogitRows scored;
 
   std::vector<int32_t> routes;  // result: [MoE layers, rows of the batch, top_k]
@@ -77,7 +87,7 @@ struct Step {
     token_ids.clear();
     positions.clear();
     cache_rows.clear();
-    ahead = as_graph = false;
+    ahead = as_graph = return_kept = false;
     padding = 0;
     rank_tokens.clear();
     sequences.clear();

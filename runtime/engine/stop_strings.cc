@@ -21,7 +21,7 @@ StopStrings::Release StopStrings::Push(std::string_view text, bool armed) {
   }
   if (first_end != std::string::npos) {
     const std::string all = std::exchange(held_, {});
-    return {all.substr(0, cut), all.substr(cut, first_end - cut)};
+    return {all.substr(0, cut), all.substr(cut, first_end - cut), all.size() - first_end};
   }
 
   const auto may_begin_a_stop = [&](std::string_view tail) {

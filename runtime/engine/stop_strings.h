@@ -14,7 +14,8 @@ class StopStrings {
 
   struct Release {
     std::string text;
-    std::string stop;  // the one that was found, if any; `text` then runs up to it
+    std::string stop;        // the one that was found, if any; `text` then runs up to it
+    size_t bytes_after = 0;  // of the pushed text, which follow that stop string
   };
 
   // A stop string that ends in `text` counts only if `armed`.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "loaders/tokenizer/tokenizer.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/route_store.h"
@@ -39,11 +40,6 @@ class Task : public Sequence {
   int delivered = 0;                              // tokens
   std::shared_ptr<const WeightIdentity> weights;  // that gave the last of them
   std::optional<std::chrono::steady_clock::time_point> last_token;
-
- protected:
-  static absl::Status NoDistribution(int64_t position);
-  // Appends the first `count` of a row's likeliest tokens.
-  static void AppendTop(const LogitRows& rows, int row, int count, Delta& delta);
 };
 
 // The request must be valid, with its seed and max_tokens set, and with every token that ends a
@@ -55,6 +51,13 @@ std::unique_ptr<Task> MakeSampleTask(std::shared_ptr<const GenerateRequest> requ
 std::unique_ptr<Task> MakeScoreTask(ScoreRequest request, int vocab_size);
 
 // Greedy sampling has no distribution of its own, so it reports the model's.
-inline float LogProbTemperature(float temperature) { return temperature == 0 ? 1 : temperature; }
+inline float LogProbTemperature(float temperature) {
+  return IsGreedy(temperature) ? 1 : temperature;
+}
+
+inline absl::Status NoDistribution(int64_t position) {
+  return absl::InternalError(
+      absl::StrCat("the logits at position ", position, " are NaN or infinite; check the weights"));
+}
 
 }  // namespace lockstep

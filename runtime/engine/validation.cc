@@ -1,8 +1,10 @@
 #include "runtime/engine/validation.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/status.h"
+#include "runtime/model.h"
 
 namespace lockstep {
 namespace {
@@ -15,13 +17,13 @@ absl::Status Require(bool right, const char* field, T value, const std::string& 
 }
 
 absl::Status ValidateTemperature(const char* field, float temperature) {
-  return Require(temperature == 0 || (temperature >= kMinTemperature && std::isfinite(temperature)),
-                 field, temperature, absl::StrCat("0, or a finite number from ", kMinTemperature));
+  return Require(temperature >= 0 && std::isfinite(temperature), field, temperature,
+                 "a finite number from 0");
 }
 
-absl::Status ValidateTop(int top, const RequestLimits& limits) {
+absl::Status ValidateTop(const char* field, int top, const RequestLimits& limits) {
   const int most = std::min(kMaxTopLogProbs, limits.vocab_size);
-  return Require(top >= 0 && top <= most, "top_logprobs", top, absl::StrCat("0 to ", most));
+  return Require(top >= 0 && top <= most, field, top, absl::StrCat("0 to ", most));
 }
 
 absl::Status ValidateDistribution(const SamplingParams& s) {
@@ -60,6 +62,10 @@ absl::Status ValidateStops(const SamplingParams& s, const RequestLimits& limits)
 
 }  // namespace
 
+RequestLimits LimitsOf(const Model& model) {
+  return {model.config.vocab_size, model.max_model_len, model.tokenizer != nullptr};
+}
+
 absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int vocab_size) {
   for (size_t i = 0; i < ids.size(); ++i) {
     if (ids[i] < 0 || ids[i] >= vocab_size) {
@@ -70,6 +76,18 @@ absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int
   return absl::OkStatus();
 }
 
+absl::Status ValidateMinTokens(const SamplingParams& sampling, int vocab_size) {
+  const auto is_token = [&](int32_t id) { return id < vocab_size; };
+  if (sampling.min_tokens == 0 ||
+      std::ranges::count_if(sampling.stop_token_ids, is_token) < vocab_size) {
+    return absl::OkStatus();
+  }
+  return Invalid(
+      "sampling.min_tokens is %d, but all %d tokens end a sample, so none could be drawn; leave "
+      "some out of stop_token_ids",
+      sampling.min_tokens, vocab_size);
+}
+
 absl::Status Validate(const GenerateRequest& request, const RequestLimits& limits) {
   const SamplingParams& s = request.sampling;
   const int64_t length = std::ssize(request.prompt);
@@ -77,7 +95,7 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
   if (length == 0) {
     return Invalid("%s is empty; give prompt or prompt_token_ids", request.prompt_field);
   }
-  if (room < 1) {
+  if (room < (s.max_tokens == 0 ? 0 : 1)) {
     return Invalid("%s has %d tokens, which leaves no room in max_model_len, %d",
                    request.prompt_field, length, limits.max_model_len);
   }
@@ -85,12 +103,13 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
 
   const int64_t most = s.max_tokens.value_or(room);
   LS_RETURN_IF_ERROR(Require(
-      most >= 1 && most <= room, "sampling.max_tokens", most,
-      absl::StrFormat("1 to %d (max_model_len, %d, less the prompt)", room, limits.max_model_len)));
+      most >= 0 && most <= room, "sampling.max_tokens", most,
+      absl::StrFormat("0 to %d (max_model_len, %d, less the prompt)", room, limits.max_model_len)));
   LS_RETURN_IF_ERROR(Require(s.min_tokens >= 0 && s.min_tokens <= most, "sampling.min_tokens",
                              s.min_tokens, absl::StrCat("0 to max_tokens, ", most)));
   LS_RETURN_IF_ERROR(ValidateDistribution(s));
-  LS_RETURN_IF_ERROR(ValidateTop(request.top_logprobs, limits));
+  LS_RETURN_IF_ERROR(ValidateTop("top_logprobs", request.top_logprobs, limits));
+  LS_RETURN_IF_ERROR(ValidateTop("prompt_logprobs", request.prompt_logprobs.value_or(0), limits));
   if (request.id.size() > kMaxRequestIdBytes) {
     return Invalid("request_id has %d bytes; the limit is %d", request.id.size(),
                    kMaxRequestIdBytes);
@@ -109,7 +128,7 @@ absl::Status Validate(const ScoreRequest& request, const RequestLimits& limits) 
       request.return_logits && logits > kMaxReturnedLogits) {
     return Invalid("return_logits asks for %d values; the limit is %d", logits, kMaxReturnedLogits);
   }
-  LS_RETURN_IF_ERROR(ValidateTop(request.top_logprobs, limits));
+  LS_RETURN_IF_ERROR(ValidateTop("top_logprobs", request.top_logprobs, limits));
   return ValidateTemperature("temperature", request.temperature);
 }
 

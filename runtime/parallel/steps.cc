@@ -6,22 +6,22 @@ namespace lockstep {
 namespace {
 
 auto Given(LogitRows& rows) {
-  return std::tie(rows.rows, rows.temperatures, rows.top, rows.token_ids);
+  return std::tie(rows.rows, rows.temperatures, rows.top, rows.ranked, rows.token_ids);
 }
 auto Given(DrawnRows& rows) {
   return std::tuple_cat(Given(static_cast<LogitRows&>(rows)),
                         std::tie(rows.sampling, rows.penalties));
 }
 auto Given(Step& step) {
-  return std::tuple_cat(
-      std::tie(step.token_ids, step.positions, step.cache_rows, step.ahead, step.padding,
-               step.as_graph, step.rank_tokens, step.sequences, step.page_rows, step.copy_from,
-               step.copy_to, step.window_rows, step.window_page_rows, step.returned),
-      Given(step.sampled), Given(step.processed), Given(step.scored));
+  return std::tuple_cat(std::tie(step.token_ids, step.positions, step.cache_rows, step.ahead,
+                                 step.padding, step.as_graph, step.rank_tokens, step.sequences,
+                                 step.page_rows, step.copy_from, step.copy_to, step.window_rows,
+                                 step.window_page_rows, step.returned, step.return_kept),
+                        Given(step.sampled), Given(step.processed), Given(step.scored));
 }
 
 auto Found(LogitRows& rows) {
-  return std::tie(rows.token_ids, rows.logprobs, rows.top_ids, rows.top_logprobs);
+  return std::tie(rows.token_ids, rows.logprobs, rows.top_ids, rows.top_logprobs, rows.ranks);
 }
 auto Found(Step& step) {
   return std::tuple_cat(std::tie(step.kept, step.routes, step.logits), Found(step.sampled),

@@ -69,46 +69,15 @@ class Run : public std::enable_shared_from_this<Run> {
 
  private:
   absl::Status Sample(size_t i) {
-    const v1::SamplingParams& sampling = batch_.shared.sampling();
-    if (!batch_.score_top || !sampling.has_max_tokens() || sampling.max_tokens() != 0) {
-      call_.Ask<v1::GenerateResponse>("Inference/Generate", RequestOf(batch_, i),
-                                      [self = shared_from_this(), i](auto& response) {
-                                        self->results_[i].sampled = std::move(response);
-                                        return self->Score(i);
-                                      });
-      return absl::OkStatus();
-    }
-    if (sampling.has_n() && sampling.n() != 1) {
-      return Invalid("n must be 1 if nothing is generated");
-    }
-    results_[i].sampled.add_completions()->set_finish_reason("length");
-    *results_[i].sampled.mutable_prompt_token_ids() = batch_.prompts[i].prompt_token_ids();
-    if (batch_.prompts[i].prompt().empty()) return Score(i);
-    v1::TokenizeRequest request;
-    request.set_text(batch_.prompts[i].prompt());
-    call_.Ask<v1::TokenizeResponse>(
-        "Inference/Tokenize", std::move(request), [self = shared_from_this(), i](auto& response) {
-          *self->results_[i].sampled.mutable_prompt_token_ids() = response.token_ids();
-          return self->Score(i);
+    v1::GenerateRequest request = RequestOf(batch_, i);
+    if (batch_.score_top) request.set_prompt_logprobs(*batch_.score_top);
+    call_.Ask<v1::GenerateResponse>(
+        "Inference/Generate", std::move(request), [self = shared_from_this(), i](auto& response) {
+          Result& result = self->results_[i];
+          result.scored = std::move(*response.mutable_prompt_logprobs());
+          result.sampled = std::move(response);
+          return self->Finish(i);
         });
-    return absl::OkStatus();
-  }
-
-  absl::Status Score(size_t i) {
-    // After an abort the engine may be paused, and its client waits for this answer.
-    const auto aborted = [](const v1::Completion& each) { return each.finish_reason() == "abort"; };
-    if (!batch_.score_top || std::ranges::any_of(results_[i].sampled.completions(), aborted)) {
-      return Finish(i);
-    }
-    v1::ScoreRequest request;
-    *request.mutable_token_ids() = results_[i].sampled.prompt_token_ids();
-    request.set_temperature(batch_.score_temperature);
-    request.set_top_logprobs(*batch_.score_top);
-    call_.Ask<v1::ScoreResponse>("Inference/Score", std::move(request),
-                                 [self = shared_from_this(), i](auto& response) {
-                                   self->results_[i].scored = std::move(response);
-                                   return self->Finish(i);
-                                 });
     return absl::OkStatus();
   }
 

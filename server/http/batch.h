@@ -14,7 +14,6 @@ struct Batch {
   std::vector<v1::GenerateRequest> prompts;  // each with that alone
   // If it is set the prompts are scored too, with that many top_logprobs. max_tokens may then be 0.
   std::optional<int> score_top;
-  float score_temperature = 1;
 };
 
 struct Result {

@@ -147,6 +147,8 @@ def test_generation_config_gives_eos_ids_and_no_sampling_defaults(checkpoint, da
         ({"prompt_token_ids": [1] * 2048}, "prompt_token_ids"),
         ({"top_logprobs": 129}, "top_logprobs"),
         ({"top_logprobs": -1}, "top_logprobs"),
+        ({"prompt_logprobs": 129}, "prompt_logprobs"),
+        ({"sampling": {"min_tokens": 1, "stop_token_ids": range(VOCAB)}}, "sampling.min_tokens"),
         ({"logprobs_mode": 9}, "logprobs_mode"),
         ({"request_id": "x" * 1025}, "request_id"),
         ({"prompt": "both"}, "prompt and prompt_token_ids"),
@@ -154,9 +156,9 @@ def test_generation_config_gives_eos_ids_and_no_sampling_defaults(checkpoint, da
         *[
             ({"sampling": {name: value}}, f"sampling.{name}")
             for name, values in {
-                "max_tokens": [0, -1, 2043],
+                "max_tokens": [-1, 2043],
                 "min_tokens": [-1, 2043],
-                "temperature": [-1, math.nan, math.inf, 1e-30],
+                "temperature": [-1, math.nan, math.inf],
                 "top_k": [-1],
                 "top_p": [0, 1.1, math.nan],
                 "min_p": [-0.1, 2],

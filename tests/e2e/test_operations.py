@@ -173,14 +173,15 @@ def test_output_is_limited_only_while_it_waits_for_the_client(checkpoint):
     with Daemon(checkpoint("llama"), "--max-output-mb=4") as daemon:
         # Each sample is 0.4 MB.
         code, message = refusal(daemon.start("Generate", **request(12)))
-        assert code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert code == grpc.StatusCode.INVALID_ARGUMENT
         assert "--max-output-mb" in message
         assert len(join(daemon.start("GenerateStream", **request(12)))) == 12
 
         stalled = daemon.start("GenerateStream", **request(2000))
-        wait_until(lambda: daemon.metric("request_failure_total") == 2)
+        wait_until(lambda: daemon.metric("request_failure_total") == 1)
         assert daemon.metric("kv_cache_usage_perc") == 0
-        assert "--max-output-mb" in refusal(stalled, streamed=True)[1]
+        code, message = refusal(stalled, streamed=True)
+        assert (code, "--max-output-mb" in message) == (grpc.StatusCode.RESOURCE_EXHAUSTED, True)
 
 
 def test_a_huge_message_is_refused_with_the_limit(daemon):

@@ -88,14 +88,17 @@ def test_an_image_tag_cannot_put_the_daemon_to_sleep(small):
     assert small.send("GET", "/flush_cache", headers={"Referer": "http://a/"}).status_code == 403
 
 
-def test_a_paused_engine_returns_an_aborted_request_without_its_prompts_score(small, background):
+def test_a_paused_engine_returns_an_aborted_request_with_its_prompts_logprobs(small, background):
     body = request_for(SGLANG, **ENDLESS) | {"logprob_start_len": 0}
     reply = small.under_way(lambda: background(small.post, SGLANG, body))
     small.post("/pause_generation")
     wait_until(reply.done)
     small.post("/continue_generation")
     meta = reply.result()["meta_info"]
-    assert (meta["finish_reason"]["type"], meta["input_token_logprobs"]) == ("abort", [])
+    assert (meta["finish_reason"]["type"], len(meta["input_token_logprobs"])) == (
+        "abort",
+        len(PROMPT),
+    )
 
 
 def test_a_refused_call_leaves_a_transfer_as_it_was(small):

@@ -31,7 +31,9 @@ class GenerateOptions(TypedDict, total=False):
     request_id: str | None
     logprobs_mode: Literal["temperature", "raw", "processed"] | None
     top_logprobs: int | None
+    prompt_logprobs: int | None
     return_routed_experts: bool | None
+    omit_kept_token_ids: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -110,7 +112,13 @@ class BaseClient:
         fields: dict[str, Any] = {
             "logprobs_mode": enum_name("LOGPROBS_MODE", mode, ["temperature", "raw", "processed"])
         }
-        for name in ("request_id", "top_logprobs", "return_routed_experts"):
+        for name in (
+            "request_id",
+            "top_logprobs",
+            "prompt_logprobs",
+            "return_routed_experts",
+            "omit_kept_token_ids",
+        ):
             fields[name] = sampling.pop(name, None)
         template = sampling.pop("chat_template_kwargs", {})
         if isinstance(prompt, str):

@@ -105,7 +105,7 @@ class Completion:
     index: int
     token_ids: list[int]
     logprobs: Floats
-    text: str
+    text: str | None  # None if the daemon has no tokenizer
     finish_reason: str
     seed: int
     weight_versions: list[WeightSpan]
@@ -123,6 +123,7 @@ class Completion:
             cls,
             proto,
             token_ids=list(proto.token_ids),
+            text=proto.text if info.has_tokenizer else None,
             logprobs=np.array(proto.logprobs, np.float32),
             weight_versions=[_copy(WeightSpan, span) for span in proto.weight_versions],
             routed_experts=_routes(proto, info),
@@ -131,18 +132,6 @@ class Completion:
             kept_token_ids=kept or None,
         )
         return completion
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Generation:
-    prompt_token_ids: list[int]
-    completions: list[Completion]
-    cached_tokens: int
-
-    @classmethod
-    def parse(cls, proto: Any, info: ServerInfo) -> Self:
-        completions = [Completion.parse(completion, info) for completion in proto.completions]
-        return cls(list(proto.prompt_token_ids), completions, proto.cached_tokens)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,6 +144,8 @@ class Score:
     routed_experts: Integers | None
     top_token_ids: Integers | None
     top_logprobs: Floats | None
+    ranks: Integers | None
+    weight_hash: str
 
     @classmethod
     def parse(cls, proto: Any, info: ServerInfo) -> Self:
@@ -166,4 +157,21 @@ class Score:
             routed_experts=_routes(proto, info),
             top_token_ids=_array(proto.top_token_ids, np.int32, tokens, -1),
             top_logprobs=_array(proto.top_logprobs, np.float32, tokens, -1),
+            ranks=_array(proto.ranks, np.int32, tokens),
+            weight_hash=proto.weight_hash,
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generation:
+    prompt_token_ids: list[int]
+    completions: list[Completion]
+    cached_tokens: int
+    prompt_logprobs: Score | None = None
+
+    @classmethod
+    def parse(cls, proto: Any, info: ServerInfo) -> Self:
+        completions = [Completion.parse(completion, info) for completion in proto.completions]
+        scored = proto.HasField("prompt_logprobs")
+        score = Score.parse(proto.prompt_logprobs, info) if scored else None
+        return cls(list(proto.prompt_token_ids), completions, proto.cached_tokens, score)

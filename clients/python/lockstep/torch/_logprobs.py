@@ -2,6 +2,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) 
         )
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature is {temperature}; expected a finite number from 0")
+    if np.float32(temperature) < np.float32(1e-6):  # greedy, as the daemon decides it
+        temperature = 1.0
     if (outside := token_ids[(token_ids < 0) | (token_ids >= logits.shape[-1])]).numel():
         raise IndexError(
             f"token_ids holds {outside[0]}; the vocabulary runs from 0 to {logits.shape[-1] - 1}"
