@@ -11,7 +11,7 @@ import trustme
 
 import lockstep
 from tests.e2e.calls import ENDLESS, LONG, PROMPT
-from tests.e2e.checkpoints import VOCAB, bits
+from tests.e2e.checkpoints import VOCAB, bits, byte_tokenizer
 from tests.harness.daemon import Daemon
 from tests.python.equality import load
 
@@ -49,9 +49,77 @@ def test_server_info_has_every_field(daemon):
 def test_a_batch_gives_each_prompt_its_own_seed(client):
     first, second = client.generate_batch([PROMPT, PROMPT], seed=4, **LONG)
     assert first.completions[0].token_ids != second.completions[0].token_ids
-    deltas = client.stream(PROMPT, seed=5, **LONG)
+    deltas = client.stream(PROMPT, seed=second.completions[0].seed, **LONG)
     streamed = [token for delta in deltas for token in delta.completions[0].token_ids]
     assert streamed == second.completions[0].token_ids
+
+
+def test_batches_with_neighbouring_seeds_share_no_random_stream(client, daemon):
+    batches = [client.generate_batch([PROMPT] * 8, seed=step, n=2, **LONG) for step in range(4)]
+    samples = [sample for batch in batches for group in batch for sample in group.completions]
+    assert len({sample.seed for sample in samples}) == 64
+    assert len({tuple(sample.token_ids) for sample in samples}) == 64
+    again = client.generate_batch([PROMPT] * 8, seed=np.int64(3), n=2, **LONG)
+    assert again[-1].completions[-1].seed == samples[-1].seed
+    for sample in samples[-3:]:
+        [alone] = client.generate(PROMPT, seed=sample.seed, **LONG).completions
+        raw = daemon.sample(PROMPT, seed=sample.seed, **LONG)
+        assert alone.token_ids == raw.token_ids == sample.token_ids
+
+
+def test_a_top_k_of_minus_one_is_off(client):
+    off, unset = (client.generate(PROMPT, seed=1, top_k=k, **LONG) for k in (-1, None))
+    assert off.completions[0].token_ids == unset.completions[0].token_ids
+    with pytest.raises(lockstep.InvalidRequestError, match="top_k"):
+        client.generate(PROMPT, top_k=-2)
+
+
+def test_a_batch_of_scores_equals_each_alone(client):
+    sequences = [PROMPT, PROMPT[:2], PROMPT[::-1]]
+    scores = client.score_batch(sequences, temperature=0.5)
+    alone = [client.score(each, temperature=0.5) for each in sequences]
+    assert [bits(each.logprobs) for each in scores] == [bits(each.logprobs) for each in alone]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(),
+        pad_token="#",
+        padding_side="left",
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    )
+
+
+@pytest.mark.parametrize("form", [{}, {"return_tensors": "pt"}, {"return_tensors": "np"}])
+def test_what_apply_chat_template_returns_is_a_prompt(client, tokenizer, form):
+    chats = [CHAT, [{"role": "user", "content": "Hi"}]]
+    expected = [tokenizer.encode(chat[0]["content"]) for chat in chats]
+    each = [tokenizer.apply_chat_template(chat, **form) for chat in chats]
+    bare = tokenizer.apply_chat_template(CHAT, return_dict=False, **form)
+    for one in (each[0], bare):
+        assert client.generate(one, max_tokens=1).prompt_token_ids == expected[0]
+        assert bits(client.score(one).logprobs) == bits(client.score(expected[0]).logprobs)
+    for batch in (each, tokenizer.apply_chat_template(chats, padding=True, **form)):
+        groups = client.generate_batch(batch, max_tokens=1)
+        assert [group.prompt_token_ids for group in groups] == expected
+        assert [len(score.logprobs) for score in client.score_batch(batch)] == [29, 1]
+
+
+def test_one_prompt_for_a_batch_or_several_for_one_is_named(client, tokenizer):
+    for call, given, message in [
+        (client.generate_batch, CHAT, "got one chat"),
+        (client.generate_batch, "Hi", "got one string"),
+        (client.generate_batch, PROMPT, "the token ids of one"),
+        (client.generate_batch, tokenizer.apply_chat_template(CHAT), "the token ids of one"),
+        (client.score_batch, np.array(PROMPT), "the token ids of one"),
+        (client.generate, [PROMPT, PROMPT], "use generate_batch"),
+        (client.generate, ["Hi", "Ho"], "use generate_batch"),
+        (client.generate, CHAT[0], "a chat is a list of messages"),
+        (client.score, "Hi", "tokenize it first"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call(given)
 
 
 def test_errors_carry_the_servers_message_and_leave_nothing_running(client, daemon):
@@ -91,7 +159,7 @@ def test_a_chat_takes_the_checkpoints_template(pretrained, text_daemon):
 def test_the_async_client_agrees_with_the_other(checkpoint, serve):
     folder = checkpoint("llama")
     plain = serve(folder, "--enable-rl")
-    expected = plain.generate(PROMPT, seed=1, **LONG).completions[0]
+    [expected] = plain.generate_batch([PROMPT, PROMPT], seed=0, **LONG)[1].completions
 
     async def use():
         async with lockstep.AsyncClient(plain.daemon.address) as client:
@@ -108,9 +176,10 @@ def test_the_async_client_agrees_with_the_other(checkpoint, serve):
             await client.resume()
             _, second = await client.generate_batch([PROMPT, PROMPT], seed=0, **LONG)
             assert second.completions[0].token_ids == expected.token_ids
-            deltas = [each.completions[0] async for each in client.stream(PROMPT, seed=1, **LONG)]
+            stream = client.stream(PROMPT, seed=expected.seed, **LONG)
+            deltas = [each.completions[0] async for each in stream]
             assert bits(np.concatenate([d.logprobs for d in deltas])) == bits(expected.logprobs)
-            score = await client.score(PROMPT + expected.token_ids)
+            _, score = await client.score_batch([PROMPT, PROMPT + expected.token_ids])
             assert (bits(score.logprobs[5:]), score.weight_version) == (
                 bits(expected.logprobs),
                 "disk",

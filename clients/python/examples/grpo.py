@@ -84,7 +84,7 @@ def train(policy: Any, client: lockstep.Client, steps: int, name: str) -> Run:
             [[*question, EQUALS] for question in questions.tolist()],
             n=GROUP,
             max_tokens=DIGITS,
-            seed=step * PROMPTS,
+            seed=step,
             return_routed_experts=True,
         )
         samples = [sample for group in groups for sample in group.completions]

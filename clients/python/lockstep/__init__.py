@@ -3,7 +3,8 @@
 from lockstep._async_client import AsyncClient
 from lockstep._client import Client
 from lockstep._errors import InvalidRequestError, LockstepError, OverloadedError, UnavailableError
-from lockstep._requests import GenerateOptions, Prompt
+from lockstep._prompts import Prompt
+from lockstep._requests import GenerateOptions
 from lockstep._results import (
     Completion,
     Generation,

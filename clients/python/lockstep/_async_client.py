@@ -1,25 +1,26 @@
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
-from lockstep import _updates
+from lockstep import _prompts, _updates
 from lockstep._client import Client
 from lockstep._errors import translated_errors
+from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
     GenerateOptions,
     PauseMode,
-    Prompt,
     ScoreOptions,
-    as_list,
     disk_fields,
     each_seeded,
     pause_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
+
+Result = TypeVar("Result")
 
 
 class AsyncClient(BaseClient):
@@ -46,19 +47,11 @@ class AsyncClient(BaseClient):
         return Generation.parse(await self._call("Inference.Generate", **fields), model)
 
     async def generate_batch(
-        self, prompts: Sequence[Prompt], **options: Unpack[GenerateOptions]
+        self, prompts: Prompts, **options: Unpack[GenerateOptions]
     ) -> list[Generation]:
         if self._model is None:
             await self.info()
-        tasks = [
-            asyncio.ensure_future(self.generate(prompt, **own))
-            for prompt, own in each_seeded(prompts, options)
-        ]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await _all(self.generate(each, **own) for each, own in each_seeded(prompts, options))
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
@@ -74,9 +67,17 @@ class AsyncClient(BaseClient):
         finally:
             call.cancel()
 
-    async def score(self, token_ids: Sequence[int], **options: Unpack[ScoreOptions]) -> Score:
-        reply = await self._call("Inference.Score", token_ids=as_list(token_ids), **options)
+    async def score(self, token_ids: TokenIds, **options: Unpack[ScoreOptions]) -> Score:
+        ids = _prompts.token_ids(token_ids)
+        reply = await self._call("Inference.Score", token_ids=ids, **options)
         return Score.parse(reply, self._model or await self.info())
+
+    async def score_batch(
+        self, sequences: TokenBatch, **options: Unpack[ScoreOptions]
+    ) -> list[Score]:
+        if self._model is None:
+            await self.info()
+        return await _all(self.score(each, **options) for each in _prompts.each_of(sequences))
 
     async def abort(self, request_id: str) -> None:
         await self._call("Inference.Abort", request_id=request_id)
@@ -99,7 +100,10 @@ class AsyncClient(BaseClient):
         partial: bool = False,
         transport: _updates.Transport = "stream",
     ) -> Weights:
-        """Runs in a thread, since copying tensors blocks. Cancelling the task does not stop it."""
+        """Runs in a thread, since copying tensors blocks. Cancelling the task does not stop it.
+
+        If a tensor changes before this returns, the update fails.
+        """
 
         def update() -> Weights:
             with Client(**vars(self._endpoint)) as client:
@@ -139,3 +143,13 @@ class AsyncClient(BaseClient):
     async def _call(self, name: str, **fields: Any) -> Any:
         with translated_errors():
             return await self._start(name, fields)
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """If one fails, the rest are cancelled."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -5,15 +5,14 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from lockstep import _updates
+from lockstep import _prompts, _updates
 from lockstep._errors import translated_errors
+from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
     GenerateOptions,
     PauseMode,
-    Prompt,
     ScoreOptions,
-    as_list,
     disk_fields,
     each_seeded,
     pause_fields,
@@ -46,12 +45,17 @@ class Client(BaseClient):
         return self._model
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
-        return self.generate_batch([prompt], **options)[0]
+        model = self._model or self.info()
+        fields = self._generate_fields(prompt, options, model)
+        return Generation.parse(self._call("Inference.Generate", **fields), model)
 
     def generate_batch(
-        self, prompts: Sequence[Prompt], **options: Unpack[GenerateOptions]
+        self, prompts: Prompts, **options: Unpack[GenerateOptions]
     ) -> list[Generation]:
-        """Sends all at once. Prompt i gets `seed` + i. If one fails, the rest are cancelled."""
+        """Sends all at once. If one fails, the rest are cancelled.
+
+        The first prompt gets `seed`, and each other a hash of `seed` and its index.
+        """
         model = self._model or self.info()
         requests = [self._generate_fields(*each, model) for each in each_seeded(prompts, options)]
         replies = self._call_all("Inference.Generate", requests)
@@ -70,9 +74,18 @@ class Client(BaseClient):
         finally:
             call.cancel()
 
-    def score(self, token_ids: Sequence[int], **options: Unpack[ScoreOptions]) -> Score:
-        reply = self._call("Inference.Score", token_ids=as_list(token_ids), **options)
+    def score(self, token_ids: TokenIds, **options: Unpack[ScoreOptions]) -> Score:
+        reply = self._call("Inference.Score", token_ids=_prompts.token_ids(token_ids), **options)
         return Score.parse(reply, self._model or self.info())
+
+    def score_batch(self, sequences: TokenBatch, **options: Unpack[ScoreOptions]) -> list[Score]:
+        """Sends all at once. If one fails, the rest are cancelled."""
+        model = self._model or self.info()
+        requests = [
+            {"token_ids": _prompts.token_ids(each), **options}
+            for each in _prompts.each_of(sequences)
+        ]
+        return [Score.parse(reply, model) for reply in self._call_all("Inference.Score", requests)]
 
     def abort(self, request_id: str) -> None:
         self._call("Inference.Abort", request_id=request_id)

@@ -1,14 +1,16 @@
 """From a caller's arguments to the fields of a request, for both clients."""
 
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from lockstep._api import Endpoint
-from lockstep._results import ServerInfo
+import xxhash
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text, token ids, or the messages of a chat."""
+from lockstep import _prompts
+from lockstep._api import Endpoint
+from lockstep._prompts import Prompt, Prompts, as_list
+from lockstep._results import ServerInfo
 
 PauseMode = Literal["wait", "abort", "keep"]
 
@@ -44,11 +46,6 @@ class ScoreOptions(TypedDict, total=False):
     top_logprobs: int | None
 
 
-def as_list(ids: Any) -> list[int]:
-    """Takes arrays and tensors too."""
-    return list(ids.tolist() if hasattr(ids, "tolist") else ids)
-
-
 def enum_name(prefix: str, value: str, known: Sequence[str]) -> str:
     if value not in known:
         raise ValueError(f"{prefix.lower()} is {value!r}; expected one of {', '.join(known)}")
@@ -68,14 +65,20 @@ def version_name(version: object) -> str:
 
 
 def each_seeded(
-    prompts: Sequence[Prompt], options: GenerateOptions
+    prompts: Prompts, options: GenerateOptions
 ) -> Iterator[tuple[Prompt, GenerateOptions]]:
     """One seed for every prompt would give them all the same random words."""
-    if isinstance(prompts, str):
-        raise TypeError("expected a list of prompts, and got one string")
     seed = options.get("seed")
-    for i, prompt in enumerate(prompts):
-        yield prompt, options if seed is None else options | {"seed": seed + i}
+    for i, prompt in enumerate(_prompts.each_of(prompts)):
+        if seed is None or i == 0:  # The first keeps the seed, as a group's first sample does.
+            yield prompt, options
+        else:
+            yield prompt, options | {"seed": derived_seed(operator.index(seed), i)}
+
+
+def derived_seed(*key: int | str) -> int:
+    """Neighbouring keys give unrelated seeds. It fits an int64, as the daemon's seeds do."""
+    return xxhash.xxh3_64_intdigest(repr(key).encode()) >> 1
 
 
 class BaseClient:
@@ -108,6 +111,8 @@ class BaseClient:
         sampling: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         if isinstance(sampling.get("stop"), str):
             sampling["stop"] = [sampling["stop"]]
+        if sampling.get("top_k") == -1:  # "off", as vLLM and SGLang spell it
+            del sampling["top_k"]
         mode = sampling.pop("logprobs_mode", "temperature")
         fields: dict[str, Any] = {
             "logprobs_mode": enum_name("LOGPROBS_MODE", mode, ["temperature", "raw", "processed"])
@@ -123,10 +128,10 @@ class BaseClient:
         template = sampling.pop("chat_template_kwargs", {})
         if isinstance(prompt, str):
             fields["prompt"] = prompt
-        elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
+        elif _prompts.is_chat(prompt):
             fields["prompt_token_ids"] = self._render(prompt, template, model)
         else:
-            fields["prompt_token_ids"] = as_list(prompt)
+            fields["prompt_token_ids"] = _prompts.token_ids(prompt)
         return fields | {"sampling": sampling}
 
     def _render(self, chat: Any, template: Mapping[str, Any], model: ServerInfo) -> list[int]:
