@@ -1,6 +1,7 @@
 """Two Gloo ranks."""
 
 import datetime
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch.distributed as distributed
 from torch.distributed import fsdp
 
 import lockstep
+from lockstep import _tensors
 from lockstep.torch import align, fully_shard, weight_hash
 from tests.python.equality import assert_equal_bits, load
 
+NORM = "model.norm.weight"
 BF16 = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 # By rank. The second has too few tokens for a selection, or for the longest compressor's run.
 LENGTHS = [(3, 20), (2,)]
@@ -51,6 +54,27 @@ def train(folder, client, wrap, dtype, rank):
     return inner
 
 
+def assert_one_ranks_bad_shard_fails_both(state, client, rank):
+    norm = state[NORM] = state[NORM].clone()
+    shard, whole = norm.to_local(), _tensors.whole
+
+    def stepping(tensor):
+        shard.add_(rank)
+        return whole(tensor)
+
+    before = client.info().weight_hash
+    for transport in ("stream", "shared_memory"):
+        with (
+            mock.patch.object(_tensors, "whole", stepping),
+            pytest.raises(lockstep.LockstepError, match=f"^{NORM} changed"),
+        ):
+            client.update_weights({NORM: norm}, partial=True, transport=transport)
+    shard[0] = torch.nan if rank else 1
+    with pytest.raises(lockstep.InvalidRequestError, match=f"NaN or infinity in {NORM}$"):
+        client.update_weights(state)
+    assert client.info().weight_hash == before
+
+
 def run_rank(rank, store, jobs):
     torch.set_num_threads(1)
     distributed.init_process_group(
@@ -72,6 +96,7 @@ def run_rank(rank, store, jobs):
         # A refusal reaches both ranks, and leaves neither waiting for the other.
         with pytest.raises(lockstep.InvalidRequestError, match="stray"):
             client.update_weights(model.state_dict() | {"stray": torch.ones(1)})
+        assert_one_ranks_bad_shard_fails_both(model.state_dict(), client, rank)
         with pytest.raises(TypeError, match="group of its own"):
             loss_of(fsdp.fully_shard(align(load(folder, torch.float32)), mp_policy=BF16), client, 0)
     distributed.destroy_process_group()

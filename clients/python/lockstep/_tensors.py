@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 # A type that the daemon does not take gets its list of faults, and not one at a time here.
 _DTYPES = {
@@ -19,14 +20,20 @@ _DTYPES = {
     "uint8": "U8",
 }
 _HOST_COPY_BYTES = 64 << 20
+_BLOCK_VALUES = 1 << 22  # that a check converts at once
+_ROW_VALUES = 1 << 11
 
 
 def describe(name: str, tensor: Any) -> dict[str, Any]:
     """The fields of a TensorInfo."""
     if not hasattr(tensor, "dtype") or getattr(tensor, "is_meta", False):
         raise TypeError(f"{name}: expected a tensor or an array that holds values")
+    return {"name": name, "dtype": _dtype_name(tensor), "shape": list(tensor.shape)}
+
+
+def _dtype_name(tensor: Any) -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return {"name": name, "dtype": _DTYPES.get(dtype, dtype), "shape": list(tensor.shape)}
+    return _DTYPES.get(dtype, dtype)
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -57,3 +64,53 @@ def pieces(tensor: Any) -> Iterator[memoryview]:
     flat = tensor.detach().contiguous().view(-1)
     for piece in flat.view(torch.uint8).split(_HOST_COPY_BYTES) if flat.numel() else []:
         yield piece.cpu().numpy().data
+
+
+def is_finite(tensor: Any) -> bool:
+    """Of a DTensor, this rank's shard."""
+    if not _dtype_name(tensor).startswith(("F", "BF")):
+        return True
+    if isinstance(tensor, np.ndarray):
+        return all(np.isfinite(block).all() for block in _blocks(tensor.ravel()))
+    import torch
+
+    # A NaN or an infinity shows in the extremes, which torch cannot take of fp8.
+    extremes = [
+        extreme
+        for block in _blocks(_shard(tensor).reshape(-1))
+        for extreme in (block.bfloat16() if block.itemsize == 1 else block).aminmax()
+    ]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def checksum(tensor: Any) -> int:
+    """It is only for comparing a tensor with itself later. Of a DTensor, this rank's shard."""
+    if not isinstance(tensor, np.ndarray):
+        tensor = _shard(tensor)
+        if not tensor.is_cpu:
+            tensor = _marginal_sums(tensor)
+    digest = xxhash.xxh3_64()
+    for piece in pieces(tensor):
+        digest.update(piece)
+    return digest.intdigest()
+
+
+def _marginal_sums(tensor: Any) -> Any:
+    """Spares a GPU the copy to the host. A change must cancel in every row and column to hide."""
+    import torch
+
+    words = tensor.contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    in_rows = len(words) - len(words) % _ROW_VALUES
+    sums = [words[in_rows:].long()]
+    for block in _blocks(words[:in_rows]):
+        matrix = block.view(-1, _ROW_VALUES).long()
+        sums += [matrix.sum(0), matrix.sum(1)]
+    return torch.cat(sums)
+
+
+def _shard(tensor: Any) -> Any:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def _blocks(flat: Any) -> Iterator[Any]:
+    return (flat[start : start + _BLOCK_VALUES] for start in range(0, len(flat), _BLOCK_VALUES))

@@ -3,7 +3,6 @@
 import functools
 import queue
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any, Literal
 
 import xxhash
 
-from lockstep import _tensors
+from lockstep import _shared_memory, _tensors
 from lockstep._api import message
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._results import Weights
+from lockstep._snapshot import Snapshot
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Transport = Literal["stream", "shared_memory", "cuda_ipc", "nccl"]
@@ -45,12 +45,14 @@ def update(
     manifest = manifest | {"tensors": [_tensors.describe(*pair) for pair in pairs]}
     if isinstance(named_tensors, Iterator):
         _refuse_a_reused_buffer(pairs)
-    tensors = (_tensors.whole(tensor) for _, tensor in pairs)
-    if not any(_tensors.is_sharded(tensor) for _, tensor in pairs):
-        return senders[transport](start, manifest, tensors)
+    snapshot = Snapshot(pairs)
+    if transport in ("stream", "nccl"):  # The daemon cannot look ahead of what it writes.
+        snapshot.require_finite()
+    if not snapshot.sharded:
+        return senders[transport](start, manifest, snapshot)
     if transport == "cuda_ipc":
         raise ValueError("cuda_ipc would gather every DTensor at once; use another transport")
-    return _on_rank_zero(lambda: senders[transport](start, manifest, tensors), tensors)
+    return _on_rank_zero(lambda: senders[transport](start, manifest, snapshot), snapshot)
 
 
 def _scales_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -77,7 +79,7 @@ def _refuse_a_reused_buffer(pairs: list[tuple[str, Any]]) -> None:
             )
 
 
-def _on_rank_zero(send: Callable[[], Weights], gathers: Iterator[Any]) -> Weights:
+def _on_rank_zero(send: Callable[[], Weights], snapshot: Snapshot) -> Weights:
     import torch.distributed as distributed
 
     outcome: list[Any] = [None]
@@ -86,47 +88,51 @@ def _on_rank_zero(send: Callable[[], Weights], gathers: Iterator[Any]) -> Weight
             outcome[0] = send()
         except (LockstepError, OSError, RuntimeError) as error:
             outcome[0] = error
-    for _ in gathers:  # Rank 0 too, if it stopped early: the others are waiting for it.
-        pass
+    snapshot.finish()  # Rank 0 too, if it stopped early: the others are waiting for it.
     distributed.broadcast_object_list(outcome, src=0)
     if not isinstance(outcome[0], Weights):
         raise outcome[0]
     return outcome[0]
 
 
-def _stream(start: StartCall, manifest: dict[str, Any], tensors: Iterator[Any]) -> Weights:
-    pieces = (piece for tensor in tensors for piece in _tensors.pieces(tensor))
-    return _send(start, manifest, chunks(pieces))
+def _stream(start: StartCall, manifest: dict[str, Any], snapshot: Snapshot) -> Weights:
+    pieces = (piece for tensor in snapshot.tensors for piece in _tensors.pieces(tensor))
+    return _send(start, manifest, snapshot.guarded(chunks(pieces)))
 
 
-def _share_host(start: StartCall, manifest: dict[str, Any], tensors: Iterator[Any]) -> Weights:
+def _share_host(start: StartCall, manifest: dict[str, Any], snapshot: Snapshot) -> Weights:
     # Written and not mapped, so that a full /dev/shm is an error and no SIGBUS.
-    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="lockstep-") as file:
-        for info, tensor in zip(manifest["tensors"], tensors, strict=True):
+    with _shared_memory.temporary_file() as file:
+        for info, tensor in zip(manifest["tensors"], snapshot.tensors, strict=True):
             info["offset"] = file.tell()
             file.writelines(_tensors.pieces(tensor))
         file.flush()
+        snapshot.require_unchanged()
         return _send(start, manifest | {"buffers": [{"shared_memory": "/" + Path(file.name).name}]})
 
 
-def _share_device(start: StartCall, manifest: dict[str, Any], tensors: Iterator[Any]) -> Weights:
+def _share_device(start: StartCall, manifest: dict[str, Any], snapshot: Snapshot) -> Weights:
     from lockstep.torch._kernels import export
 
-    held = [tensor.detach().contiguous() for tensor in tensors]
+    held = [tensor.detach().contiguous() for tensor in snapshot.tensors]
     handles: dict[bytes, int] = {}
     for info, tensor in zip(manifest["tensors"], held, strict=True):
         handle, info["offset"] = export(tensor)
         info["buffer"] = handles.setdefault(handle, len(handles))
-    return _send(start, manifest | {"buffers": [{"cuda_ipc_handle": handle} for handle in handles]})
+    buffers = [{"cuda_ipc_handle": handle} for handle in handles]
+    weights = _send(start, manifest | {"buffers": buffers})
+    # The daemon reads the trainer's own memory, so there is no last part to withhold.
+    snapshot.require_unchanged("the daemon may hold some old values and some new")
+    return weights
 
 
 def _broadcast(
-    nccl: Callable[[], Any], start: StartCall, manifest: dict[str, Any], tensors: Iterator[Any]
+    nccl: Callable[[], Any], start: StartCall, manifest: dict[str, Any], snapshot: Snapshot
 ) -> Weights:
     def announce(whole: dict[str, Any]) -> Any:
         return start(iter([message("UpdateWeightsRequest", manifest=whole).SerializeToString()]))
 
-    reply = nccl().send(announce, manifest, tensors)
+    reply = nccl().send(announce, manifest, snapshot)
     return Weights(reply.weight_version, reply.weight_hash)
 
 

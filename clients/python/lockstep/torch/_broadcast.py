@@ -9,12 +9,14 @@ from torch import Tensor
 
 from lockstep import _native
 from lockstep._errors import translated_errors
+from lockstep._snapshot import Snapshot
 from lockstep.torch import _devices
 
 PACKED_BYTES = 256 << 20
 PATIENCE_SECONDS = 600
 
 StartCall = Callable[..., Any]
+Guard = Callable[[Iterator[Tensor]], Iterator[Tensor]]  # It may withhold a part, and raise.
 
 
 class Broadcaster:
@@ -35,14 +37,15 @@ class Broadcaster:
         arguments = self.id, size, PATIENCE_SECONDS, self._give_up, ctypes.byref(self._group)
         self._beside_call(lambda: self._device.call("nccl_open", *arguments))
 
-    def send(self, call: Any, tensors: Iterator[Tensor]) -> Any:
+    def send(self, call: Any, tensors: Iterator[Tensor], guard: Guard = iter) -> Any:
         """`call` is the UpdateWeights that announces them. Returns its reply."""
 
         def broadcast() -> None:
-            for part in _pack(tensors, self._where):
+            for part in guard(_pack(tensors, self._where)):
                 if part.is_cuda:
                     torch.cuda.current_stream(self._where).synchronize()
                 self._library.lockstep_nccl_broadcast(self._group, part.data_ptr(), part.nbytes)
+                del part  # before the next is packed
 
         self._call = call
         return self._beside_call(broadcast)
@@ -92,12 +95,13 @@ class Sender:
         self._daemon = daemon_ranks, start_join
         self._joined: Broadcaster | None = None
 
-    def send(self, start: StartCall, manifest: dict[str, Any], tensors: Iterator[Tensor]) -> Any:
+    def send(self, start: StartCall, manifest: dict[str, Any], snapshot: Snapshot) -> Any:
         on_gpu = torch.cuda.is_available()
         where = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         group, self._joined = self._joined or Broadcaster(where, *self._daemon), None
         broadcast = {"packed_bytes": PACKED_BYTES, "nccl_unique_id": group.id}
-        reply = group.send(start(manifest | {"broadcast": broadcast}), tensors)
+        call = start(manifest | {"broadcast": broadcast})
+        reply = group.send(call, snapshot.tensors, snapshot.guarded)
         self._joined = group
         return reply
 

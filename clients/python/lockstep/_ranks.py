@@ -1,0 +1,34 @@
+"""Agreement among the ranks of torch.distributed. Every rank must make each of these calls."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lockstep._errors import LockstepError
+
+Result = TypeVar("Result")
+
+
+def gather(value: Result) -> list[Result]:
+    """Each rank's value, in order of rank. A process with no group is the only rank."""
+    import torch.distributed as distributed
+
+    if not distributed.is_initialized():
+        return [value]
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def together(work: Callable[[], Result]) -> Result:
+    """If `work` raises on one rank, all raise, so that none is left waiting in a collective."""
+    try:
+        result = work()
+    except Exception as error:
+        gather(error if isinstance(error, LockstepError) else RuntimeError(repr(error)))
+        raise
+    errors: list[Exception | None] = gather(None)
+    for rank, failure in enumerate(errors):
+        if failure is not None:
+            failure.add_note(f"It was raised on rank {rank}.")
+            raise failure
+    return result

@@ -1,0 +1,70 @@
+"""The tensors of one update, which must be finite and must stay as they are while they are sent."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from lockstep import _ranks, _tensors
+from lockstep._errors import InvalidRequestError, LockstepError
+
+Item = TypeVar("Item")
+
+_NAMES_SHOWN = 8
+
+
+class Snapshot:
+    """Nothing is copied. A checksum of each tensor, taken before and after, shows a change.
+
+    With DTensors each rank checks its own shards, and every rank must make the same calls.
+    """
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        self._pairs = pairs
+        self._checksums = [_tensors.checksum(tensor) for _, tensor in pairs]
+        self._changed: list[str] | None = None
+        self.sharded = any(_tensors.is_sharded(tensor) for _, tensor in pairs)
+        self.tensors = (_tensors.whole(tensor) for _, tensor in pairs)
+
+    def require_finite(self) -> None:
+        own = [name for name, tensor in self._pairs if not _tensors.is_finite(tensor)]
+        if names := self._on_any_rank(own):
+            raise InvalidRequestError(
+                f"the weights are unchanged: NaN or infinity in {_listed(names)}",
+                "INVALID_ARGUMENT",
+            )
+
+    def finish(self) -> list[str]:
+        """Ends the reading, and names the tensors that changed during it. It may be repeated."""
+        if self._changed is None:
+            for _ in self.tensors:  # The other ranks are waiting in these gathers.
+                pass
+            pairs = zip(self._pairs, self._checksums, strict=True)
+            own = [name for (name, tensor), old in pairs if _tensors.checksum(tensor) != old]
+            self._changed = self._on_any_rank(own)
+        return self._changed
+
+    def require_unchanged(self, outcome: str = "the update was abandoned") -> None:
+        if names := self.finish():
+            raise LockstepError(
+                f"{_listed(names)} changed during update_weights, so {outcome}. Send the weights "
+                "again, and let the call return before the optimizer steps",
+                "ABORTED",
+            )
+
+    def guarded(self, parts: Iterable[Item]) -> Iterator[Item]:
+        """Withholds the last of these copies until the check, since it completes the update."""
+        held: list[Item] = []
+        for part in parts:
+            if held:
+                yield held.pop()
+            held.append(part)
+        self.require_unchanged()
+        yield from held
+
+    def _on_any_rank(self, own: list[str]) -> list[str]:
+        every = _ranks.gather(own) if self.sharded else [own]
+        return list(dict.fromkeys(name for names in every for name in names))
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
