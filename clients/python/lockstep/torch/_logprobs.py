@@ -8,15 +8,23 @@ from torch import Tensor
 
 from lockstep.torch import _kernels
 from lockstep.torch._functions import Op, differentiates
+from lockstep.torch._kept import KeptSets, padded_sets, truncated
 
 _BLOCK_LOGITS = 1 << 24  # that backward holds in fp32
 
 
-def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) -> Tensor:
+def token_logprobs(
+    logits: Tensor, token_ids: Tensor, temperature: float = 1.0, *, kept: KeptSets = None
+) -> Tensor:
     """`(logits / temperature).log_softmax(-1)` at `token_ids`, in fp32 and with the daemon's bits.
 
     `logits` is [..., vocabulary] and `token_ids` is [...]; nothing is shifted. Pass the temperature
     here, and do not divide by it first. 0 means 1, as it does for a greedy rollout.
+
+    `kept` normalises over the tokens that top-k, top-p and min-p left, which gives the log-probs of
+    logprobs_mode="processed", unless a repetition penalty changed the logits. It is a sample's
+    `kept_token_ids`, or a list of those for a right-padded batch, or a tensor [..., set size] that
+    is padded with -1. A position whose set is None or empty has the whole vocabulary.
     """
     if token_ids.shape != logits.shape[:-1] or token_ids.is_floating_point():
         raise ValueError(
@@ -31,7 +39,9 @@ def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) 
         raise IndexError(
             f"token_ids holds {outside[0]}; the vocabulary runs from 0 to {logits.shape[-1] - 1}"
         )
-    logprobs: Tensor = _LogProbs.apply(logits, token_ids.to(logits.device), temperature or 1.0)
+    token_ids = token_ids.to(logits.device)
+    sets = padded_sets(kept, token_ids, logits.shape[-1])
+    logprobs: Tensor = _LogProbs.apply(logits, token_ids, sets, temperature or 1.0)
     return logprobs
 
 
@@ -49,21 +59,27 @@ def _matrices(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 class _LogProbs(Op):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, token_ids: Tensor, temperature: float) -> Tensor:
-        ctx.save_for_backward(logits, token_ids)
+    def forward(
+        ctx: Any, logits: Tensor, token_ids: Tensor, kept: Tensor, temperature: float
+    ) -> Tensor:
+        ctx.save_for_backward(logits, token_ids, kept)
         ctx.temperature = temperature
         out = torch.empty(token_ids.shape, dtype=torch.float32, device=logits.device)
-        for rows, ids, results in _matrices(logits, token_ids, out):
+        for rows, ids, sets, results in _matrices(logits, token_ids, kept, out):
             temperatures = torch.full_like(results, temperature)
-            results[:] = _kernels.log_probs(rows, temperatures, ids.int().contiguous())
+            results[:] = _kernels.log_probs(
+                truncated(rows, sets), temperatures, ids.int().contiguous()
+            )
         return out
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        logits, token_ids = ctx.saved_tensors
+        logits, token_ids, kept = ctx.saved_tensors
         out = logits.new_empty(logits.shape)
-        for rows, ids, factor, results in _matrices(logits, token_ids, grad / ctx.temperature, out):
-            part = (rows.float() / ctx.temperature).softmax(1).mul_(-factor[:, None])
+        factors = grad / ctx.temperature
+        for rows, ids, sets, factor, results in _matrices(logits, token_ids, kept, factors, out):
+            scaled = truncated(rows, sets).float() / ctx.temperature
+            part = scaled.softmax(1).mul_(-factor[:, None])
             results[:] = part.scatter_add_(1, ids[:, None].long(), factor[:, None])
-        return out, None, None
+        return out, None, None, None
