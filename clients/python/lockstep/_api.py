@@ -39,6 +39,7 @@ class Endpoint:
         options = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.keepalive_time_ms", 60_000),  # A host that dies sends no reset.
+            ("grpc.max_reconnect_backoff_ms", 5_000),  # The default grows to two minutes.
             ("grpc.http2.max_pings_without_data", 0),
         ]
         if not self.tls and self.ca_file is None:

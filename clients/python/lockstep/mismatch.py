@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class MismatchError(RuntimeError):
+    """A trainer's log-probs differ from the rollout's, under the weights that sampled it."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mismatch:
     gaps: NDArray[np.float64]  # the trainer's log-prob less the rollout's, for each token

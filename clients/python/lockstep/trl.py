@@ -1,26 +1,39 @@
 """TRL's GRPOTrainer, with its rollouts, weight sync and log-probs through Lockstep."""
 
+import collections
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer.grpo_trainer import GRPOTrainer as TrlTrainer
 
-from lockstep import Client, GenerateOptions, mismatch
+from lockstep import Client, GenerateOptions, _ranks
+from lockstep._daemons import Daemons
+from lockstep._requests import derived_seed
+from lockstep.mismatch import MismatchError
 from lockstep.torch import align, token_logprobs
+from lockstep.torch._trl_check import Comparison, compare, sampled_mask
+from lockstep.torch._trl_resume import ReproducibleTrainer
+
+__all__ = ["GRPOTrainer", "MismatchError"]
 
 
-class GRPOTrainer(TrlTrainer):
+class GRPOTrainer(ReproducibleTrainer):
     """Takes TRL's arguments and a `client`. It runs in one process, or under DDP.
 
-    Each step whose weights are still the rollout's logs lockstep/equal_bits and lockstep/k3_kl.
+    Every token that it trains on is compared with the rollout under the weights that sampled it. If
+    a bit differs on any rank, all raise MismatchError before the optimizer steps, unless
+    `allow_mismatch` is set. A daemon that goes away has `daemon_timeout` seconds to come back.
     """
 
-    args: Any
-    model: Any
-
-    def __init__(self, *args: Any, client: Client, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        client: Client,
+        allow_mismatch: bool = False,
+        daemon_timeout: float = 240,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         unsupported = {
             "use_vllm": self.use_vllm,
@@ -32,45 +45,91 @@ class GRPOTrainer(TrlTrainer):
         }
         if used := [name for name, value in unsupported.items() if value]:
             raise ValueError(f"Lockstep's GRPOTrainer does not support {', '.join(used)}")
+        if self.repetition_penalty != 1 and not allow_mismatch:
+            raise ValueError(
+                f"repetition_penalty is {self.repetition_penalty}, so tokens would be sampled from "
+                "another distribution than the one that is trained; set it to 1, or pass "
+                "allow_mismatch=True"
+            )
         self.client = client
-        self._synced_step: int | None = None
-        self._rollouts = 0
+        self.allow_mismatch = allow_mismatch
+        self._daemons = Daemons(
+            client, self.args.process_index, lambda: self.model.state_dict(), daemon_timeout
+        )
+        self._published: int | None = None  # the step whose weights the daemons have
+        self._best_step: int | None = None  # set while the model holds a best checkpoint
+        self._turns: collections.Counter[str] = collections.Counter()  # by mode, in this step
+        self._in_tool_loop = False
         self._latest: Tensor | None = None
+        self._compared: dict[str, Comparison] = {}  # by mode, since the last log
+        self._trained_tokens: collections.Counter[str] = collections.Counter()  # likewise
         for model in filter(None, [self.model, self.ref_model]):
             del model.forward  # TRL's fused head computes its own log-probs.
             align(model, client)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # It may load a checkpoint at its start, and the best one at its end.
-        self._synced_step = None
+        self._published = self._best_step = None  # It may load a checkpoint at its start.
         try:
-            return super().train(*args, **kwargs)
+            result = super().train(*args, **kwargs)
+            self._publish()
+            return result
         finally:
-            self._synced_step = None
+            self.is_in_train = False
 
-    def _save(self, *args: Any, **kwargs: Any) -> None:
-        # Resuming is a plain load_state_dict, which would drop experts saved under hub names.
-        model = self.accelerator.unwrap_model(self.model)
-        model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
-        try:
-            super()._save(*args, **kwargs)
-        finally:
-            del model.save_pretrained
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_in_train:
+            self._published = None  # The caller may have changed the weights.
+        self._turns["eval"] = 0
+        return super().evaluation_loop(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        metrics = self._metrics[self._mode]
+        compared = self._compared.pop(self._mode, Comparison())
+        if compared.tokens:
+            metrics["lockstep/equal_bits"] = [1 - compared.differing / compared.tokens]
+            metrics["lockstep/k3_kl"] = [compared.k3_kl / compared.tokens]
+        if self._mode == "train" and (total := self._trained_tokens.total()):
+            metrics["lockstep/stale_tokens"] = [self._trained_tokens["stale"] / total]
+            self._trained_tokens.clear()
+        super().log(logs, start_time)
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._published = None
+        self._best_step = int(str(self.state.best_model_checkpoint).rpartition("-")[2])
+
+    def _publish(self) -> None:
+        step = self.state.global_step if self._best_step is None else self._best_step
+        if self._published != step:
+            self._daemons.publish(str(step))
+            self._published = step
+            self._turns.clear()
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
-        step = self.state.global_step
-        if self._synced_step != step:
-            self.accelerator.wait_for_everyone()
-            if self.accelerator.is_main_process:
-                self.client.update_weights(self.model.state_dict(), step)
-            self.accelerator.wait_for_everyone()
-            self._synced_step, self._rollouts = step, 0
+        sample = functools.partial(self._sample, prompt_ids)
+        if self._in_tool_loop:  # Ranks take different numbers of these turns.
+            return sample()
+        self._publish()
+        return _ranks.together(sample)
 
-        # TRL repeats each prompt, and the prefix cache computes it once.
-        key = (self.args.seed, step, self._rollouts, self.accelerator.process_index)
-        self._rollouts += 1
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._in_tool_loop = True
+        try:
+            return _ranks.together(functools.partial(super()._tool_call_loop, *args, **kwargs))
+        finally:
+            self._in_tool_loop = False
+
+    def _sample(self, prompt_ids: list[list[int]]) -> Any:
+        """Token ids, their log-probs, and TRL's sampling_mask."""
+        key = self.args.seed, self.state.global_step, self.args.process_index
+        seed = derived_seed(*key, self._mode, self._turns[self._mode])
+        self._turns[self._mode] += 1
         options: GenerateOptions = {
-            "seed": hash(key) % 2**63,
+            "seed": seed,
             "max_tokens": self.max_completion_length,
             "temperature": self.temperature,
             "top_k": self.top_k,
@@ -79,11 +138,14 @@ class GRPOTrainer(TrlTrainer):
             "repetition_penalty": self.repetition_penalty,
             "stop_token_ids": self.eos_token_ids,
             "ignore_eos": True,  # TRL's list decides.
+            "logprobs_mode": "processed",
         }
-        samples = [
-            each.completions[0] for each in self.client.generate_batch(prompt_ids, **options)
-        ]
-        return [s.token_ids for s in samples], [s.logprobs.tolist() for s in samples], None
+        # TRL repeats each prompt, and the prefix cache computes it once.
+        samples = self._daemons.sample(prompt_ids, options)
+        kept = [each.kept_token_ids or [] for each in samples]
+        truncated = any(len(ids) for sets in kept for ids in sets)
+        logprobs = [each.logprobs.tolist() for each in samples]
+        return [each.token_ids for each in samples], logprobs, kept if truncated else None
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -94,21 +156,25 @@ class GRPOTrainer(TrlTrainer):
         batch_size: int | None = None,
         compute_entropy: bool = False,
         compute_aux_loss: bool = False,
+        sampling_mask: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         logprobs, entropies, aux_losses = [], [], []
         size = batch_size or len(input_ids)
-        for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
+        for start in range(0, len(input_ids), size):
+            rows = slice(start, start + size)
+            ids = input_ids[rows]
             out = model(
                 input_ids=ids,
-                attention_mask=mask,
+                attention_mask=attention_mask[rows],
                 logits_to_keep=logits_to_keep + 1,
                 output_router_logits=compute_aux_loss,
             )
-            logits = out.logits[:, :-1]
-            logprobs.append(token_logprobs(logits, ids[:, -logits_to_keep:], self.temperature))
+            logits, completions = out.logits[:, :-1], ids[:, -logits_to_keep:]
+            kept = None if sampling_mask is None else sampling_mask[rows]
+            logprobs.append(token_logprobs(logits, completions, self.temperature, kept=kept))
             if compute_entropy:
-                entropies += [self._entropy(rows) for rows in logits]
+                entropies += [self._entropy(each) for each in logits]
             if compute_aux_loss:
                 aux_losses.append(torch.as_tensor(out.aux_loss or 0.0, device=ids.device))
         self._latest = (joined := torch.cat(logprobs)).detach()
@@ -120,23 +186,33 @@ class GRPOTrainer(TrlTrainer):
 
     def _entropy(self, logits: Tensor) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._entropy_bonus_enabled):
-            logprobs = (logits.float() / self.temperature).log_softmax(1)
+            logprobs = (logits.float() / (self.temperature or 1)).log_softmax(1)
             return -(logprobs.exp() * logprobs).sum(1)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        batch = super()._generate_and_score_completions(inputs)
-        batch["rollout_step"] = torch.full([len(batch["prompt_ids"])], self.state.global_step)
+        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        samples = len(batch["prompt_ids"])
+        batch["rollout_step"] = torch.full([samples], self.state.global_step)
+        batch["rollout_index"] = torch.arange(samples)
+        # TRL computes these at once if, and only if, it may step before it has used every sample.
+        if "old_per_token_logps" in batch:
+            self._check(batch, batch["old_per_token_logps"])
         return batch
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         loss = super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
-        sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-        if inputs["rollout_step"][0] == self.state.global_step and sampled.any():
-            assert self._latest is not None
-            result = mismatch.measure(
-                [inputs["sampling_per_token_logps"][sampled]], [self._latest[sampled]]
-            )
-            metrics = self._metrics["train" if self.model.training else "eval"]
-            metrics["lockstep/equal_bits"].append(result.equal_bits)
-            metrics["lockstep/k3_kl"].append(result.k3_kl)
+        assert self._latest is not None
+        stale = bool(inputs["rollout_step"][0] != self.state.global_step)
+        # The pass that carries the gradient is checked too, for as long as the weights allow.
+        if not stale or "old_per_token_logps" not in inputs:
+            self._check(inputs, self._latest)
+        if self._mode == "train":
+            tokens = sum(_ranks.gather(int(sampled_mask(inputs).sum())))
+            self._trained_tokens["stale" if stale else "fresh"] += tokens
         return loss
+
+    def _check(self, batch: dict[str, Any], logprobs: Tensor) -> None:
+        comparison = compare(batch, logprobs, self.args.process_index)
+        if not self.allow_mismatch:
+            comparison.require_equal()
+        self._compared[self._mode] = self._compared.get(self._mode, Comparison()) + comparison

@@ -1,0 +1,117 @@
+"""What TRL's GRPOTrainer lacks for a resumed run to equal an unbroken one in every bit."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from trl.trainer.grpo_trainer import GRPOTrainer
+
+from lockstep import _ranks
+
+_REFERENCE_FILE = "ref_model.pth"
+
+
+class ReproducibleTrainer(GRPOTrainer):
+    """Neither resuming nor evaluating changes what it trains on."""
+
+    args: Any
+    model: Any
+    _buffered_inputs: Any
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._step, self._buffered_inputs = 0, None  # An earlier call's rollouts are stale.
+        self._train_sampler: Any = None
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # A data loader draws from torch's generator, which also shuffles training's rollouts.
+        with _random_state_restored(self.accelerator.device):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self._train_sampler = super()._get_train_sampler(*args, **kwargs)
+        return self._train_sampler
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        epochs, batches = super()._init_training_state(*args, **kwargs)
+        # TRL's sampler shuffles each epoch from where the one before left its generator.
+        for _ in range(epochs if self._train_sampler is not None else 0):
+            next(iter(self._train_sampler), None)
+        return epochs, batches
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        # Resuming is a plain load_state_dict, which would drop experts saved under hub names.
+        model = self.accelerator.unwrap_model(self.model)
+        model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
+        try:
+            super()._save(*args, **kwargs)
+        finally:
+            del model.save_pretrained
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """This is the one part of saving a checkpoint in which every rank writes."""
+        super()._save_rng_state(output_dir)
+        # Earlier weights sampled the rollouts that are still in use, so they cannot be made again.
+        in_use = self._step % (self.args.steps_per_generation * self.num_iterations) != 0
+        rollouts = self._buffered_inputs if in_use else []
+        state = {"batching": self._batching(), "step": self._step, "rollouts": rollouts}
+        torch.save(state, self._rollouts_file(output_dir))
+        if self.args.sync_ref_model and self.args.should_save:
+            torch.save(self._reference().state_dict(), Path(output_dir, _REFERENCE_FILE))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.args.device.type == "cpu":
+            # Under DDP it is "cpu:0", to which torch.load cannot restore the optimizer.
+            self.args._setup_devices = torch.device("cpu")
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[no-untyped-call]
+        if checkpoint is None:
+            return
+        state = _load(self._rollouts_file(checkpoint), self.args.device)
+        fits = state is not None and state["batching"] == self._batching()
+        # Otherwise TRL samples afresh, which all ranks must do together.
+        if all(_ranks.gather(fits)) and not self.args.ignore_data_skip:
+            self._step, self._buffered_inputs = state["step"], state["rollouts"]
+        if self.args.sync_ref_model and (
+            weights := _load(Path(checkpoint, _REFERENCE_FILE), "cpu")
+        ):
+            self._reference().load_state_dict(weights)
+
+    def _reference(self) -> Any:
+        return self.accelerator.unwrap_model(self.ref_model)
+
+    def _rollouts_file(self, checkpoint: str) -> Path:
+        return Path(checkpoint, f"rollouts_{self.args.process_index}.pth")
+
+    def _batching(self) -> list[Any]:
+        """The settings without which saved rollouts mean something else."""
+        args = self.args
+        return [
+            args.world_size,
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            args.steps_per_generation,
+            args.num_iterations,
+            args.temperature,
+            args.beta != 0,
+        ]
+
+
+def _load(path: Path, device: torch.device | str) -> Any:
+    """None for a checkpoint that TRL's own trainer wrote."""
+    return torch.load(path, device, weights_only=True) if path.exists() else None
+
+
+@contextlib.contextmanager
+def _random_state_restored(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
