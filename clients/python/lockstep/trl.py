@@ -65,7 +65,7 @@ class GRPOTrainer(ReproducibleTrainer):
         self._trained_tokens: collections.Counter[str] = collections.Counter()  # likewise
         for model in filter(None, [self.model, self.ref_model]):
             del model.forward  # TRL's fused head computes its own log-probs.
-            align(model, client)
+            _ranks.together(functools.partial(align, model, client))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._published = self._best_step = None  # It may load a checkpoint at its start.
