@@ -18,7 +18,7 @@ packages=(
   libgrpc++-dev protobuf-compiler-grpc protobuf-compiler libprotobuf-dev grpc-proto libabsl-dev
   libhwy-dev nlohmann-json3-dev libcli11-dev libspdlog-dev libpcre2-dev libutf8proc-dev
   librandom123-dev libboost-dev libssl-dev prometheus-cpp-dev libxxhash-dev libgloo-dev
-  libzstd-dev
+  libzstd-dev zlib1g-dev
 )
 for job in "$@"; do
   case $job in

@@ -10,6 +10,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET GLOBAL libzstd)
+find_package(ZLIB REQUIRED)
 
 add_library(lockstep_loaders STATIC
   aoa/casts.cc
@@ -46,4 +47,4 @@ add_library(lockstep_loaders STATIC
 target_link_libraries(lockstep_loaders
   PUBLIC lockstep_config
   PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::XXHASH
-    PkgConfig::ZSTD)
+    PkgConfig::ZSTD ZLIB::ZLIB)

@@ -1,5 +1,6 @@
 #include "loaders/delta.h"
 
+#include <zlib.h>
 #include <zstd.h>
 
 #include <atomic>
@@ -8,6 +9,7 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_join.h"
 #include "base/hash.h"
 #include "base/status.h"
 #include "loaders/input_file.h"
@@ -57,7 +59,12 @@ absl::Status Overwrite(const Bytes& change, Bytes& bytes) {
   return absl::OkStatus();
 }
 
-std::string HexDigest(const Bytes& bytes) {
+std::string HexAdler32(const Bytes& bytes) {
+  return absl::StrFormat("%08x",
+                         adler32_z(1, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
+
+std::string HexXxh3(const Bytes& bytes) {
   Hasher hasher;
   hasher.Add(bytes);
   const auto digest = hasher.Digest();
@@ -77,17 +84,20 @@ absl::StatusOr<std::optional<WeightDelta>> WeightDelta::Open(const fs::path& fol
 
   WeightDelta delta;
   delta.shown_path_ = ShownPath(folder);
-  delta.overwrites_ = metadata["delta_encoding"] == "overwrite";
-  const Metadata expected = {{"delta_encoding", delta.overwrites_ ? "overwrite" : "xor"},
-                             {"compression_format", "zstd"},
-                             {"checksum_format", "xxh3-128"},
-                             {"base_version", absl::StrFormat("%06d", version - 1)}};
-  for (const auto& [key, value] : expected) {
+  const std::map<std::string, std::vector<std::string>> accepted = {
+      {"delta_encoding", {"xor", "overwrite"}},
+      {"compression_format", {"zstd"}},
+      {"checksum_format", {"xxh3-128", "adler32"}},
+      {"base_version", {absl::StrFormat("%06d", version - 1)}}};
+  for (const auto& [key, values] : accepted) {
     const json given = metadata.value(key, json());
-    if (given == value) continue;
+    if (given.is_string() && std::ranges::count(values, given.get<std::string>()) > 0) continue;
     return Invalid("%s: %s is %s; expected \"%s\"", delta.shown_path_, key,
-                   Quoted(given.is_string() ? given.get<std::string>() : given.dump()), value);
+                   Quoted(given.is_string() ? given.get<std::string>() : given.dump()),
+                   absl::StrJoin(values, "\" or \""));
   }
+  delta.overwrites_ = metadata["delta_encoding"] == "overwrite";
+  delta.checksum_ = metadata["checksum_format"] == "adler32" ? HexAdler32 : HexXxh3;
   if (index->value("weight_map", json()) != json::object()) {
     LS_ASSIGN_OR_RETURN(delta.frames_, Checkpoint::Open(folder));
   }
@@ -102,7 +112,7 @@ absl::Status WeightDelta::Patch(const std::string& name, Bytes& bytes) const {
   LS_RETURN_IF_ERROR((overwrites_ ? Overwrite : Xor)(change, bytes));
   const auto checksum = frames_->metadata().find(name);
   if (checksum == frames_->metadata().end()) return Invalid("it has no checksum");
-  if (checksum->second == HexDigest(bytes)) return absl::OkStatus();
+  if (checksum->second == checksum_(bytes)) return absl::OkStatus();
   return absl::DataLossError(
       "the result does not match its checksum; the trainer must start from the daemon's --model");
 }
@@ -138,6 +148,7 @@ absl::Status WeightDelta::Apply(const Checkpoint& old, const fs::path& file) con
   for (auto& thread : threads) thread = std::async(std::launch::async, work);
   absl::Status outcome;
   for (auto& thread : threads) outcome.Update(thread.get());
+  outcome.Update(frames_->Finish());
   return outcome;
 }
 

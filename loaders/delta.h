@@ -1,9 +1,9 @@
 // The weight deltas that slime and Miles publish.
 //
 // A delta is a folder like a checkpoint's, whose index has `delta_encoding` in its metadata. Each
-// of its tensors is a zstd frame, and the shard's metadata has the XXH3-128 of the tensor's new
-// bytes. With "xor" the frame holds old ^ new. With "overwrite" it holds a count, that many
-// positions, and a byte for each; the numbers are little-endian and of 32 bits.
+// of its tensors is a zstd frame, and the shard's metadata has the XXH3-128 or the Adler-32 of the
+// tensor's new bytes. With "xor" the frame holds old ^ new. With "overwrite" it holds a count, that
+// many positions, and a byte for each; the numbers are little-endian and of 32 bits.
 #pragma once
 
 #include <filesystem>
@@ -32,7 +32,8 @@ class WeightDelta {
 
   std::string shown_path_;
   bool overwrites_ = false;
-  std::unique_ptr<Checkpoint> frames_;  // null if nothing changed
+  std::string (*checksum_)(const std::vector<std::byte>&) = nullptr;  // in hex
+  std::unique_ptr<Checkpoint> frames_;                                // null if nothing changed
 };
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@ update_weight_from_distributed/delta.py.
 import fcntl
 import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.http_api.wire import SGLANG, SHORT, Server
 from tests.python.updates import retrained, tensors_of
 
 INDEX = "model.safetensors.index.json"
+CHECKSUMS = {"adler32": lambda data: f"{zlib.adler32(data):08x}"}
 NORM = "model.norm.weight"
 
 
@@ -56,6 +58,7 @@ class Trainer:
             for name, new in self.last.items()
             if (old[name] != new).any()
         } | (frames or {})
+        checksum = CHECKSUMS.get(metadata.get("checksum_format"), xxhash.xxh3_128_hexdigest)
         folder = self.next_folder()
         folder.mkdir(parents=True)
         homes = {name: f"model-0000{i % 2}-of-00002.safetensors" for i, name in enumerate(changes)}
@@ -64,7 +67,7 @@ class Trainer:
             safetensors.numpy.save_file(
                 {name: np.frombuffer(changes[name], np.uint8) for name in names},
                 folder / shard,
-                {name: xxhash.xxh3_128_hexdigest(self.last.get(name, b"")) for name in names},
+                {name: checksum(self.last.get(name, b"")) for name in names},
             )
         described = {
             "version": f"{self.version:06d}",
@@ -232,10 +235,23 @@ def test_a_damaged_delta_is_named_and_cannot_be_served(
     assert holds(local, trained)
 
 
+def test_adler32_checksums_are_checked(engine, trainer, pull, local, folder, trained):
+    trainer.publish(trained, checksum_format="adler32")
+    engine.post("/pull_weights", pull())
+    assert holds(local, trained)
+    name, values = next(iter(trainer.last.items()))
+    no_change = {name: zstandard.compress(bytes(len(values)))}
+    trainer.publish(folder, frames=no_change, checksum_format="adler32")
+    assert "does not match its checksum" in engine.refusal("/pull_weights", pull())[1]
+
+
 @pytest.mark.parametrize(
     ("oddity", "cause"),
     [
-        ({"checksum_format": "blake3"}, "checksum_format"),
+        (
+            {"checksum_format": "blake3"},
+            "checksum_format",
+        ),
         ({"delta_encoding": "add"}, "delta_encoding"),
         ({"base_version": "000007"}, "base_version"),
         ({"frames": {"absent": b"x"}}, "no tensor"),
