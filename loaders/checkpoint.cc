@@ -1,8 +1,12 @@
 #include "loaders/checkpoint.h"
 
+#include <algorithm>
+#include <set>
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "base/check.h"
 #include "base/status.h"
 #include "loaders/input_file.h"
@@ -14,10 +18,42 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// True for a dangling link too, so that the error names the link.
-bool IsPresent(const fs::path& path) {
+// What the shards of one save share: "00003" for "model-00001-of-00003.safetensors". It is empty
+// for a name of any other form.
+std::string ShardCountIn(absl::string_view name) {
+  if (!absl::ConsumePrefix(&name, "model") || !absl::ConsumeSuffix(&name, ".safetensors"))
+    return "";
+  const size_t of = name.rfind("-of-");
+  if (of == absl::string_view::npos) return "";
+  const std::string count(name.substr(of + 4));
+  return std::ranges::all_of(count, absl::ascii_isdigit) ? count : "";
+}
+
+absl::Status TwoSavesError(const fs::path& folder, const std::string& one,
+                           const std::string& other) {
+  return Invalid(
+      "%s: %s and %s are from different saves; delete the older save's files, or save into an "
+      "empty folder",
+      ShownPath(folder), Quoted(one), Quoted(other));
+}
+
+// Saving into a used folder leaves what the new files do not overwrite. `shards` are the files that
+// would be read, and `start` is the one that says so.
+absl::Status CheckOneSave(const fs::path& folder, const char* start,
+                          const std::set<std::string>& shards) {
+  if (IsPresent(folder / kSingleFile) && !shards.contains(kSingleFile)) {
+    return TwoSavesError(folder, kSingleFile, start);
+  }
+  std::set<std::string> counts = {""}, strays;
+  for (const std::string& shard : shards) counts.insert(ShardCountIn(shard));
   std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!counts.contains(ShardCountIn(name))) strays.insert(name);
+  }
+  if (error) return FileError(error.value(), folder);
+  return strays.empty() ? absl::OkStatus() : TwoSavesError(folder, start, *strays.begin());
 }
 
 bool HoldsSafetensors(const fs::path& path) {
@@ -40,10 +76,9 @@ absl::Status NoWeightsError(const fs::path& folder) {
     if (name.extension() == ".safetensors") safetensors = name;
     if (safetensors.empty() && misnamed.empty() && HoldsSafetensors(entry->path())) misnamed = name;
   }
+  if (error) return FileError(error.value(), folder);
   std::string cause = absl::StrFormat("no %s or %s", kSingleFile, kIndexFile);
-  if (error) {
-    cause = error.message();
-  } else if (!safetensors.empty()) {
+  if (!safetensors.empty()) {
     absl::StrAppendFormat(&cause, ", though %s is there; shards need their index",
                           Quoted(safetensors));
   } else if (!misnamed.empty()) {
@@ -60,11 +95,18 @@ Checkpoint::Checkpoint() = default;
 Checkpoint::~Checkpoint() = default;
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const fs::path& folder) {
+  LS_RETURN_IF_ERROR(CheckPath(folder));
   std::unique_ptr<Checkpoint> checkpoint(new Checkpoint);
-  if (IsPresent(folder / kSingleFile)) {
+  if (const fs::path index_path = folder / kIndexFile; IsPresent(index_path)) {
+    LS_ASSIGN_OR_RETURN(checkpoint->index_, InputFile::Open(index_path));
+    LS_ASSIGN_OR_RETURN(const auto index, ReadShardIndex(index_path));
+    std::set<std::string> shards;
+    for (const auto& [name, shard] : index) shards.insert(shard);
+    LS_RETURN_IF_ERROR(CheckOneSave(folder, kIndexFile, shards));
+    LS_RETURN_IF_ERROR(checkpoint->AddIndexedShards(index_path, index));
+  } else if (IsPresent(folder / kSingleFile)) {
+    LS_RETURN_IF_ERROR(CheckOneSave(folder, kSingleFile, {kSingleFile}));
     LS_RETURN_IF_ERROR(checkpoint->AddShard(folder / kSingleFile));
-  } else if (IsPresent(folder / kIndexFile)) {
-    LS_RETURN_IF_ERROR(checkpoint->AddIndexedShards(folder / kIndexFile));
   } else {
     LS_RETURN_IF_ERROR(RefusePickle(folder));
     return NoWeightsError(folder);
@@ -88,8 +130,8 @@ absl::Status Checkpoint::AddShard(const fs::path& path) {
   return absl::OkStatus();
 }
 
-absl::Status Checkpoint::AddIndexedShards(const fs::path& index_path) {
-  LS_ASSIGN_OR_RETURN(const auto index, ReadShardIndex(index_path));
+absl::Status Checkpoint::AddIndexedShards(const fs::path& index_path,
+                                          const std::map<std::string, std::string>& index) {
   std::map<std::string, int> shard_numbers;
   for (const auto& [name, shard] : index) {
     const auto [number, is_new] = shard_numbers.try_emplace(shard, shards_.size());
@@ -114,6 +156,11 @@ absl::Status Checkpoint::Read(const StoredTensor& tensor, int64_t offset,
                               std::span<std::byte> out) const {
   LS_CHECK(offset >= 0 && std::ssize(out) <= tensor.bytes - offset);
   return shards_[tensor.shard]->Read(tensor.file_offset + offset, out);
+}
+
+absl::Status Checkpoint::Finish() const {
+  for (const auto& shard : shards_) LS_RETURN_IF_ERROR(shard->CheckUnchanged());
+  return index_ != nullptr ? index_->CheckUnchanged() : absl::OkStatus();
 }
 
 }  // namespace lockstep

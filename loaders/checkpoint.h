@@ -21,8 +21,8 @@ using Metadata = std::map<std::string, std::string>;
 class Checkpoint final : public TensorSource {
  public:
   // Reads and checks every header, so that a truncated shard is found before any tensor is read.
-  // As in transformers, model.safetensors wins over an index, and a shard's tensors count whether
-  // or not the index lists them.
+  // As in transformers, a shard's tensors count whether or not the index lists them. A folder with
+  // the files of two saves is refused, since nothing says which is meant.
   static absl::StatusOr<std::unique_ptr<Checkpoint>> Open(const std::filesystem::path& folder);
   ~Checkpoint() override;
 
@@ -31,12 +31,16 @@ class Checkpoint final : public TensorSource {
   const Metadata& metadata() const { return metadata_; }
   absl::Status Read(const StoredTensor& tensor, int64_t offset,
                     std::span<std::byte> out) const override;
+  // Fails if the index or a shard has changed since Open.
+  absl::Status Finish() const override;
 
  private:
   Checkpoint();
   absl::Status AddShard(const std::filesystem::path& path);
-  absl::Status AddIndexedShards(const std::filesystem::path& index_path);
+  absl::Status AddIndexedShards(const std::filesystem::path& index_path,
+                                const std::map<std::string, std::string>& index);
 
+  std::unique_ptr<InputFile> index_;  // may be null
   std::vector<std::unique_ptr<InputFile>> shards_;
   TensorMap tensors_;
   Metadata metadata_;

@@ -20,25 +20,20 @@ using Put = std::function<absl::Status(std::span<const std::byte>)>;
 
 constexpr int64_t kStepBytes = 4 << 20;
 
-absl::Status Failure(const fs::path& path, int error) {
-  return {absl::ErrnoToStatusCode(error),
-          absl::StrCat(ShownPath(path), ": ", std::generic_category().message(error))};
-}
-
 // The file is on the disk once this has succeeded.
 absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(const Put&)>& fill) {
   const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file < 0) return Failure(path, errno);
+  if (file < 0) return FileError(errno, path);
   const absl::Cleanup close = [file] { ::close(file); };
   LS_RETURN_IF_ERROR(fill([&](std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
       const ssize_t written = ::write(file, bytes.data(), bytes.size());
-      if (written < 0 && errno != EINTR) return Failure(path, errno);
+      if (written < 0 && errno != EINTR) return FileError(errno, path);
       bytes = bytes.subspan(std::max<ssize_t>(written, 0));
     }
     return absl::OkStatus();
   }));
-  return ::fsync(file) == 0 ? absl::OkStatus() : Failure(path, errno);
+  return ::fsync(file) == 0 ? absl::OkStatus() : FileError(errno, path);
 }
 
 std::vector<Shard> CutIntoShards(const TensorMap& tensors, int64_t shard_bytes) {
@@ -130,7 +125,7 @@ absl::Status CopyInto(const fs::path& folder, const fs::path& original) {
       LS_RETURN_IF_ERROR(file->Read(at, buffer));
       LS_RETURN_IF_ERROR(put(buffer));
     }
-    return absl::OkStatus();
+    return file->CheckUnchanged();
   });
 }
 
@@ -148,7 +143,7 @@ absl::Status MoveFiles(const fs::path& from, const fs::path& to) {
     fs::rename(from / names[i], to / names[i], error);
     for (size_t moved = 0; error && moved < i; ++moved) fs::remove(to / names[moved], ignored);
   }
-  return error ? Failure(to, error.value()) : absl::OkStatus();
+  return error ? FileError(error.value(), to) : absl::OkStatus();
 }
 
 }  // namespace
@@ -181,7 +176,7 @@ absl::Status WriteCheckpoint(const TensorSource& source, const fs::path& folder,
   LS_RETURN_IF_ERROR(CheckVacant(folder));
   std::error_code error;
   fs::path target = fs::weakly_canonical(fs::absolute(folder, error), error);
-  if (error) return Failure(folder, error.value());
+  if (error) return FileError(error.value(), folder);
   if (!target.has_filename()) target = target.parent_path();
   fs::path existing = target;
   while (existing.has_relative_path() && !fs::exists(fs::symlink_status(existing, error))) {
@@ -197,14 +192,14 @@ absl::Status WriteCheckpoint(const TensorSource& source, const fs::path& folder,
     }
   };
   if (!fs::create_directories(staging, error)) {
-    return Failure(staging, error ? error.value() : EEXIST);
+    return FileError(error ? error.value() : EEXIST, staging);
   }
   const absl::Cleanup remove = [&] { fs::remove_all(staging, error); };
   for (const fs::path& file : options.other_files) LS_RETURN_IF_ERROR(CopyInto(staging, file));
   LS_RETURN_IF_ERROR(WriteShards(source, staging, options));
   if (inside) return MoveFiles(staging, target);
   fs::rename(staging, target, error);
-  return error ? Failure(folder, error.value()) : absl::OkStatus();
+  return error ? FileError(error.value(), folder) : absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -24,6 +25,7 @@ namespace fs = std::filesystem;
 constexpr char kLock[] = ".lockstep-lock";    // It also marks the folder as ours to overwrite.
 constexpr char kStamp[] = ".lockstep-stamp";  // of the version that kSingleFile holds
 constexpr char kWork[] = ".lockstep-work";    // where kSingleFile is while it changes
+constexpr int64_t kLongestStamp = 16 << 20;
 
 fs::path FolderOf(const PublishedWeights& weights, int64_t version) {
   return version == 0 ? weights.base : weights.source / absl::StrFormat("weight_v%06d", version);
@@ -104,10 +106,16 @@ absl::StatusOr<WeightDelta> OpenDelta(const fs::path& published, int64_t version
   return *std::move(delta);
 }
 
+// Empty if the folder holds no version.
+absl::StatusOr<std::string> HeldStamp(const fs::path& folder) {
+  if (!fs::is_regular_file(folder / kSingleFile) || !IsPresent(folder / kStamp)) return "";
+  LS_ASSIGN_OR_RETURN(const auto file, InputFile::Open(folder / kStamp));
+  return file->ReadString(0, std::min(file->size(), kLongestStamp));
+}
+
 absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
                         const GoOn& go_on) {
-  std::string held;
-  if (fs::exists(folder / kSingleFile)) std::getline(std::ifstream(folder / kStamp), held, '\0');
+  LS_ASSIGN_OR_RETURN(const std::string held, HeldStamp(folder));
   LS_ASSIGN_OR_RETURN(const Start start, FindStart(weights, held));
   if (start.whole == nullptr && start.version == weights.version) return absl::OkStatus();
   LS_RETURN_IF_ERROR(go_on());
@@ -133,22 +141,24 @@ absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
 // It polls, because a wait inside flock could not be called off.
 absl::Status WithLock(const fs::path& folder, int kind, const GoOn& go_on,
                       const std::function<absl::Status()>& work) {
-  const int access = kind == LOCK_EX ? O_RDWR | O_CREAT : O_RDONLY;
-  const int lock = ::open((folder / kLock).c_str(), access | O_CLOEXEC, 0666);
-  if (lock < 0) return absl::ErrnoToStatus(errno, ShownPath(folder / kLock));
+  const int access = kind == LOCK_EX ? O_RDWR | O_CREAT | O_NOFOLLOW : O_RDONLY;
+  const fs::path path = folder / kLock;
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int lock = ::open(path.c_str(), access | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
+  if (lock < 0) return FileError(errno, path);
   const absl::Cleanup unlock = [lock] { ::close(lock); };
+  struct stat info{};
+  if (::fstat(lock, &info) != 0) return FileError(errno, path);
+  if (!S_ISREG(info.st_mode)) return Invalid("%s: not a regular file", ShownPath(path));
   while (::flock(lock, kind | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, ShownPath(folder / kLock));
+    if (errno != EWOULDBLOCK) return FileError(errno, path);
     LS_RETURN_IF_ERROR(go_on());
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   return work();
 }
 
-bool IsOurs(const fs::path& folder) {
-  std::error_code ignored;
-  return fs::exists(folder / kLock, ignored);
-}
+bool IsOurs(const fs::path& folder) { return IsPresent(folder / kLock); }
 
 }  // namespace
 
@@ -160,15 +170,17 @@ absl::Status CheckPullFolder(const fs::path& folder) {
 
 absl::Status PullCheckpoint(const PublishedWeights& weights, const fs::path& folder,
                             const GoOn& go_on) try {
+  LS_RETURN_IF_ERROR(CheckPath(weights.source));
   LS_RETURN_IF_ERROR(CheckPullFolder(folder));
   fs::create_directories(folder);
   return WithLock(folder, LOCK_EX, go_on, [&] { return PullLocked(weights, folder, go_on); });
 } catch (const fs::filesystem_error& error) {
-  return absl::ErrnoToStatus(error.code().value(), ShownPath(error.path1()));
+  return FileError(error.code().value(), error.path1());
 }
 
 absl::Status BetweenPulls(const fs::path& folder, const GoOn& go_on,
                           const std::function<absl::Status()>& read) {
+  LS_RETURN_IF_ERROR(CheckPath(folder));
   return IsOurs(folder) ? WithLock(folder, LOCK_SH, go_on, read) : read();
 }
 

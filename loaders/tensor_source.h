@@ -34,7 +34,8 @@ class TensorSource {
   // Fills `out` with the bytes of one of tensors(), from `offset` on. The range must lie within it.
   virtual absl::Status Read(const StoredTensor& tensor, int64_t offset,
                             std::span<std::byte> out) const = 0;
-  // After the last read. Fails if the source turns out to have been incomplete or corrupt.
+  // After the last read. Fails if the source turns out to have been incomplete or corrupt, or to
+  // have changed. One that is not sequential may then be read and finished again.
   virtual absl::Status Finish() const { return absl::OkStatus(); }
 };
 
