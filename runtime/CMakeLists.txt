@@ -50,6 +50,7 @@ add_library(lockstep_runtime STATIC
   pool_size.cc
   weights/attention_tensors.cc
   weights/deepseek_v4_names.cc
+  weights/finite.cc
   weights/kept_experts.cc
   weights/load.cc
   weights/load_plan.cc

@@ -8,8 +8,9 @@
 namespace lockstep {
 namespace {
 
+// Unless the source is sequential, call it inside Group::Watched.
 absl::Status Check(Model& model, const TensorSource& given, const WriteRules& rules,
-                   PlannedSource& checked) {
+                   bool will_relay, PlannedSource& checked) {
   const TensorTable& table = model.weights->table();
   if (model.mapping != nullptr) {
     // A tensor with a problem has no size to plan with.
@@ -33,7 +34,8 @@ absl::Status Check(Model& model, const TensorSource& given, const WriteRules& ru
                       PlanLoad(*checked.source, table, rules.partial, std::move(problems)));
   if (checked.plan.reads.empty()) return Invalid("the update holds none of the model's tensors");
   if (rules.admit) LS_RETURN_IF_ERROR(rules.admit(checked.plan));
-  return absl::OkStatus();
+  return Scan(*checked.source, checked.plan, *model.weights, will_relay,
+              [&](int64_t, int64_t) { model.group->Progress(); });
 }
 
 absl::Status LoadOwnShare(Model& model, const PlannedSource& checked) {
@@ -82,7 +84,8 @@ TensorMap Unlist(const std::vector<ListedTensor>& list) {
 absl::Status WriteWeights(Model& model, const TensorSource& source, const WriteRules& rules) {
   model.group->Tell(Order::kUpdateByRelay);
   PlannedSource checked;
-  return WriteOnAllRanks(model, Check(model, source, rules, checked), [&] {
+  const auto check = [&] { return Check(model, source, rules, /*will_relay=*/true, checked); };
+  return WriteOnAllRanks(model, model.group->Watched(check), [&] {
     if (model.group->size() == 1) return LoadOwnShare(model, checked);
     return LoadAndRelay(*model.group, *checked.source, checked.plan, *model.weights);
   });
@@ -96,7 +99,7 @@ absl::Status WriteWeightsFromDisk(Model& model, const std::string& folder,
   PlannedSource checked;
   const auto check = [&]() -> absl::Status {
     LS_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(folder));
-    return Check(model, *checkpoint, rules, checked);
+    return Check(model, *checkpoint, rules, /*will_relay=*/false, checked);
   };
   const auto write = [&] {
     return Load(*checked.source, checked.plan, *model.weights,
@@ -115,12 +118,13 @@ absl::Status WriteWeightsByBroadcast(Model& model, const TensorMap& tensors, int
   auto source = OpenBroadcast(*model.backend, *model.trainer, tensors, packed_bytes);
   absl::Status usable = group.Agree(source.status());
   PlannedSource checked;
-  absl::Status written =
-      WriteOnAllRanks(model, usable.ok() ? Check(model, **source, rules, checked) : usable, [&] {
-        absl::Status status = LoadOwnShare(model, checked);
-        status.Update((*source)->Finish());  // The other ranks may be waiting for this one.
-        return status;
-      });
+  const absl::Status planned =
+      usable.ok() ? Check(model, **source, rules, /*will_relay=*/false, checked) : usable;
+  absl::Status written = WriteOnAllRanks(model, planned, [&] {
+    absl::Status status = LoadOwnShare(model, checked);
+    status.Update((*source)->Finish());  // The other ranks may be waiting for this one.
+    return status;
+  });
   if (usable.ok()) usable = group.Agree((*source)->Finish());
   if (!usable.ok()) model.trainer = nullptr;
   return written;

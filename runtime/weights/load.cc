@@ -2,25 +2,98 @@
 
 #include <cmath>
 
+#include "base/hash.h"
 #include "base/log.h"
+#include "runtime/weights/finite.h"
 #include "runtime/weights/pair_reader.h"
 
 namespace lockstep {
 namespace {
 
-absl::StatusOr<std::vector<float>> ReadScales(PairReader& reader, const LoadPlan::Read& read,
-                                              const Slot& slot) {
-  if (!read.quantized()) return std::vector<float>();
-  std::vector<std::byte> stored(read.scales.bytes);
-  LS_RETURN_IF_ERROR(reader.Read(read.scales, 0, stored));
-  std::vector<float> scales(slot.scale_count());
-  Convert(read.scales.type, stored.data(),
-          Matrix::Dense(scales.data(), DType::kF32, slot.stored.ScaleRows(slot.rows),
-                        slot.stored.ScaleCols(slot.cols)));
-  return scales;
-}
+// One pass over the reads of a plan, which checks every value on its way.
+class CheckedPass {
+ public:
+  using Take = std::function<absl::Status(const WeightStore::Input&)>;
+
+  // The arguments must outlive the pass.
+  CheckedPass(const TensorSource& source, const LoadPlan& plan, const WeightStore& store,
+              bool every_rank, const LoadProgress& progress, const Relay& relay)
+      : source_(source),
+        store_(store),
+        every_rank_(every_rank),
+        progress_(progress),
+        relay_(relay),
+        reader_(source, ReadsOf(plan)) {
+    for (const LoadPlan::Read& read : ReadsOf(plan)) total_ += SlotOf(read).size();
+  }
+
+  bool Covers(const LoadPlan::Read& read) const { return every_rank_ || store_.Has(read.slot); }
+
+  // For each read that it covers, in order. Returns the checksum of the bytes that `take` has read.
+  absl::StatusOr<uint64_t> Feed(const LoadPlan::Read& read, const Take& take) {
+    const Slot& slot = SlotOf(read);
+    LS_ASSIGN_OR_RETURN(const std::vector<float> scales, ReadScales(read));
+    uint64_t checksum = Checksum(std::as_bytes(std::span(scales)), 0);
+    const auto bytes = [&](int64_t offset, std::span<std::byte> out) {
+      LS_RETURN_IF_ERROR(reader_.Read(read.values, offset, out));
+      LS_RETURN_IF_ERROR(CheckFiniteValues(read, slot, scales, offset, out));
+      if (!source_.sequential()) checksum = Checksum(out, checksum);
+      if (relay_ && !read.repeats) {
+        relay_(read, std::span(scales).first(offset == 0 ? scales.size() : 0), out);
+      }
+      progress_(done_ += std::ssize(out) / slot.RowBytes(read.values.type) * slot.cols, total_);
+      return absl::OkStatus();
+    };
+    LS_RETURN_IF_ERROR(take({read.values.type, scales, bytes}));
+    reader_.Done(read);
+    return checksum;
+  }
+
+ private:
+  const Slot& SlotOf(const LoadPlan::Read& read) const { return store_.table().slots[read.slot]; }
+
+  std::vector<LoadPlan::Read> ReadsOf(const LoadPlan& plan) const {
+    std::vector<LoadPlan::Read> reads = plan.reads;
+    std::erase_if(reads, [&](const LoadPlan::Read& read) { return !Covers(read); });
+    return reads;
+  }
+
+  absl::StatusOr<std::vector<float>> ReadScales(const LoadPlan::Read& read) {
+    if (!read.quantized()) return std::vector<float>();
+    const Slot& slot = SlotOf(read);
+    std::vector<std::byte> stored(read.scales.bytes);
+    LS_RETURN_IF_ERROR(reader_.Read(read.scales, 0, stored));
+    std::vector<float> scales(slot.scale_count());
+    Convert(read.scales.type, stored.data(),
+            Matrix::Dense(scales.data(), DType::kF32, slot.stored.ScaleRows(slot.rows),
+                          slot.stored.ScaleCols(slot.cols)));
+    LS_RETURN_IF_ERROR(CheckFiniteScales(source_.tensors(), read.scales, scales));
+    return scales;
+  }
+
+  const TensorSource& source_;
+  const WeightStore& store_;
+  const bool every_rank_;
+  const LoadProgress& progress_;
+  const Relay relay_;
+  PairReader reader_;
+  int64_t total_ = 0;
+  int64_t done_ = 0;
+};
 
 }  // namespace
+
+absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store, bool will_relay,
+                  const LoadProgress& progress) {
+  if (source.sequential()) return absl::OkStatus();
+  CheckedPass pass(source, plan, store, will_relay, progress, nullptr);
+  for (LoadPlan::Read& read : plan.reads) {
+    if (!pass.Covers(read)) continue;
+    const auto inspect = [&](const auto& input) { return store.Inspect(read.slot, input); };
+    LS_ASSIGN_OR_RETURN(read.checksum, pass.Feed(read, inspect));
+  }
+  return source.Finish();
+}
 
 absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore& store,
                   const LoadProgress& progress, const Relay& relay) {
@@ -31,34 +104,21 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
   if (plan.narrows_router) {
     LogWarning("the checkpoint's fp32 gate is narrowed to bf16; --moe-gate-fp32 keeps it");
   }
-  const std::vector<Slot>& slots = store.table().slots;
-  int64_t total = 0, done = 0;
-  std::vector<LoadPlan::Read> reads = plan.reads;
-  if (!relay) std::erase_if(reads, [&](const auto& read) { return !store.Has(read.slot); });
-  for (const LoadPlan::Read& read : reads) total += slots[read.slot].size();
-  PairReader reader(source, reads);
-  for (const LoadPlan::Read& read : reads) {
-    const Slot& slot = slots[read.slot];
-    LS_ASSIGN_OR_RETURN(const std::vector<float> scales, ReadScales(reader, read, slot));
-    const auto bytes = [&](int64_t offset, std::span<std::byte> out) {
-      LS_RETURN_IF_ERROR(reader.Read(read.values, offset, out));
-      if (relay && !read.repeats) {
-        relay(read, std::span(scales).first(offset == 0 ? scales.size() : 0), out);
-      }
-      progress(done += std::ssize(out) / slot.RowBytes(read.values.type) * slot.cols, total);
-      return absl::OkStatus();
-    };
-    const WeightStore::Input input{read.values.type, scales, bytes};
-    if (read.repeats) {
+  CheckedPass pass(source, plan, store, relay != nullptr, progress, relay);
+  for (const LoadPlan::Read& read : plan.reads) {
+    if (!pass.Covers(read)) continue;
+    const auto write = [&](const WeightStore::Input& input) -> absl::Status {
+      if (!read.repeats) return store.Write(read.slot, input);
       LS_ASSIGN_OR_RETURN(const bool same, store.Holds(read.slot, input));
-      if (!same) {
-        return Invalid("%s: differs from the tensor that it is tied to (tie_word_embeddings)",
-                       *read.name);
-      }
-    } else {
-      LS_RETURN_IF_ERROR(store.Write(read.slot, input));
+      if (same) return absl::OkStatus();
+      return Invalid("%s: differs from the tensor that it is tied to (tie_word_embeddings)",
+                     *read.name);
+    };
+    LS_ASSIGN_OR_RETURN(const uint64_t checksum, pass.Feed(read, write));
+    if (read.checksum.value_or(checksum) != checksum) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          *read.name, ": changed while it was read; try again when its writer has finished"));
     }
-    reader.Done(read);
   }
   return source.Finish();
 }

@@ -14,7 +14,13 @@ using LoadProgress = std::function<void(int64_t done, int64_t total)>;
 using Relay = std::function<void(const LoadPlan::Read&, std::span<const float> scales,
                                  std::span<const std::byte>)>;
 
-// It reads the slots of other ranks only if there is a relay.
+// Reads what Load will and writes nothing, so that a source with a bad value is refused while the
+// old weights are whole. It leaves checksums in the plan, by which Load notices a source that has
+// changed since. A sequential source cannot be read twice, and is left alone.
+absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store, bool will_relay,
+                  const LoadProgress& progress);
+
+// Refuses NaN and infinity. It reads the slots of other ranks only if there is a relay.
 absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore& store,
                   const LoadProgress& progress, const Relay& relay = nullptr);
 

@@ -1,6 +1,7 @@
 // Matches a source's tensors with the model's, before anything is written.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,7 @@ struct LoadPlan {
     Range values;
     Range scales;          // of no tensor, unless the values are codes
     bool repeats = false;  // an earlier read has filled the slot, and this one must agree
+    std::optional<uint64_t> checksum;  // of both ranges, if Scan has read them
 
     bool quantized() const { return scales.tensor != nullptr; }
     bool scales_follow() const { return quantized() && values.place() < scales.place(); }

@@ -110,6 +110,12 @@ void WeightStore::FillQuantized(const Slot& slot, const UniformNoise& noise) {
   }).IgnoreError();
 }
 
+absl::Status WeightStore::Inspect(int slot, const Input& input) {
+  const Slot& home = table_.slots[slot];
+  if (home.role == Slot::Role::kExpertIds) return Absorb(home, input, /*store=*/false).status();
+  return Read(home, input, [](int, int, std::byte*) { return absl::OkStatus(); });
+}
+
 absl::StatusOr<bool> WeightStore::Holds(int slot, const Input& input) {
   LS_ASSIGN_OR_RETURN(const Digest digest, Absorb(table_.slots[slot], input, /*store=*/false));
   return digest == digests_[slot];

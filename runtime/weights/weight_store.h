@@ -41,6 +41,8 @@ class WeightStore {
   absl::Status Write(int slot, const Input& input);
   // The host never sees a matrix of noise, so the hash takes the seed in place of the values.
   void Fill(int slot, const UniformNoise& noise);
+  // Reads the input as Write does, and refuses what Write would. It works on discarded weights too.
+  absl::Status Inspect(int slot, const Input& input);
   // Whether Write would change nothing.
   absl::StatusOr<bool> Holds(int slot, const Input& input);
   // Rises whenever a weight may have changed, even in a Write that fails.

@@ -205,7 +205,13 @@ def test_tokenize_needs_a_tokenizer(daemon):
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
 def test_other_requests_carry_on_beside_bad_ones(checkpoint, tmp_path, family):
     def poison(tensors):
-        tensors["model.embed_tokens.weight"][0] = math.nan
+        """Token 0 alone has a first feature, which the first norm's weight makes overflow."""
+        [embedding] = (tensors[name] for name in tensors if "embed" in name)
+        norms = ("layers.0.input_layernorm.weight", "layers.0.attn_norm.weight")
+        [norm] = (tensors[name] for name in tensors if name.endswith(norms))
+        embedding[:, 0] = 0
+        embedding[0, 0] = 100
+        norm[0] = 3e38
 
     sampling = {"seed": 1, "max_tokens": 400, "min_tokens": 400, "stop_token_ids": [0]}
     with Daemon(edit_tensors(checkpoint(family), tmp_path / "nan", poison)) as daemon:

@@ -240,7 +240,8 @@ def test_a_shared_buffer_is_not_trusted_once_its_call_has_ended(a, serve, tmp_pa
         before = bytes_read()
         update = ManualUpdate(client, {}, partial=True, tensors=tensors, buffers=buffers)
         update.close()
-        wait_until(lambda: bytes_read() > before + (8 << 20))
+        scanned = 2 * 4 * vocabulary * 78
+        wait_until(lambda: bytes_read() > before + scanned + (8 << 20))
         update.call.cancel()
         wait_until(lambda: "update" in daemon.log.splitlines()[-1])
     assert "its buffers may have changed" in daemon.log
