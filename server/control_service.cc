@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "base/log.h"
+#include "loaders/input_file.h"
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
@@ -22,6 +23,7 @@ absl::Status CheckPull(const v1::PullWeightsRequest& request, const std::string&
   if (own_folder.empty()) {
     return absl::FailedPreconditionError("a pull needs lockstepd's --local-checkpoint-dir");
   }
+  LS_RETURN_IF_ERROR(CheckPath(request.local_checkpoint_dir()));
   const auto plain = [](const std::string& folder) {
     std::error_code ignored;
     const auto resolved =

@@ -1,4 +1,5 @@
-lockstep_test(loaders_test SOURCES files_test.cc pull_test.cc tokenizer_test.cc
+lockstep_test(loaders_test
+  SOURCES files_test.cc pull_test.cc special_files_test.cc tokenizer_test.cc
   LIBRARIES lockstep_loaders absl::cleanup PkgConfig::XXHASH PkgConfig::ZSTD)
 
 # For test_tokenizer_oracle.py.

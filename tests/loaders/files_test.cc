@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "loaders/checkpoint.h"
+#include "loaders/checkpoint_writer.h"
 #include "loaders/json_file.h"
 #include "loaders/model_folder.h"
 #include "tests/loaders/scratch_folder.h"
@@ -217,6 +218,66 @@ TEST_F(CheckpointTest, AFileCutAfterOpeningGivesAnError) {
   ASSERT_EQ(ErrorOf(checkpoint), "");
   fs::resize_file(path, fs::file_size(path) - 1);
   EXPECT_THAT(BytesOf(**checkpoint, "a", 0, 4), IsOneLineWith("model.safetensors: no data at"));
+}
+
+TEST_F(CheckpointTest, AFolderWithTheFilesOfTwoSavesIsRefused) {
+  const std::string shard = "model-00001-of-00001.safetensors";
+  const auto two_saves = [](const std::string& one, const std::string& other) {
+    return IsOneLineWith(absl::StrFormat(R"("%s" and "%s" are from different saves)", one, other));
+  };
+  Write(kSingleFile, OneTensor("a", "old "));
+  Write(shard, OneTensor("a", "new "));
+  EXPECT_THAT(OpenError(), two_saves(kSingleFile, shard));
+  WriteIndex(R"("a": ")" + shard + "\"");
+  EXPECT_THAT(OpenError(), two_saves(kSingleFile, kIndexFile));
+  fs::remove(folder_ / kSingleFile);
+  EXPECT_EQ(OpenError(), "");
+  Write("model-00001-of-00002.safetensors", OneTensor("a", "next"));
+  EXPECT_THAT(OpenError(), two_saves(kIndexFile, "model-00001-of-00002.safetensors"));
+}
+
+TEST_F(CheckpointTest, FilesThatAreNoSecondSaveAreLeftAlone) {
+  Write("adapter_model.safetensors", "");
+  Write(kSingleFile, OneTensor("a", "aaaa"));
+  EXPECT_EQ(OpenError(), "");
+  WriteIndex(R"("a": "model.safetensors")");
+  EXPECT_EQ(OpenError(), "");
+  fs::rename(folder_ / kSingleFile, folder_ / "model-00001-of-00002.safetensors");
+  Write("model-00002-of-00002.safetensors", OneTensor("left out of the index", "bbbb"));
+  WriteIndex(R"("a": "model-00001-of-00002.safetensors")");
+  EXPECT_EQ(OpenError(), "");
+}
+
+TEST_F(CheckpointTest, AFileThatChangesAfterOpeningIsNoticedAndIsNotCopied) {
+  const fs::file_time_type saved = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  const auto replace = [&](const fs::path& file) {
+    fs::copy_file(file, folder_ / "next");
+    fs::last_write_time(folder_ / "next", saved);
+    fs::rename(folder_ / "next", file);
+  };
+  const std::function<void(const fs::path&)> kChanges[] = {
+      [](const fs::path& file) { std::fstream(file).seekp(-1, std::ios::end) << '!'; },
+      [](const fs::path& file) { std::ofstream(file, std::ios::app) << ' '; },
+      [](const fs::path& file) { fs::remove(file); }, replace};
+  for (const char* name : {"a", "b", kIndexFile}) {
+    for (const auto& change : kChanges) {
+      Write("a", OneTensor("a", "aaaa"));
+      Write("b", OneTensor("b", "bbbb"));
+      WriteIndex(R"("a": "a", "b": "b")");
+      fs::last_write_time(folder_ / name, saved);
+      const auto checkpoint = Checkpoint::Open(folder_).value();
+      fs::permissions(folder_ / name, fs::perms::owner_all);
+      EXPECT_EQ(checkpoint->Finish(), absl::OkStatus());
+
+      change(folder_ / name);
+      const absl::Status status = WriteCheckpoint(
+          *checkpoint, folder_ / "copy", {.progress = [](auto...) { return absl::OkStatus(); }});
+      EXPECT_THAT(std::string(status.message()),
+                  testing::StartsWith((folder_ / name).native() + ": "));
+      EXPECT_THAT(status.message(), testing::HasSubstr("while it was read"));
+      EXPECT_FALSE(fs::exists(folder_ / "copy"));
+    }
+  }
 }
 
 TEST_F(CheckpointTest, AnIndexThatDisagreesWithItsShardsIsRefused) {

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 import lockstep
+from lockstep import _tensors
 from tests.e2e import checkpoints
 from tests.e2e.quantize import BLOCKS, MXFP4, fuse_experts, quantize
 from tests.e2e.test_quantized import WHOLE_BLOCKS
@@ -28,6 +29,12 @@ LAST_EXPERT = "model.layers.2.mlp.experts.10.up_proj.weight"
 RANKS = "--expert-parallel-size=2"
 # The least fp32 number that bf16 rounds up to infinity, and the one before it.
 TOO_LARGE, LARGEST = torch.tensor([0x7F7F8000, 0x7F7F7FFF], dtype=torch.int32).view(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def careless_client(monkeypatch):
+    """Ours looks for NaN before it sends a stream. Other clients do not."""
+    monkeypatch.setattr(_tensors, "is_finite", lambda _: True)
 
 
 def planted(tensors, name, index, value, dtype=None):
@@ -157,10 +164,11 @@ def test_values_from_a_gpu_are_checked(checkpoint, serve):
         "--max-num-batched-tokens=16",
     ]
     client = serve(folder, "--enable-rl", RANKS, *flags, program="lockstepd-emulated")
-    bad = planted(tensors_of(folder), LAST_EXPERT, (1, 2), math.nan)
+    name = max(name for name in tensors_of(folder) if ".experts." in name)  # Rank 1 holds it.
+    bad = planted(tensors_of(folder), name, (1, 2), math.nan)
     with emulated_kernels():
         for transport, outcome in [("cuda_ipc", "unchanged"), ("nccl", "nothing is served")]:
-            with refused(outcome, LAST_EXPERT, (1, 2), "NaN"):
+            with refused(outcome, name, (1, 2), "NaN"):
                 client.update_weights(bad, transport=transport)
         client.update_weights(tensors_of(folder), transport="nccl")
 
