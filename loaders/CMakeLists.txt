@@ -10,7 +10,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET GLOBAL libzstd)
-find_package(ZLIB REQUIRED)
+find_package(ZLIB REQUIRED GLOBAL)
 
 add_library(lockstep_loaders STATIC
   aoa/casts.cc
@@ -36,7 +36,9 @@ add_library(lockstep_loaders STATIC
   safetensors.cc
   tensor_problems.cc
   tokenizer/added_tokens.cc
+  tokenizer/auto_tokenizer.cc
   tokenizer/bpe.cc
+  tokenizer/declared_tokens.cc
   tokenizer/detokenizer.cc
   tokenizer/nfc.cc
   tokenizer/oniguruma_syntax.cc

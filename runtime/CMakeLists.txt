@@ -48,6 +48,7 @@ add_library(lockstep_runtime STATIC
   parallel/relay.cc
   parallel/steps.cc
   pool_size.cc
+  text_files.cc
   weights/attention_tensors.cc
   weights/deepseek_v4_names.cc
   weights/finite.cc

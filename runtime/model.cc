@@ -7,6 +7,7 @@
 #include "runtime/kernel_tuning.h"
 #include "runtime/parallel/connect.h"
 #include "runtime/pool_size.h"
+#include "runtime/text_files.h"
 #include "runtime/weights/kept_experts.h"
 
 namespace lockstep {
@@ -59,9 +60,7 @@ absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
     return Invalid("--max-model-len is %d, but config.json allows %d (max_position_embeddings)",
                    *options.max_model_len, files.config.max_positions);
   }
-  if (const auto path = folder / "tokenizer.json"; exists(symlink_status(path))) {
-    LS_ASSIGN_OR_RETURN(files.tokenizer, Tokenizer::Load(path));
-  }
+  LS_ASSIGN_OR_RETURN(files.tokenizer, LoadTokenizer(folder, files.config));
   if (!options.dummy_weights) {
     LS_ASSIGN_OR_RETURN(files.checkpoint, Checkpoint::Open(folder));
   }

@@ -7,6 +7,7 @@
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "runtime/dry_run/report.h"
+#include "runtime/text_files.h"
 #include "server/device.h"
 #include "server/rank_facts.h"
 
@@ -60,6 +61,7 @@ absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster
   LS_RETURN_IF_ERROR(group->Agree(device.status()));
   LS_RETURN_IF_ERROR(CompareRanks(*group, options, source.folder, *device));
   LogPrecision(options);
+  if (group->leads()) LogUnusedSamplingDefaults(source.folder);
   if (options.control && group->leads() && source.files.config.quantization.kept_layers() > 0) {
     LogWarning(
         "the experts stay quantised, so updates from bf16 will be refused; add --dequantize to "

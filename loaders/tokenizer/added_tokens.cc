@@ -53,7 +53,8 @@ size_t SkipSpaceBackward(std::string_view text, size_t position, size_t limit) {
 
 }  // namespace
 
-AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens, bool split_special)
+    : tokens_(std::move(tokens)), split_special_(split_special) {
   std::ranges::stable_sort(tokens_, {}, &AddedToken::content);
 }
 
@@ -90,6 +91,7 @@ std::vector<AddedTokenFinder::Segment> AddedTokenFinder::Split(std::string_view 
     size_t begin = search;
     search += token->content.size();
     size_t end = search;
+    if (token->special && split_special_) continue;
     if (token->single_word && TouchesWord(text.substr(0, begin), text.substr(end))) continue;
     if (token->lstrip) begin = SkipSpaceBackward(text, begin, done);
     if (token->rstrip) end = space_end = SkipSpaceForward(text, std::max(end, space_end));

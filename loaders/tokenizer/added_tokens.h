@@ -20,8 +20,9 @@ class AddedTokenFinder {
   };
 
   AddedTokenFinder() = default;
-  // No token may be empty. Of tokens with the same content, the last counts.
-  explicit AddedTokenFinder(std::vector<AddedToken> tokens);
+  // No token may be empty. Of tokens with the same content, the last counts. With `split_special`,
+  // a special token is left in the text.
+  AddedTokenFinder(std::vector<AddedToken> tokens, bool split_special);
 
   // Cuts valid UTF-8 at the leftmost, and there the longest, tokens. The last segment has no id.
   std::vector<Segment> Split(std::string_view text) const;
@@ -31,6 +32,7 @@ class AddedTokenFinder {
   const AddedToken* LongestAtStart(std::string_view text) const;
 
   std::vector<AddedToken> tokens_;  // sorted by content
+  bool split_special_ = false;
 };
 
 }  // namespace lockstep

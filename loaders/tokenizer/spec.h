@@ -1,8 +1,9 @@
-// What a tokenizer.json asks for, as plain data. Reading it is the only step that knows JSON.
+// What a tokenizer.json asks for, as plain data.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <utility>
@@ -55,9 +56,12 @@ struct TokenizerSpec {
   std::vector<AddedToken> added_tokens;
   std::vector<int32_t> prefix_ids;  // the template's special tokens
   std::vector<int32_t> suffix_ids;
+  bool split_special_tokens = false;  // in a text they count as ordinary characters
 };
 
-// Every error starts with the path, and names the field.
+// Every error names the field.
+absl::StatusOr<TokenizerSpec> ParseTokenizerSpec(const nlohmann::json& file);
+// Here it starts with the path too.
 absl::StatusOr<TokenizerSpec> ReadTokenizerSpec(const std::filesystem::path& path);
 
 }  // namespace lockstep

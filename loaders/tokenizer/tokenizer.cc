@@ -55,7 +55,7 @@ AddedTokenFinder MakeFinder(const TokenizerSpec& spec, bool normalized) {
   for (const AddedToken& token : spec.added_tokens) {
     if (token.normalized == normalized) tokens.push_back(token);
   }
-  return AddedTokenFinder(std::move(tokens));
+  return {std::move(tokens), spec.split_special_tokens};
 }
 
 }  // namespace
@@ -112,8 +112,14 @@ Tokenizer::~Tokenizer() = default;
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& tokenizer_json) {
   LS_ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerSpec(tokenizer_json));
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Make(std::move(spec));
+  LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), ShownPath(tokenizer_json)));
+  return tokenizer;
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Make(TokenizerSpec spec) {
   auto pipeline = std::make_unique<Pipeline>();
-  LS_RETURN_IF_ERROR(WithContext(pipeline->Build(std::move(spec)), ShownPath(tokenizer_json)));
+  LS_RETURN_IF_ERROR(pipeline->Build(std::move(spec)));
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(pipeline)));
 }
 

@@ -1,5 +1,5 @@
 // Byte-level BPE from a tokenizer.json, with the ids and text that Hugging Face's `tokenizers`
-// gives. docs/tokenizer.md lists what a file may use.
+// gives. docs/tokenizer.md lists what a file may use. auto_tokenizer.h loads a whole folder.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,8 @@
 
 namespace lockstep {
 
+struct TokenizerSpec;
+
 // Immutable, and safe to use from any thread.
 class Tokenizer {
  public:
@@ -21,6 +23,7 @@ class Tokenizer {
   // path; a missing file is NOT_FOUND.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(
       const std::filesystem::path& tokenizer_json);
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Make(TokenizerSpec spec);
   ~Tokenizer();
 
   // `add_special_tokens` applies the file's template, such as a leading BOS. Special tokens that

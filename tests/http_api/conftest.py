@@ -27,6 +27,7 @@ def folder(tmp_path_factory, tokenizer):
     path = tmp_path_factory.mktemp("http")
     checkpoints.write(path, "qwen3_moe", max_position_embeddings=CONTEXT)
     tokenizer.save(str(path / "tokenizer.json"))
+    (path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     return path
 
 

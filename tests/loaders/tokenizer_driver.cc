@@ -1,4 +1,4 @@
-// Lets test_tokenizer_oracle.py use the tokenizer: tokenizer_driver TOKENIZER_JSON.
+// Lets tests in Python use the tokenizer: tokenizer_driver TOKENIZER_JSON|FOLDER.
 //
 // It prints the tokenizer's size, and then answers each line of standard input with one line. FLAG
 // is 0 or 1, for adding or skipping special tokens. A text is "x" followed by its bytes in hex.
@@ -6,6 +6,8 @@
 //   encode FLAG TEXT    the ids
 //   decode FLAG ID...   the text
 //   stream FLAG ID...   a text for each id, and one more for the flush
+//   eos                 a folder's end-of-sequence id, or None
+//   warning             what loading a folder had to say
 
 #include <cstdint>
 #include <iostream>
@@ -17,6 +19,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "loaders/tokenizer/auto_tokenizer.h"
 #include "loaders/tokenizer/detokenizer.h"
 #include "loaders/tokenizer/tokenizer.h"
 
@@ -25,7 +28,10 @@ namespace {
 
 std::string Hex(const std::string& text) { return absl::StrCat("x", absl::BytesToHexString(text)); }
 
-absl::StatusOr<std::string> Answer(const Tokenizer& tokenizer, const std::string& line) {
+absl::StatusOr<std::string> Answer(const AutoTokenizer& loaded, const std::string& line) {
+  if (line == "eos") return loaded.eos_token_id ? absl::StrCat(*loaded.eos_token_id) : "None";
+  if (line == "warning") return loaded.warning;
+  const Tokenizer& tokenizer = *loaded.tokenizer;
   std::istringstream words(line);
   std::string command;
   bool flag = false;
@@ -45,10 +51,16 @@ absl::StatusOr<std::string> Answer(const Tokenizer& tokenizer, const std::string
 }
 
 absl::Status Serve(const char* path) {
-  LS_ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Load(path));
-  std::cout << tokenizer->size() << '\n';
+  AutoTokenizer loaded;
+  if (std::filesystem::is_directory(path)) {
+    LS_ASSIGN_OR_RETURN(loaded, AutoTokenizer::Load(path));
+  } else {
+    LS_ASSIGN_OR_RETURN(loaded.tokenizer, Tokenizer::Load(path));
+  }
+  if (loaded.tokenizer == nullptr) return Invalid("no tokenizer: %s", loaded.warning);
+  std::cout << loaded.tokenizer->size() << '\n';
   for (std::string line; std::getline(std::cin, line);) {
-    LS_ASSIGN_OR_RETURN(const std::string answer, Answer(*tokenizer, line));
+    LS_ASSIGN_OR_RETURN(const std::string answer, Answer(loaded, line));
     std::cout << answer << '\n';
   }
   return absl::OkStatus();
@@ -60,9 +72,9 @@ absl::Status Serve(const char* path) {
 int main(int argc, char** argv) {
   std::ios::sync_with_stdio(false);
   std::cin.tie(nullptr);
-  const absl::Status status = argc == 2
-                                  ? lockstep::Serve(argv[1])
-                                  : lockstep::Invalid("usage: tokenizer_driver TOKENIZER_JSON");
+  const absl::Status status =
+      argc == 2 ? lockstep::Serve(argv[1])
+                : lockstep::Invalid("usage: tokenizer_driver TOKENIZER_JSON|FOLDER");
   if (!status.ok()) std::cerr << status.message() << '\n';
   return status.ok() ? 0 : 1;
 }

@@ -1,0 +1,191 @@
+#include "loaders/tokenizer/auto_tokenizer.h"
+
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "loaders/input_file.h"
+#include "loaders/json_file.h"
+#include "loaders/tokenizer/declared_tokens.h"
+#include "loaders/tokenizer/json_field.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+// The generic class takes tokenizer.json as it is. The other two keep its vocabulary, its merges
+// and its template, and supply the rest.
+constexpr char kGeneric[] = "TokenizersBackend";
+constexpr char kQwen2[] = "Qwen2Tokenizer";
+constexpr char kGpt2[] = "GPT2Tokenizer";
+
+constexpr char kQwen2Pattern[] =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
+    R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// The families for which transformers registers a class.
+constexpr std::pair<std::string_view, std::string_view> kRegisteredClasses[] = {
+    {"deepseek_v3", kGeneric}, {"deepseek_v4", kGeneric}, {"glm4_moe", kGeneric},
+    {"granitemoe", kGeneric},  {"qwen3", kQwen2},         {"qwen3_moe", kQwen2}};
+
+absl::StatusOr<json> ReadIfPresent(const fs::path& path) {
+  return IsPresent(path) ? ReadJsonFile(path) : json::object();
+}
+
+std::string TextOrEmpty(const json& object, const char* key) {
+  return JsonField(object, "")[key].String().value_or("");
+}
+
+std::string ChooseClass(const json& config, const json& settings) {
+  std::string named = TextOrEmpty(settings, "tokenizer_class");
+  if (named.empty()) named = TextOrEmpty(config, "tokenizer_class");
+  named = std::string(absl::StripSuffix(named, "Fast"));
+  if (named == "PreTrainedTokenizer" || named == "PythonBackend") return kGeneric;
+
+  const std::string model_type = TextOrEmpty(config, "model_type");
+  std::string registered;
+  for (const auto& [family, name] : kRegisteredClasses) {
+    if (family == model_type) registered = name;
+  }
+  if (named.empty()) return registered.empty() ? kGeneric : registered;
+  const json code = settings.value("auto_map", json());
+  const bool has_remote_code = code.is_array() || code.contains("AutoTokenizer");
+  return registered == kGeneric && !has_remote_code ? kGeneric : named;
+}
+
+json DefaultTokensOf(const std::string& name) {
+  json tokens = json::object();
+  if (name != kQwen2 && name != kGpt2) return tokens;
+  for (const char* role : {"unk_token", "eos_token", name == kQwen2 ? "pad_token" : "bos_token"}) {
+    tokens[role] = "<|endoftext|>";
+  }
+  return tokens;
+}
+
+// As a tokenizer.json that has nothing else.
+absl::StatusOr<json> ReadVocabAndMerges(const fs::path& folder) {
+  json file;
+  LS_ASSIGN_OR_RETURN(file["model"]["vocab"], ReadJsonFile(folder / "vocab.json"));
+  LS_ASSIGN_OR_RETURN(const auto merges, InputFile::Open(folder / "merges.txt"));
+  if (merges->size() > kMaxJsonBytes) {
+    return Invalid("%s: %d bytes, over the limit of %d", merges->shown_path(), merges->size(),
+                   kMaxJsonBytes);
+  }
+  LS_ASSIGN_OR_RETURN(const std::string text, merges->ReadString(0, merges->size()));
+  file["model"]["merges"] =
+      std::vector<std::string>(absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipEmpty()));
+  return file;
+}
+
+// The tokenizer.json that Qwen2Tokenizer or GPT2Tokenizer makes of `file`, with no added tokens.
+json Rebuild(json file, bool qwen2, bool add_prefix_space) {
+  json& model = file["model"];
+  if (model.is_object()) {
+    model = {{"vocab", std::move(model["vocab"])}, {"merges", std::move(model["merges"])}};
+  }
+  json steps = json::array();
+  if (qwen2) {
+    steps.push_back({{"type", "Split"},
+                     {"pattern", {{"Regex", kQwen2Pattern}}},
+                     {"behavior", "Isolated"},
+                     {"invert", false}});
+  }
+  steps.push_back(
+      {{"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"use_regex", !qwen2}});
+  file["normalizer"] = qwen2 ? json{{"type", "NFC"}} : json();
+  file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", std::move(steps)}};
+  file["decoder"] = {{"type", "ByteLevel"}};
+  file.erase("added_tokens");
+  return file;
+}
+
+struct TokenizerSwitches {
+  static absl::StatusOr<TokenizerSwitches> Read(const JsonField& settings) {
+    TokenizerSwitches on;
+    LS_ASSIGN_OR_RETURN(on.add_bos_token, settings["add_bos_token"].BoolOr(false));
+    LS_ASSIGN_OR_RETURN(on.add_eos_token, settings["add_eos_token"].BoolOr(false));
+    LS_ASSIGN_OR_RETURN(on.add_prefix_space, settings["add_prefix_space"].BoolOr(false));
+    LS_ASSIGN_OR_RETURN(on.split_special_tokens, settings["split_special_tokens"].BoolOr(false));
+    return on;
+  }
+
+  bool add_bos_token = false;
+  bool add_eos_token = false;
+  bool add_prefix_space = false;
+  bool split_special_tokens = false;
+};
+
+// Empty if the folder shows no sign of a tokenizer.
+std::string ExplainAbsence(const fs::path& folder) {
+  constexpr std::pair<const char*, const char*> kForms[] = {
+      {"tiktoken.model",
+       "pass the model's tiktoken.Encoding and the folder to "
+       "transformers.integrations.tiktoken.convert_tiktoken_to_fast"},
+      {"tokenizer.model",
+       "run AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER), but only if it is "
+       "byte-level BPE, which SentencePiece is not"},
+      {"vocab.json",
+       "load it and merges.txt with the class that they are for, and save that, as in "
+       "GPT2Tokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"},
+      {"tokenizer_config.json", "download it, or run the tokenizer's save_pretrained(FOLDER)"}};
+  for (const auto& [file, way_out] : kForms) {
+    if (!IsPresent(folder / file)) continue;
+    return absl::StrFormat(
+        "%s has %s but no tokenizer.json, so there is no text; to make tokenizer.json, %s",
+        ShownPath(folder), file, way_out);
+  }
+  return "";
+}
+
+}  // namespace
+
+absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder) {
+  const fs::path settings_path = folder / "tokenizer_config.json";
+  LS_ASSIGN_OR_RETURN(const json config, ReadIfPresent(folder / "config.json"));
+  LS_ASSIGN_OR_RETURN(const json settings, ReadIfPresent(settings_path));
+  const auto on = TokenizerSwitches::Read({settings, ""});
+  LS_RETURN_IF_ERROR(WithContext(on.status(), ShownPath(settings_path)));
+  const std::string name = ChooseClass(config, settings);
+  const bool rebuilds = name == kQwen2 || name == kGpt2;
+
+  const fs::path path = folder / "tokenizer.json";
+  const bool has_json = IsPresent(path);
+  json file = json::object();
+  if (has_json) {
+    LS_ASSIGN_OR_RETURN(file, ReadJsonFile(path));
+  }
+  LS_ASSIGN_OR_RETURN(DeclaredTokens declared,
+                      DeclaredTokens::Read(folder, settings, file.value("added_tokens", json()),
+                                           DefaultTokensOf(name)));
+  if (!has_json) {
+    if (!rebuilds || !IsPresent(folder / "vocab.json") || !IsPresent(folder / "merges.txt")) {
+      return AutoTokenizer{nullptr, declared.IdOf("eos_token"), ExplainAbsence(folder)};
+    }
+    LS_ASSIGN_OR_RETURN(file, ReadVocabAndMerges(folder));
+  }
+  if (rebuilds) file = Rebuild(std::move(file), name == kQwen2, on->add_prefix_space);
+
+  const std::string shown =
+      has_json ? ShownPath(path) : ShownPath(folder / "vocab.json") + " and merges.txt";
+  absl::StatusOr<TokenizerSpec> spec = ParseTokenizerSpec(file);
+  LS_RETURN_IF_ERROR(WithContext(spec.status(), shown));
+  LS_RETURN_IF_ERROR(WithContext(declared.AddTo(*spec, name == kQwen2), ShownPath(folder)));
+  spec->split_special_tokens = on->split_special_tokens;
+  const std::optional<int32_t> bos = declared.IdOf("bos_token"), eos = declared.IdOf("eos_token");
+  // Beside a tokenizer.json transformers ignores these two, and the file's template counts.
+  if (!has_json && on->add_bos_token && bos) spec->prefix_ids = {*bos};
+  if (!has_json && on->add_eos_token && eos) spec->suffix_ids = {*eos};
+
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Tokenizer::Make(*std::move(spec));
+  LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), shown));
+  AutoTokenizer loaded{*std::move(tokenizer), eos};
+  if (!rebuilds && name != kGeneric) {
+    loaded.warning = absl::StrFormat(
+        "%s is used as it is written, and the tokenizer_class %s may cut text differently; set "
+        "that to \"%s\" in tokenizer_config.json to make transformers do the same",
+        shown, Quoted(name), kGeneric);
+  }
+  return loaded;
+}
+
+}  // namespace lockstep
