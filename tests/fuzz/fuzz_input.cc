@@ -47,6 +47,7 @@ Input::Input(const uint8_t* data, size_t size)
 std::filesystem::path Write(const char* name, std::string_view bytes) {
   static const Folder folder;
   std::filesystem::path path = std::filesystem::path(folder.path) / name;
+  std::filesystem::create_directories(path.parent_path());
   std::filesystem::remove(path);  // Some file systems flush a file that is cut and rewritten.
   LS_CHECK((std::ofstream(path, std::ios::binary) << bytes).flush().good());
   return path;

@@ -1,8 +1,11 @@
 """Writes a few valid inputs for each fuzz target: seeds.py FOLDER."""
 
 import json
+import struct
 import sys
 from pathlib import Path
+
+import zstandard
 
 
 def safetensors():
@@ -128,7 +131,25 @@ def aoa():
         yield {}, "  # a comment\r\n".join(statements).encode()
 
 
-for seeds in (safetensors, config, tokenizer, aoa):
+def delta():
+    """The tensor of delta_fuzz.cc has 16 bytes."""
+    changes = {"xor": bytes(range(16)), "overwrite": struct.pack("<3I", 2, 3, 15) + b"xy"}
+    for encoding, change in changes.items():
+        frame = zstandard.compress(change)
+        entry = {"dtype": "U8", "shape": [len(frame)], "data_offsets": [0, len(frame)]}
+        header = json.dumps({"__metadata__": {"w": "0"}, "w": entry}).encode()
+        for checksum in ("adler32", "xxh3-128"):
+            metadata = {
+                "delta_encoding": encoding,
+                "compression_format": "zstd",
+                "checksum_format": checksum,
+                "base_version": "000000",
+            }
+            for rest in (change, frame, struct.pack("<Q", len(header)) + header + frame):
+                yield {"metadata": metadata, "weight_map": {"w": "shard"}}, rest
+
+
+for seeds in (safetensors, config, tokenizer, aoa, delta):
     folder = Path(sys.argv[1]) / seeds.__name__
     folder.mkdir(parents=True, exist_ok=True)
     for number, (value, rest) in enumerate(seeds()):
