@@ -5,6 +5,9 @@ if(SKBUILD)
   return()
 endif()
 
+add_library(lockstep_environment STATIC environment.cc)
+target_link_libraries(lockstep_environment PUBLIC lockstep_base)
+
 find_package(spdlog CONFIG REQUIRED)
 add_library(lockstep_log STATIC log.cc)
 target_link_libraries(lockstep_log PUBLIC lockstep_base PRIVATE spdlog::spdlog)

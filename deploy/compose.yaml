@@ -1,6 +1,8 @@
 # One daemon in RL mode on one GPU:
 #
-#   MODEL_DIR=/path/to/checkpoint docker compose -f deploy/compose.yaml up
+#   mkdir -m 700 ~/.lockstep && (umask 022 && openssl rand -hex 32 >~/.lockstep/admin-key)
+#   ADMIN_KEY_FILE=~/.lockstep/admin-key MODEL_DIR=/path/to/checkpoint \
+#     docker compose -f deploy/compose.yaml up
 name: lockstep
 
 services:
@@ -12,8 +14,11 @@ services:
       dockerfile: deploy/Dockerfile
     environment:
       FD_ENABLE_RL: ${FD_ENABLE_RL:-1}
-      LOCKSTEP_DEVICE: cuda # auto would fall back to the CPU, whose bits differ
+      LOCKSTEP_DEVICE: cuda # auto would take the CPU, whose bits differ, if it saw no GPU
       LOCKSTEP_DRAIN_SECONDS: "60"
+      # The image listens on every address, where weight updates are off without this key.
+      LOCKSTEP_ADMIN_KEY_FILE: /run/secrets/admin-key
+    secrets: [admin-key]
     volumes:
       - type: bind
         source: ${MODEL_DIR:?set it to the absolute path of a checkpoint folder}
@@ -35,3 +40,8 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+
+secrets:
+  # It is mounted with its own mode, so the container's user, 10001, must be able to read it.
+  admin-key:
+    file: ${ADMIN_KEY_FILE:?set it to the absolute path of a file that holds the key for weight updates}

@@ -38,7 +38,7 @@ spec:
       labels:
         app.kubernetes.io/name: lockstep
     spec:
-      # Service links would set LOCKSTEP_PORT=tcp://... if a service named lockstep had a cluster IP.
+      # If a service named lockstep had a cluster IP, its link would replace the image's LOCKSTEP_PORT.
       enableServiceLinks: false
       automountServiceAccountToken: false
       # The preStop pause, the drain, then up to 5 s to close connections.
@@ -54,7 +54,7 @@ spec:
           image: lockstep:cuda
           env:
             - { name: FD_ENABLE_RL, value: "1" }
-            # auto would fall back to the CPU, whose bits differ.
+            # auto would take the CPU, whose bits differ, if it saw no GPU.
             - { name: LOCKSTEP_DEVICE, value: cuda }
             - { name: LOCKSTEP_DRAIN_SECONDS, value: "60" }
             - { name: LOCKSTEP_API_KEY_FILE, value: /etc/lockstep/api-key }

@@ -30,6 +30,7 @@ add_library(lockstep_runtime STATIC
   engine/stop_strings.cc
   engine/validation.cc
   engine/window_pages.cc
+  host_limits.cc
   kernel_tuning.cc
   maintenance.cc
   model.cc

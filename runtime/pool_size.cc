@@ -1,8 +1,8 @@
 #include "runtime/pool_size.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+
+#include "runtime/host_limits.h"
 
 namespace lockstep {
 namespace {
@@ -10,16 +10,19 @@ namespace {
 // Rows of a pool are indexed in 32 bits.
 constexpr int64_t kMostPoolTokens = int64_t{1} << 30;
 
-// The prefix cache fills whatever it is given, so the default leaves most memory alone.
-int64_t HostPoolBytes() {
-  return std::min<int64_t>(int64_t{4} << 30, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 8);
+// Of one rank. The prefix cache fills whatever it is given, so the default leaves most memory
+// alone. Where the weights take most of it, the KV cache gets half of the rest.
+int64_t HostPoolBytes(const Model& model) {
+  const int64_t memory = ReadHostLimits().memory_bytes, ranks = model.group->size();
+  const int64_t left = memory - ranks * static_cast<int64_t>(model.weights->bytes());
+  return std::min(int64_t{4} << 30, std::clamp(left / 2, memory / 64, memory / 8)) / ranks;
 }
 
 // The main pool and the cached windows share this, if the options do not size them.
 absl::StatusOr<int64_t> Budget(const Model& model, const ModelOptions& options, int64_t reserved,
                                int64_t least) {
   const std::optional<DeviceMemory> memory = model.backend->Memory();
-  if (!memory) return HostPoolBytes() / model.group->size();
+  if (!memory) return HostPoolBytes(model);
   const auto used = static_cast<double>(memory->total - memory->free + reserved);
   const double allowed = static_cast<double>(memory->total) * options.gpu_memory_utilization;
   if (allowed - used >= static_cast<double>(least)) return static_cast<int64_t>(allowed - used);

@@ -17,7 +17,7 @@ target_compile_definitions(lockstep_server PRIVATE LOCKSTEP_VERSION="${PROJECT_V
 target_link_libraries(lockstep_server
   PUBLIC lockstep_runtime lockstep_check lockstep_cpu lockstep_proto lockstep_control_proto
     lockstep_health_proto lockstep_ranks_proto gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::core
-  PRIVATE absl::flat_hash_map absl::time Boost::headers CLI11::CLI11
+  PRIVATE absl::flat_hash_map absl::time Boost::headers CLI11::CLI11 lockstep_environment
     nlohmann_json::nlohmann_json)
 
 function(lockstep_daemon name cuda_backend)

@@ -31,21 +31,26 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(int ordinal, const ModelConfig&
   return gpu;
 }
 
+// The CPU would be far slower, and its bits are not those of a trainer on the GPU.
+absl::Status GpuRefusal(DeviceChoice choice, const absl::Status& cause) {
+  if (choice == DeviceChoice::kCuda) return WithContext(cause, "--device cuda");
+  return {cause.code(),
+          absl::StrCat("--device auto found a GPU that cannot serve this model: ", cause.message(),
+                       "; pass --device cpu to serve it on the CPU")};
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> Choose(const ServerOptions& options,
                                                 const ModelConfig& config) {
-  if (options.device != DeviceChoice::kCpu) {
-    absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(options.ranks.local_rank, config);
-    if (options.device == DeviceChoice::kCuda) {
-      LS_RETURN_IF_ERROR(WithContext(gpu.status(), "--device cuda"));
-      return gpu;
-    }
-    if (gpu.ok()) {
-      LogInfo("--device auto chose cuda: there is a GPU that takes this model");
-      return gpu;
-    }
-    LogInfo("--device auto chose cpu: %s", gpu.status().message());
+  const bool automatic = options.device == DeviceChoice::kAuto;
+  const absl::Status found = automatic ? FindGpu() : absl::OkStatus();
+  if (!found.ok()) LogInfo("--device auto chose cpu: %s", found.message());
+  if (!found.ok() || options.device == DeviceChoice::kCpu) {
+    return MakeCpuBackend({.threads = options.threads});
   }
-  return MakeCpuBackend({.threads = options.threads});
+  absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(options.ranks.local_rank, config);
+  if (!gpu.ok()) return GpuRefusal(options.device, gpu.status());
+  if (automatic) LogInfo("--device auto chose cuda: there is a GPU that takes this model");
+  return gpu;
 }
 
 // A log record is one line, and the ranks agree on one rank's error alone. So each rank logs its
@@ -77,9 +82,15 @@ absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfi
   return device;
 }
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeStandIn(bool gpu) {
-  if (gpu) return std::make_unique<GpuStandIn>();
-  return MakeCpuBackend({});
+absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelConfig& config) {
+  if (choice != DeviceChoice::kCpu) {
+    auto gpu = std::make_unique<GpuStandIn>();
+    const absl::Status fits = CheckShapes(config, *gpu);
+    if (fits.ok()) return StandIn{std::move(gpu), /*gpu=*/true};
+    if (choice == DeviceChoice::kCuda || FindGpu().ok()) return GpuRefusal(choice, fits);
+  }
+  LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> cpu, MakeCpuBackend({}));
+  return StandIn{std::move(cpu), /*gpu=*/false};
 }
 
 }  // namespace lockstep

@@ -16,7 +16,14 @@ struct Device {
 // Chooses a back end, runs its self-check, and logs what was chosen and why.
 absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfig& config);
 
-// For a dry run: a back end that sizes packed weights as that kind of device does, and opens none.
-absl::StatusOr<std::unique_ptr<Backend>> MakeStandIn(bool gpu);
+// For a dry run: a back end that sizes packed weights as a kind of device does, and opens none.
+struct StandIn {
+  std::unique_ptr<Backend> backend;
+  bool gpu = false;
+};
+
+// `auto` means a GPU, so that one can be sized from a machine that has none. A model that no GPU
+// takes is treated as OpenDevice would treat it on this machine.
+absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelConfig& config);
 
 }  // namespace lockstep

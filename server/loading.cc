@@ -76,12 +76,9 @@ absl::Status DryRun(ServerOptions options) {
   LS_ASSIGN_OR_RETURN(const auto folder, FindModelFolder(options.model, options.hub_cache));
   options.loading.dummy_weights |= !HasWeights(folder);
   LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
-  Deployment deployment{options.ranks.size, options.device != DeviceChoice::kCpu};
-  LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> packing, MakeStandIn(deployment.gpu));
-  if (options.device == DeviceChoice::kAuto && !CheckShapes(source.files.config, *packing).ok()) {
-    LS_ASSIGN_OR_RETURN(packing, MakeStandIn(deployment.gpu = false));
-  }
-  return ReportDryRun(source.files, options.loading, deployment, *packing, std::cout);
+  LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.config));
+  const Deployment deployment{options.ranks.size, device.gpu};
+  return ReportDryRun(source.files, options.loading, deployment, *device.backend, std::cout);
 }
 
 }  // namespace lockstep

@@ -1,12 +1,8 @@
 #include "server/options.h"
 
-#include <sched.h>
-#include <unistd.h>
-
 #include <CLI/CLI.hpp>
 #include <climits>
 #include <cstdlib>
-#include <cstring>
 #include <functional>
 #include <set>
 
@@ -14,7 +10,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "base/environment.h"
 #include "base/status.h"
+#include "runtime/host_limits.h"
 
 namespace lockstep {
 namespace {
@@ -23,7 +21,8 @@ namespace {
 std::optional<std::string> Variable(const std::string& name) {
   const char* value = std::getenv(name.c_str());
   std::string trimmed(absl::StripAsciiWhitespace(value != nullptr ? value : ""));
-  return trimmed.empty() ? std::nullopt : std::optional(std::move(trimmed));
+  if (trimmed.empty() || IsServiceLink(name, trimmed)) return std::nullopt;
+  return trimmed;
 }
 
 // What a setting accepts. `take` stores the value, and returns false for any other text.
@@ -118,19 +117,17 @@ class Settings {
     return absl::OkStatus();
   }
 
-  // A misspelt LOCKSTEP_API_KEY_FILE would otherwise leave the daemon open without a word.
-  std::vector<std::string> UnknownVariables() const {
-    // These are the client's and the build's.
-    std::set<std::string> known = {"LOCKSTEP_SERVER", "LOCKSTEP_TLS_CA_FILE", "LOCKSTEP_CUDA"};
+  // Fails at a misspelt one, which would leave the daemon open, or at another precision.
+  absl::StatusOr<std::vector<std::string>> UnknownVariables() const {
+    // All but the first are the client's and the build's.
+    std::set<std::string> known = {"FD_ENABLE_RL",  "LOCKSTEP_SERVER", "LOCKSTEP_TLS_CA_FILE",
+                                   "LOCKSTEP_CUDA", "LOCKSTEP_WERROR", "LOCKSTEP_BUILD_DIR"};
     for (const auto& [option, kind] : settings_) {
       for (const std::string& name : option->get_lnames()) known.insert(VariableOf(name));
     }
-    std::vector<std::string> unknown;
-    for (char** entry = environ; *entry != nullptr; ++entry) {
-      const std::string name(*entry, std::strcspn(*entry, "="));
-      if (name.starts_with("LOCKSTEP_") && !known.contains(name)) unknown.push_back(name);
-    }
-    return unknown;
+    constexpr std::string_view kChangeResults[] = {
+        "FP32", "FP16", "BF16", "FLOAT", "DTYPE", "QUANT", "PRECISION", "_RL_", "_AOA_", "LOGPROB"};
+    return CheckVariables(known, kChangeResults);
   }
 
  private:
@@ -153,9 +150,13 @@ std::filesystem::path HubCache() {
   return caches / "huggingface" / "hub";
 }
 
-int UsableCpus() {
-  cpu_set_t cpus;
-  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+// Lowers the defaults on a small host. A reply takes up to three times its size to build.
+void FitOutputLimits(int64_t memory_bytes, ServerOptions& options) {
+  const auto fit = [](int& mebibytes, int64_t bytes) {
+    mebibytes = static_cast<int>(std::clamp<int64_t>(bytes >> 20, 1, mebibytes));
+  };
+  fit(options.max_output_mb, memory_bytes / 16);
+  fit(options.max_total_output_mb, memory_bytes / 4);
 }
 
 // Switches that RL mode turns on unless they are given.
@@ -214,9 +215,9 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
                Choice(options.device, {{"auto", DeviceChoice::kAuto},
                                        {"cpu", DeviceChoice::kCpu},
                                        {"cuda", DeviceChoice::kCuda}}),
-               "auto takes a GPU if there is one that fits the model's shapes");
+               "auto takes the GPU if there is one, and otherwise the CPU");
   settings.Add("--threads", Integer(options.threads, 1, 1024),
-               "Threads of the CPU kernels in each rank (the CPUs, shared out)");
+               "Threads of the CPU kernels in each rank (the usable CPUs, shared out)");
 
   settings.Group("Precision");
   settings.Add("--enable-rl", Switch(options.rl_mode),
@@ -288,9 +289,8 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--max-num-batched-tokens", Integer(loading.max_num_batched_tokens, 1, 1 << 18),
                "Tokens in a step (2048 on a CPU, 8192 on a GPU, shared out among ranks)");
   settings.Add("--block-size", Integer(loading.block_size, 1, 1 << 16), "Tokens in a KV page (16)");
-  settings.Add(
-      "--num-kv-blocks", Integer(loading.num_kv_blocks, 1, 1 << 26),
-      "Pages in the KV pool (on a CPU, 4 GiB or an eighth of RAM; on a GPU, what is left)");
+  settings.Add("--num-kv-blocks", Integer(loading.num_kv_blocks, 1, 1 << 26),
+               "Pages in the KV pool (on a CPU, up to 4 GiB; on a GPU, what is left)");
   settings.Add("--num-cached-windows", Integer(loading.cached_windows, 0, 1 << 26),
                "Sliding windows that the prefix cache can keep (a third of the KV memory)");
   settings.Add("--gpu-memory-utilization", Fraction(loading.gpu_memory_utilization),
@@ -303,9 +303,9 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
                "Tokens in their prompts, each counted once (268435456)");
   // A protobuf message cannot pass 2 GiB.
   settings.Add("--max-output-mb", Integer(options.max_output_mb, 1, 2000),
-               "MiB of output that may wait for one call's client (1024)");
+               "MiB of output that may wait for one call's client (1024, or a 16th of the memory)");
   settings.Add("--max-total-output-mb", Integer(options.max_total_output_mb, 1, 1 << 30),
-               "The same for all calls together (16384)");
+               "The same for all calls together (16384, or a quarter of the memory)");
 }
 
 absl::Status Settle(RankOptions& ranks) {
@@ -333,7 +333,9 @@ absl::StatusOr<std::optional<ServerOptions>> ParseOptions(int argc, const char* 
       "lockstepd");
   app.set_version_flag("--version", LOCKSTEP_VERSION);
   app.footer("Each --some-flag is also LOCKSTEP_SOME_FLAG in the environment. The flag wins.");
+  const HostLimits host = ReadHostLimits();
   ServerOptions options{.arguments = {argv, argv + argc}, .hub_cache = HubCache(), .threads = 0};
+  FitOutputLimits(host.memory_bytes, options);
   RlDefaults rl;
   std::string kernel_choices;
   Settings settings(app);
@@ -348,7 +350,7 @@ absl::StatusOr<std::optional<ServerOptions>> ParseOptions(int argc, const char* 
   }
 
   LS_RETURN_IF_ERROR(settings.Resolve());
-  options.unknown_variables = settings.UnknownVariables();
+  LS_ASSIGN_OR_RETURN(options.unknown_variables, settings.UnknownVariables());
   bool fastdeploy_rl = false;
   LS_RETURN_IF_ERROR(Take(Switch(fastdeploy_rl), "FD_ENABLE_RL", Variable("FD_ENABLE_RL")));
   if (app.count("--enable-rl") == 0) options.rl_mode |= fastdeploy_rl;
@@ -364,7 +366,7 @@ absl::StatusOr<std::optional<ServerOptions>> ParseOptions(int argc, const char* 
   options.loading.kernel_choices = *std::move(choices);
 
   LS_RETURN_IF_ERROR(Settle(options.ranks));
-  if (options.threads == 0) options.threads = std::max(UsableCpus() / options.ranks.per_node(), 1);
+  if (options.threads == 0) options.threads = std::max(host.cpus / options.ranks.per_node(), 1);
   if (options.model.empty()) return Invalid("--model is required (see --help)");
   return options;
 }

@@ -3,6 +3,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/environment.h"
 #include "base/status.h"
 #include "clients/cli/commands.h"
 #include "clients/cli/convert.h"
@@ -117,6 +118,15 @@ void AddEndpoint(CLI::App& app, Endpoint& endpoint) {
       ->check(CLI::Range(0.0, 1e6));
 }
 
+// A misspelt one could send the key without TLS. The daemon's may stand in the same environment.
+absl::Status CheckEndpointVariables() {
+  return CheckVariables({"LOCKSTEP_SERVER", "LOCKSTEP_TLS_CA_FILE", "LOCKSTEP_API_KEY_FILE",
+                         "LOCKSTEP_ADMIN_KEY_FILE", "LOCKSTEP_ALLOW_CONTROL_WITHOUT_ADMIN_KEY",
+                         "LOCKSTEP_TLS_CERT_FILE", "LOCKSTEP_TLS_KEY_FILE", "LOCKSTEP_SSL_CERTFILE",
+                         "LOCKSTEP_SSL_KEYFILE"})
+      .status();
+}
+
 void AddConversion(CLI::App& command, ConvertOptions& options) {
   command.add_option("SRC", options.source, "A safetensors folder")->required();
   command.add_option("DST", options.destination, "A new or empty folder")->required();
@@ -221,6 +231,8 @@ int Main(int argc, char** argv) {
 
   const Format format = json ? Format::kJson : Format::kText;
   if (convert) return ExitCode(Convert(conversion, json));
+  if (const absl::Status misspelt = CheckEndpointVariables(); !misspelt.ok())
+    return ExitCode(misspelt);
   const absl::StatusOr<Client> client = Client::Connect(endpoint);
   const absl::Status status = !client.ok() ? client.status()
                               : generate   ? Generate(*client, input, request, format)

@@ -8,6 +8,10 @@
 
 namespace lockstep {
 
+// OK if the process can see a GPU, even one that it cannot use. Otherwise it says why there is
+// none. It opens no device.
+absl::Status FindGpu();
+
 // Opens the card with this CUDA ordinal. The error names the cause: a build without CUDA, no
 // driver, no such card, or a compute capability under 8.0. Given a cudaStream_t, which
 // may be the null one, it queues its work there and not on a stream of its own.

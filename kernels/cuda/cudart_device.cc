@@ -301,11 +301,9 @@ class CudartDevice final : public Device {
 };
 
 absl::Status CheckOrdinal(int ordinal) {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return absl::FailedPreconditionError("no NVIDIA driver: libcuda.so.1 cannot be loaded");
-  }
-  int count = 0;
+  LS_RETURN_IF_ERROR(FindGpu());
+  int driver = 0, count = 0;
+  cudaDriverGetVersion(&driver);
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error == cudaErrorInsufficientDriver) {
     return absl::FailedPreconditionError(absl::StrFormat(
@@ -315,7 +313,7 @@ absl::Status CheckOrdinal(int ordinal) {
   }
   if (error != cudaSuccess) {
     return absl::FailedPreconditionError(
-        absl::StrCat("no CUDA device: ", cudaGetErrorString(error)));
+        absl::StrCat("CUDA cannot start: ", cudaGetErrorString(error)));
   }
   if (ordinal < 0 || ordinal >= count) {
     return Invalid("no CUDA device %d: %d are visible (see CUDA_VISIBLE_DEVICES)", ordinal, count);
@@ -325,6 +323,16 @@ absl::Status CheckOrdinal(int ordinal) {
 
 }  // namespace
 }  // namespace cuda
+
+absl::Status FindGpu() {
+  int driver = 0, count = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return absl::FailedPreconditionError("no NVIDIA driver: libcuda.so.1 cannot be loaded");
+  }
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaErrorNoDevice && error != cudaErrorStubLibrary) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("no CUDA device: ", cudaGetErrorString(error)));
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::optional<void*> stream) {
   LS_RETURN_IF_ERROR(cuda::CheckOrdinal(device));

@@ -4,11 +4,15 @@
 
 namespace lockstep {
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int /*device*/,
-                                                         std::optional<void*> /*stream*/) {
+absl::Status FindGpu() {
   return absl::FailedPreconditionError(
       "this build has no CUDA back end: install the CUDA toolkit, 12.4 or later, and configure "
       "with -DLOCKSTEP_CUDA=ON (and -DCMAKE_CUDA_COMPILER=/path/to/nvcc if it is not on PATH)");
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int /*device*/,
+                                                         std::optional<void*> /*stream*/) {
+  return FindGpu();
 }
 
 }  // namespace lockstep

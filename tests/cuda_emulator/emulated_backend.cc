@@ -27,6 +27,8 @@ double SeededTime(uint64_t seed, std::string_view kernel, const cuda::LaunchShap
 
 }  // namespace
 
+absl::Status FindGpu() { return absl::OkStatus(); }
+
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::optional<void*> stream) {
   if (device < 0 || device >= 8) {
     return Invalid("no CUDA device %d: the emulator has eight", device);

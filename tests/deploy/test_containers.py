@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import requests
 import trustme
 import yaml
 
@@ -14,7 +15,8 @@ from tests.harness.daemon import BIN, ROOT, Daemon, clean_environment, wait_unti
 
 DEPLOY = ROOT / "deploy"
 BUILD_STAGE, _, RUNTIME_STAGE = (DEPLOY / "Dockerfile").read_text().rpartition("\nFROM ")
-COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["lockstepd"]
+COMPOSE_FILE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())
+COMPOSE = COMPOSE_FILE["services"]["lockstepd"]
 SERVICE, DEPLOYMENT = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
 POD = DEPLOYMENT["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
@@ -87,6 +89,23 @@ def test_the_daemon_takes_the_values_and_serves_in_rl_mode(env, tiny_model, tmp_
     flags = ["--load-format=dummy", "--host=127.0.0.1", f"--api-key-file={tmp_path}/key"]
     with Daemon(tiny_model, *flags, f"--admin-key-file={tmp_path}/admin", env=env) as daemon:
         assert "RL mode on" in daemon.log
+
+
+def test_compose_gives_control_to_whoever_has_its_key(tiny_model, tmp_path):
+    """The daemon listens as in the image, with `tmp_path` for the container's root."""
+    (secret,) = COMPOSE["secrets"]
+    assert "ADMIN_KEY_FILE" in COMPOSE_FILE["secrets"][secret]["file"]
+    (tmp_path / "run/secrets").mkdir(parents=True)
+    (tmp_path / "run/secrets" / secret).write_text("admin")
+    files = {k: f"{tmp_path}{v}" for k, v in COMPOSE_ENV.items() if k.endswith("_FILE")}
+    with (
+        Daemon(tiny_model, "--load-format=dummy", env=COMPOSE_ENV | files) as daemon,
+        requests.Session() as session,
+    ):
+        session.trust_env = False
+        url = f"http://127.0.0.1:{daemon.http_address.rpartition(':')[2]}/pause"
+        assert session.post(url).status_code == 401
+        assert session.post(url, headers={"Authorization": "Bearer admin"}).status_code == 200
 
 
 def test_the_ports_are_those_that_the_image_listens_on():

@@ -253,9 +253,9 @@ def test_text_is_limited_before_it_is_worked_on(text_daemon):
     assert text_daemon.call("Detokenize", token_ids=ids).text == text
 
 
-def test_a_misspelt_variable_draws_a_warning(checkpoint):
-    variables = {"LOCKSTEP_API_KEYFILE": "secret", "LOCKSTEP_THREADS": "1"}
+def test_an_unknown_variable_draws_a_warning(checkpoint):
+    variables = {"LOCKSTEP_HOME": "secret", "LOCKSTEP_THREADS": "1"}
     with Daemon(checkpoint("llama"), env=variables) as daemon:
         [warning] = [line for line in daemon.log.splitlines() if "variable" in line]
-    assert "LOCKSTEP_API_KEYFILE" in warning
+    assert "LOCKSTEP_HOME" in warning
     assert "secret" not in warning

@@ -2,6 +2,8 @@ lockstep_test(runtime_test
   SOURCES engine_test.cc load_plan_test.cc scheduler_test.cc stop_strings_test.cc
   LIBRARIES lockstep_runtime lockstep_reference)
 
+lockstep_test(host_limits_test SOURCES host_limits_test.cc LIBRARIES lockstep_runtime)
+
 lockstep_test(decode_test
   SOURCES decode_test.cc
   LIBRARIES lockstep_runtime lockstep_cuda_emulated)
