@@ -8,11 +8,11 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "loaders/json_syntax.h"
 
 namespace lockstep {
 
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;
-inline constexpr int kMaxJsonDepth = 64;
 
 // Reads a file that holds one JSON object. Every error starts with the path; a missing file is
 // NOT_FOUND.

@@ -5,7 +5,7 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 
 set(http batch.cc call.cc fields.cc front.cc loopback.cc routed_experts.cc sglang_generate.cc
   sglang_routes.cc transport.cc vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc
-  weight_transfer.cc errors.cc target.cc)
+  weight_transfer.cc errors.cc input.cc target.cc)
 list(TRANSFORM http PREPEND http/)
 
 # All of the daemon but its CUDA back end, which is real in lockstepd and emulated in the tests.

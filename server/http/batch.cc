@@ -12,7 +12,7 @@ constexpr size_t kMaxPrompts = 4096;
 bool AddPrompt(const Fields& fields, const std::string& key, const Input& value, Batch& batch) {
   v1::GenerateRequest prompt;
   if (value.is_string()) {
-    prompt.set_prompt(value.get<std::string>());
+    prompt.set_prompt(value.string());
   } else if (const auto ids = As<std::vector<int32_t>>(value)) {
     prompt.mutable_prompt_token_ids()->Add(ids->begin(), ids->end());
   } else {
@@ -103,7 +103,7 @@ class Run : public std::enable_shared_from_this<Run> {
 bool ReadPrompts(const Fields& fields, const std::string& key, Batch& batch) {
   const auto value = fields.Require<Input>(key);
   if (AddPrompt(fields, key, value, batch)) return true;
-  if (value.is_array() && value.size() > kMaxPrompts && !value[0].is_number()) {
+  if (value.is_array() && value.size() > kMaxPrompts && !(*value.begin()).is_number()) {
     fields.Refuse(key, absl::StrCat("the limit is ", kMaxPrompts, " prompts"));
   } else if (!value.is_array() || !std::all_of(value.begin(), value.end(), [&](const Input& each) {
                return AddPrompt(fields, key, each, batch);
@@ -123,10 +123,13 @@ void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
   sampling.set_ignore_eos(fields.Get("ignore_eos", false));
   sampling.set_keep_special_tokens(!fields.Get("skip_special_tokens", true));
 
-  const Input stop = fields.Get("stop", Input::array());
-  const auto stops = As<std::vector<std::string>>(stop.is_array() ? stop : Input::array({stop}));
-  if (!stops) fields.Refuse("stop", "expected a string or a list of strings");
-  if (stops) sampling.mutable_stop()->Add(stops->begin(), stops->end());
+  if (const Input stop = fields.Get("stop", Input()); stop.is_string()) {
+    sampling.add_stop(stop.string());
+  } else if (const auto stops = As<std::vector<std::string>>(stop)) {
+    sampling.mutable_stop()->Add(stops->begin(), stops->end());
+  } else if (!stop.is_null()) {
+    fields.Refuse("stop", "expected a string or a short list of strings");
+  }
   for (const int32_t id : fields.Get("stop_token_ids", std::vector<int32_t>())) {
     sampling.add_stop_token_ids(id);
   }

@@ -4,7 +4,6 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "loaders/json_file.h"
 #include "server/http/errors.h"
 
 namespace lockstep::http {
@@ -31,13 +30,13 @@ void Call::Start(absl::Status (*route)(Call&)) {
   });
   api_.workers.HandOff(request().body.size(), [self = shared_from_this(), route] {
     self->Run([&]() -> absl::Status {
-      if (const std::string text = std::move(self->exchange_->request.body); !text.empty()) {
-        absl::StatusOr<Input> object = ParseJsonObject(text);
-        LS_RETURN_IF_ERROR(WithContext(object.status(), "the body"));
-        self->body_ = Fields(*std::move(object));
+      if (std::string& text = self->exchange_->request.body; !text.empty()) {
+        absl::StatusOr<Fields> fields = Fields::Parse(std::move(text));
+        LS_RETURN_IF_ERROR(WithContext(fields.status(), "the body"));
+        self->body_ = *std::move(fields);
       }
       absl::Status status = route(*self);
-      self->body_ = Fields();  // It is many times the size of its text.
+      self->body_ = Fields();  // The call may last for minutes.
       return status;
     });
   });

@@ -2,25 +2,39 @@
 
 #include <cmath>
 #include <map>
-#include <set>
 
 #include "base/status.h"
+#include "loaders/json_syntax.h"
 
 namespace lockstep::http {
 namespace {
 
 template <typename T>
-std::optional<T> AsInteger(const Input& value) {
-  const auto fit = [](auto number) {
-    return std::in_range<T>(number) || std::is_unsigned_v<T> ? std::optional(static_cast<T>(number))
-                                                             : std::nullopt;
-  };
-  if (value.is_number_unsigned()) return fit(value.get<uint64_t>());
-  if (value.is_number_integer()) return fit(value.get<int64_t>());
-  if (!value.is_number_float()) return std::nullopt;
-  const auto number = value.get<double>();  // A config file may make 512.0 of 512.
-  if (number != std::trunc(number) || std::abs(number) > 0x1p53) return std::nullopt;
-  return fit(static_cast<int64_t>(number));
+constexpr size_t kMostEntries = std::is_arithmetic_v<T> ? SIZE_MAX : kMaxListEntries;
+
+template <typename T, typename Number>
+std::optional<T> FromNumber(Number number) {
+  if constexpr (std::is_same_v<T, float>) {
+    return static_cast<float>(number);
+  } else if constexpr (std::is_same_v<Number, double>) {  // A config file may make 512.0 of 512.
+    if (number != std::trunc(number) || std::abs(number) > 0x1p53) return std::nullopt;
+    return FromNumber<T>(static_cast<int64_t>(number));
+  } else {
+    if (!std::in_range<T>(number) && std::is_signed_v<T>) return std::nullopt;
+    return static_cast<T>(number);
+  }
+}
+
+bool IsOff(const Input& value) {
+  if (value.is_boolean()) return !value.boolean();
+  if (value.is_number()) return As<int32_t>(value) == 0;
+  return value.is_string() ? value.text() == R"("")" : value.begin() == value.end();
+}
+
+// `small` is a value of a few bytes, so a long text is not worth a tree.
+bool Spells(const Input& given, const nlohmann::json& small) {
+  constexpr size_t kLongest = 4096;
+  return given.text().size() <= kLongest && nlohmann::json::parse(given.text()) == small;
 }
 
 template <typename T>
@@ -33,8 +47,11 @@ std::string Expected() {
     return "a number";
   } else if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, Input>) {
     return "a string";
-  } else {
+  } else if constexpr (kMostEntries<typename T::value_type> == SIZE_MAX) {
     return "a list, each " + Expected<typename T::value_type>();
+  } else {
+    return absl::StrCat("a list, each ", Expected<typename T::value_type>(), ", with up to ",
+                        kMaxListEntries, " entries");
   }
 }
 
@@ -43,19 +60,21 @@ std::string Expected() {
 template <typename T>
 std::optional<T> As(const Input& value) {
   if constexpr (std::is_same_v<T, Input>) {
-    return std::optional<Input>(std::in_place, value);
+    return value;
   } else if constexpr (std::is_same_v<T, bool>) {
-    return value.is_boolean() ? std::optional(value.get<bool>()) : std::nullopt;
-  } else if constexpr (std::is_integral_v<T>) {
-    return AsInteger<T>(value);
-  } else if constexpr (std::is_same_v<T, float>) {
-    return value.is_number() ? std::optional(value.get<float>()) : std::nullopt;
+    return value.is_boolean() ? std::optional(value.boolean()) : std::nullopt;
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    if (!value.is_number()) return std::nullopt;
+    return std::visit([](auto number) { return FromNumber<T>(number); }, value.number());
   } else if constexpr (std::is_same_v<T, std::string>) {
-    return value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
+    return value.is_string() ? std::optional(value.string()) : std::nullopt;
   } else {
     if (!value.is_array()) return std::nullopt;
+    const size_t size = value.size();
+    if (size > kMostEntries<typename T::value_type>) return std::nullopt;
     T list;
-    for (const Input& item : value) {
+    list.reserve(size);
+    for (const Input item : value) {
       auto converted = As<typename T::value_type>(item);
       if (!converted) return std::nullopt;
       list.push_back(*std::move(converted));
@@ -64,23 +83,58 @@ std::optional<T> As(const Input& value) {
   }
 }
 
+struct Fields::Object {
+  struct Member {
+    Input value;
+    bool asked = false;
+  };
+
+  std::string prefix;
+  std::map<std::string, Member> members;
+};
+
 struct Fields::Body {
-  Input root;
-  std::map<const Input*, std::string> objects;  // that have been opened, with their prefixes
-  std::set<const Input*> asked;
+  std::string text;
+  std::map<std::string, Object> objects;  // that have been opened, by their prefixes
   absl::Status error;
 };
 
-Fields::Fields(Input object) : body_(std::make_shared<Body>()), object_(&body_->root) {
-  body_->root = std::move(object);
-  body_->objects[object_] = "";
+Fields::Fields() : Fields(std::make_shared<Body>(), "", Input()) {}
+
+absl::StatusOr<Fields> Fields::Parse(std::string text) {
+  const auto body = std::make_shared<Body>(Body{.text = std::move(text)});
+  LS_ASSIGN_OR_RETURN(const std::string_view object, CheckJsonObject(body->text));
+  Fields fields(body, "", Input(object));
+  LS_RETURN_IF_ERROR(body->error);
+  return fields;
 }
 
+Fields::Fields(std::shared_ptr<Body> body, const std::string& prefix, Input object)
+    : body_(std::move(body)), object_(&body_->objects[prefix]) {
+  object_->prefix = prefix;
+  size_t count = 0;
+  for (auto item = object.begin(); item != object.end() && body_->error.ok(); ++item) {
+    std::string key = (*item).string();
+    const Input value = *++item;
+    const auto& [name, member] =
+        *object_->members.try_emplace(std::move(key), Object::Member{value}).first;
+    if (member.value.text() != value.text()) {  // Readers disagree on which one counts.
+      body_->error =
+          Invalid("key %s is given twice with different values; keep one", Quoted(prefix + name));
+    } else if (++count > kMaxFields) {
+      body_->error = Invalid("an object passes the limit of %d fields at %s", kMaxFields,
+                             Quoted(prefix + name));
+    }
+  }
+}
+
+bool Fields::Has(const std::string& key) const { return object_->members.contains(key); }
+
 const Input* Fields::Find(const std::string& key) const {
-  const auto found = object_->find(key);
-  if (found == object_->end() || found->is_null()) return nullptr;
-  body_->asked.insert(&*found);
-  return &*found;
+  const auto found = object_->members.find(key);
+  if (found == object_->members.end() || found->second.value.is_null()) return nullptr;
+  found->second.asked = true;
+  return &found->second.value;
 }
 
 template <typename T>
@@ -93,13 +147,10 @@ std::optional<T> Fields::Get(const std::string& key) const {
 }
 
 Fields Fields::Section(const std::string& key) const {
-  static const Input kEmpty = Input::object();
   const Input* value = Find(key);
   if (value != nullptr && !value->is_object()) Refuse(key, "expected an object");
-  Fields section = *this;
-  section.object_ = value != nullptr && value->is_object() ? value : &kEmpty;
-  body_->objects[section.object_] = section.prefix_ = prefix_ + key + ".";
-  return section;
+  return {body_, object_->prefix + key + ".",
+          value != nullptr && value->is_object() ? *value : Input()};
 }
 
 void Fields::Ignore(std::initializer_list<const char*> keys) const {
@@ -109,27 +160,25 @@ void Fields::Ignore(std::initializer_list<const char*> keys) const {
 void Fields::OnlyOff(std::initializer_list<const char*> keys) const {
   for (const char* key : keys) {
     const Input* value = Find(key);
-    if (value == nullptr || value->empty() || *value == false || *value == 0) continue;
-    if (value->is_string() && value->get<std::string>().empty()) continue;
-    Refuse(key, "it is not implemented; leave it out");
+    if (value != nullptr && !IsOff(*value)) Refuse(key, "it is not implemented; leave it out");
   }
 }
 
-void Fields::Only(const std::string& key, const Input& value) const {
-  if (const Input* given = Find(key); given != nullptr && *given != value) {
+void Fields::Only(const std::string& key, const nlohmann::json& value) const {
+  if (const Input* given = Find(key); given != nullptr && !Spells(*given, value)) {
     Refuse(key, "only " + value.dump() + " is implemented");
   }
 }
 
 void Fields::Refuse(const std::string& key, const std::string& problem) const {
-  body_->error.Update(Invalid("%s%s: %s", prefix_, key, problem));
+  body_->error.Update(Invalid("%s%s: %s", object_->prefix, key, problem));
 }
 
 absl::Status Fields::status() const {
   LS_RETURN_IF_ERROR(body_->error);
-  for (const auto& [object, prefix] : body_->objects) {
-    for (const auto& [key, value] : object->items()) {
-      if (value.is_null() || body_->asked.contains(&value)) continue;
+  for (const auto& [prefix, object] : body_->objects) {
+    for (const auto& [key, member] : object.members) {
+      if (member.value.is_null() || member.asked) continue;
       return Invalid("%s is not a field that this server implements", Quoted(prefix + key));
     }
   }

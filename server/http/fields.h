@@ -7,11 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/http/input.h"
 
 namespace lockstep::http {
 
-using Input = nlohmann::json;
+// Of an object, and of a list of strings or lists. One of those takes more memory than its text.
+inline constexpr size_t kMaxFields = 1024;
+inline constexpr size_t kMaxListEntries = 1 << 18;
 
 // Typed access to a request's JSON object. A getter never fails: it records the first error, so
 // that a route reads as a list of assignments. null counts as absent. A field that nobody asks for
@@ -19,10 +22,13 @@ using Input = nlohmann::json;
 // errors.
 class Fields {
  public:
-  explicit Fields(Input object = Input::object());
+  // An empty object.
+  Fields();
+  static absl::StatusOr<Fields> Parse(std::string text);
 
   // T is bool, int32_t, int64_t, uint64_t (where negative numbers wrap), float, std::string, Input,
-  // or a vector of int32_t, of std::string or of vectors of int64_t.
+  // or a vector of int32_t, of std::string or of vectors of int64_t. An Input is valid for as long
+  // as these fields are.
   template <typename T>
   std::optional<T> Get(const std::string& key) const;
   template <typename T>
@@ -35,7 +41,7 @@ class Fields {
     return Get<T>(key, T());
   }
   // Even if it is null.
-  bool Has(const std::string& key) const { return object_->contains(key); }
+  bool Has(const std::string& key) const;
   // The object under `key`, which is empty if the key is absent.
   Fields Section(const std::string& key) const;
 
@@ -43,7 +49,7 @@ class Fields {
   void Ignore(std::initializer_list<const char*> keys) const;
   // These are not implemented, and may only be off: false, 0 or empty.
   void OnlyOff(std::initializer_list<const char*> keys) const;
-  void Only(const std::string& key, const Input& value) const;
+  void Only(const std::string& key, const nlohmann::json& value) const;
   void Refuse(const std::string& key, const std::string& problem) const;
 
   // Call it when every field has been asked for.
@@ -51,15 +57,16 @@ class Fields {
 
  private:
   struct Body;
+  struct Object;
 
+  Fields(std::shared_ptr<Body> body, const std::string& prefix, Input object);
   const Input* Find(const std::string& key) const;
 
   std::shared_ptr<Body> body_;
-  const Input* object_;
-  std::string prefix_;
+  Object* object_;
 };
 
-// Nothing if the value is of another type, or out of range.
+// Nothing if the value is of another type, out of range, or too long a list.
 template <typename T>
 std::optional<T> As(const Input& value);
 

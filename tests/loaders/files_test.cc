@@ -47,6 +47,24 @@ TEST_F(JsonFileTest, SyntaxErrorsGivePathLineAndColumn) {
   }
 }
 
+TEST_F(JsonFileTest, TheHabitsOfOtherLanguagesAreNamed) {
+  const std::pair<std::string, std::string> kCases[] = {
+      {"// on\n{}", "line 1, column 1: JSON has no comments"},
+      {"{\"a\": 1, /* on */ \"b\": 2}", "line 1, column 10: JSON has no comments"},
+      {"{\"a\": 1 # on\n}", "line 1, column 9: JSON has no comments"},
+      {"{}\n// on", "line 2, column 1: JSON has no comments"},
+      {"{\"a\": [1,\n]}", "line 2, column 1: unexpected ']'; JSON has no trailing commas"},
+      {"{'a': 1}", "JSON has no single quotes"},
+      {"{a: 1}", "expected a key in double quotes"},
+      {"{\"a\": 1\n\"b\": 2}", "line 2, column 1: unexpected '\\\"'; expected ',' or '}'"},
+      {"{\"a\": True}", "JSON spells it true"},
+      {"{\"a\": None}", "JSON spells it null"},
+      {R"({"a": "C:\models"})", R"(write a backslash as \\)"},
+      {R"({"a": "\ud83d"})", "half of a surrogate pair"}};
+  for (const auto& [text, error] : kCases) EXPECT_THAT(ErrorOf(Read(text)), IsOneLineWith(error));
+  EXPECT_EQ(ErrorOf(Read(R"({"a": "// # /* ', ] \ud83d\ude00"})")), "");
+}
+
 TEST_F(JsonFileTest, ErrorsDoNotEchoLongInput) {
   EXPECT_THAT(
       ErrorOf(Read("{\"" + std::string(100000, 'a'))),
