@@ -90,6 +90,11 @@ typedef struct {
   lockstep_stream_rule streams;
 } lockstep_model;
 
+/* Each switch is the daemon's flag of that name. */
+typedef struct {
+  int32_t dtype, moe_gate_fp32, rope_fp32, high_precision_norm, lm_head_fp32;
+} lockstep_precision;
+
 typedef struct lockstep_device lockstep_device;
 
 /* Of this thread's last failure. */
@@ -97,6 +102,12 @@ const char* lockstep_error(void);
 int32_t lockstep_numerics_version(void);
 
 int lockstep_read_config(const char* json, lockstep_model* model);
+/* The `numerics` of GetServerInfo for that config.json. The text lasts until this thread's next
+ * call of this function. */
+int lockstep_describe_numerics(const char* json, lockstep_precision precision,
+                               const char** numerics);
+/* Fails with the first field in which two such texts differ, and both of its values. */
+int lockstep_compare_numerics(const char* trainer, const char* server);
 /* Fills host memory: [positions, rotary_dim]. `compressed` asks for the table of the layers of
  * windowed attention that have a compressor. */
 int lockstep_rope_table(const char* json, int32_t compressed, int32_t positions, float* table);

@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "capi/internal.h"
-#include "runtime/models/model_config.h"
+#include "runtime/models/model_numerics.h"
 
 namespace lockstep::capi {
 namespace {
@@ -42,6 +42,30 @@ int lockstep_read_config(const char* json, lockstep_model* model) {
                           config.streams.epsilon}};
     return absl::OkStatus();
   });
+}
+
+int lockstep_describe_numerics(const char* json, lockstep_precision precision,
+                               const char** numerics) {
+  return Guard([&]() -> absl::Status {
+    LS_ASSIGN_OR_RETURN(const ModelConfig config, Parse(json));
+    if (precision.dtype != LOCKSTEP_BF16 && precision.dtype != LOCKSTEP_F32) {
+      return Invalid("dtype is %d, which is neither bf16 nor fp32", precision.dtype);
+    }
+    thread_local std::string text;
+    text = DescribeNumerics(config,
+                            {.dtype = precision.dtype == LOCKSTEP_BF16 ? DType::kBf16 : DType::kF32,
+                             .moe_gate_fp32 = precision.moe_gate_fp32 != 0,
+                             .rope_fp32 = precision.rope_fp32 != 0,
+                             .high_precision_norm = precision.high_precision_norm != 0,
+                             .lm_head_fp32 = precision.lm_head_fp32 != 0});
+    *numerics = text.c_str();
+    return absl::OkStatus();
+  });
+}
+
+int lockstep_compare_numerics(const char* trainer, const char* server) {
+  return Guard(
+      [&] { return CompareNumerics({trainer, "in the trainer"}, {server, "on the server"}); });
 }
 
 int lockstep_rope_table(const char* json, int32_t compressed, int32_t positions, float* table) {

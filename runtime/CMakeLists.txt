@@ -1,5 +1,6 @@
 add_library(lockstep_model_config STATIC models/decoder_config.cc models/deepseek_families.cc
-  models/families.cc models/model_config.cc models/quantization_config.cc models/rope.cc)
+  models/families.cc models/model_config.cc models/model_numerics.cc models/quantization_config.cc
+  models/rope.cc)
 target_link_libraries(lockstep_model_config PUBLIC lockstep_kernels lockstep_config)
 if(SKBUILD)
   return()
@@ -30,6 +31,7 @@ add_library(lockstep_runtime STATIC
   engine/stop_strings.cc
   engine/validation.cc
   engine/window_pages.cc
+  fingerprint.cc
   host_limits.cc
   kernel_tuning.cc
   maintenance.cc

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/fingerprint.h"
 #include "runtime/parallel/broadcast_source.h"
 #include "runtime/parallel/relay.h"
 
@@ -99,6 +100,7 @@ absl::Status WriteWeightsFromDisk(Model& model, const std::string& folder,
   PlannedSource checked;
   const auto check = [&]() -> absl::Status {
     LS_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(folder));
+    LS_RETURN_IF_ERROR(CheckFolderConfig(model, folder));
     return Check(model, *checkpoint, rules, /*will_relay=*/false, checked);
   };
   const auto write = [&] {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "kernels/reference/reference.h"
 #include "loaders/pickle.h"
 #include "runtime/kernel_tuning.h"
 #include "runtime/parallel/connect.h"
@@ -19,33 +20,50 @@ constexpr int kFewestBatchTokens = 256;
 
 double Gigabytes(int64_t bytes) { return static_cast<double>(bytes) * 1e-9; }
 
-absl::Status FillWeights(const Checkpoint* checkpoint, Model& model, const LoadProgress& progress) {
-  if (checkpoint == nullptr) {
-    LoadDummy(*model.weights, progress);
+absl::Status FillWeights(const ModelFiles& files, WeightStore& weights,
+                         const LoadProgress& progress) {
+  if (files.checkpoint == nullptr) {
+    LoadDummy(weights, progress);
     return absl::OkStatus();
   }
-  LS_ASSIGN_OR_RETURN(const PlannedSource planned,
-                      PlanCheckpoint(*checkpoint, model.mapping.get(), model.weights->table()));
-  return Load(*planned.source, planned.plan, *model.weights, progress);
+  LS_RETURN_IF_ERROR(files.planned.status());
+  return Load(*files.planned->source, files.planned->plan, weights, progress);
 }
 
-}  // namespace
+// Names, shapes and the order of slots are the same on every device and rank, at any precision. So
+// a load plan for this table, which has no memory, suits them all.
+TensorTable TableWithoutDevice(const ModelFiles& files) {
+  Arena nowhere;
+  return LayOutTensors(files.config, files.precision, {files.config.moe.experts},
+                       ReferenceBackend(Arithmetic::kFma), nowhere);
+}
 
-absl::StatusOr<PlannedSource> PlanCheckpoint(const Checkpoint& checkpoint, const Mapping* mapping,
-                                             const TensorTable& table) {
-  PlannedSource planned{.source = &checkpoint};
-  if (mapping != nullptr) {
+absl::StatusOr<PlannedSource> PlanCheckpoint(const ModelFiles& files, const TensorTable& table) {
+  PlannedSource planned{.source = files.checkpoint.get()};
+  if (files.mapping != nullptr) {
     LS_ASSIGN_OR_RETURN(planned.mapped,
-                        mapping->Apply(checkpoint, table, Mapping::Occasion::kLoad));
+                        files.mapping->Apply(*files.checkpoint, table, Mapping::Occasion::kLoad));
   }
   if (planned.mapped != nullptr) planned.source = planned.mapped.get();
   LS_ASSIGN_OR_RETURN(planned.plan, PlanLoad(*planned.source, table, /*allow_missing=*/false));
   return planned;
 }
 
+// An fp32 gate beside 16-bit matrices was kept so on purpose. One in an fp32 checkpoint was not.
+bool StoresGateWider(const LoadPlan& plan, const TensorTable& table) {
+  const auto stores = [&](Slot::Role role, int bytes) {
+    return std::ranges::any_of(plan.reads, [&](const LoadPlan::Read& read) {
+      return table.slots[read.slot].role == role && SizeOf(read.values.type) == bytes;
+    });
+  };
+  return stores(Slot::Role::kRouter, 4) && stores(Slot::Role::kMatrix, 2);
+}
+
+}  // namespace
+
 absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
                                             const ModelOptions& options) {
-  ModelFiles files;
+  ModelFiles files{.precision = options.precision};
   if (!options.dummy_weights) LS_RETURN_IF_ERROR(RefusePickle(folder));
   LS_ASSIGN_OR_RETURN(files.config, ReadModelConfig(folder));
   if (!options.dequantize && options.precision.dtype == DType::kBf16) {
@@ -61,9 +79,14 @@ absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
                    *options.max_model_len, files.config.max_positions);
   }
   LS_ASSIGN_OR_RETURN(files.tokenizer, LoadTokenizer(folder, files.config));
+  bool has_fp32_gate = files.config.moe.router_is_fp32;
   if (!options.dummy_weights) {
     LS_ASSIGN_OR_RETURN(files.checkpoint, Checkpoint::Open(folder));
+    const TensorTable table = TableWithoutDevice(files);
+    files.planned = PlanCheckpoint(files, table);
+    has_fp32_gate |= files.planned.ok() && StoresGateWider(files.planned->plan, table);
   }
+  files.precision.moe_gate_fp32 |= options.gate_follows_model && has_fp32_gate;
   return files;
 }
 
@@ -75,7 +98,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
   auto owned = std::make_unique<Model>();
   Model& model = *owned;
   const ModelConfig& config = model.config = std::move(files.config);
-  const Precision precision = model.precision = options.precision;
+  const Precision precision = model.precision = files.precision;
   model.tokenizer = std::move(files.tokenizer);
   model.mapping = std::move(files.mapping);
   model.backend = std::move(backend);
@@ -104,7 +127,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
 
   // Only now, so that what the options got wrong has failed before the long wait.
   LS_RETURN_IF_ERROR(model.group->Watched([&] {
-    return FillWeights(files.checkpoint.get(), model, [&](int64_t done, int64_t total) {
+    return FillWeights(files, *model.weights, [&](int64_t done, int64_t total) {
       model.group->Progress();
       progress(done, total);
     });
@@ -122,10 +145,6 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
   LS_ASSIGN_OR_RETURN(const std::string hash, model.weights->Hash(*model.group));
   model.identity = std::make_shared<WeightIdentity>(WeightIdentity{WeightIdentity::kLoaded, hash});
 
-  if (config.moe.router_is_fp32 && precision.gate_dtype() != DType::kF32) {
-    LogWarning("transformers routes %s in fp32, and this gate is bf16; see --moe-gate-fp32",
-               config.model_type);
-  }
   if (const int kept = config.quantization.kept_layers(); kept > 0) {
     LogInfo("the routed experts of %d layers stay quantised (%s)", kept,
             NameOf(config.quantization.experts));

@@ -15,17 +15,6 @@
 
 namespace lockstep {
 
-// All that can be read and checked without a device.
-struct ModelFiles {
-  static absl::StatusOr<ModelFiles> Open(const std::filesystem::path& folder,
-                                         const ModelOptions& options);
-
-  ModelConfig config;
-  std::unique_ptr<Tokenizer> tokenizer;    // null if the folder has none
-  std::unique_ptr<Checkpoint> checkpoint;  // null with dummy weights
-  std::unique_ptr<Mapping> mapping;        // null without --aoa-config
-};
-
 // The tensors of a checkpoint or an update, and what to do with them.
 struct PlannedSource {
   std::unique_ptr<TensorSource> mapped;  // may be null
@@ -33,9 +22,20 @@ struct PlannedSource {
   LoadPlan plan;
 };
 
-// For a cold start. `mapping` may be null.
-absl::StatusOr<PlannedSource> PlanCheckpoint(const Checkpoint& checkpoint, const Mapping* mapping,
-                                             const TensorTable& table);
+// All that can be read and checked without a device.
+struct ModelFiles {
+  static absl::StatusOr<ModelFiles> Open(const std::filesystem::path& folder,
+                                         const ModelOptions& options);
+
+  ModelConfig config;
+  Precision precision;                     // with the gate's default resolved
+  std::unique_ptr<Tokenizer> tokenizer;    // null if the folder has none
+  std::unique_ptr<Checkpoint> checkpoint;  // null with dummy weights
+  std::unique_ptr<Mapping> mapping;        // null without --aoa-config
+  // Of `checkpoint`. A misfit is reported later, once the other ranks can hear of it or a dry run
+  // has listed what would fit.
+  absl::StatusOr<PlannedSource> planned = PlannedSource();
+};
 
 struct Model {
   // Every rank of the group calls it.

@@ -76,7 +76,7 @@ absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfi
           device.backend->Description(), NameOf(device.arithmetic), kNumericsVersion);
   if (device.arithmetic == Arithmetic::kUnknown) {
     LogWarning(
-        "this card matches no known tensor core: its bits will agree only with cards of its kind");
+        "this card matches no known tensor core: align and other ranks will refuse its arithmetic");
     for (const std::string& line : checked->ruled_out) LogWarning("%s", line);
   }
   return device;

@@ -7,6 +7,8 @@
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "runtime/dry_run/report.h"
+#include "runtime/fingerprint.h"
+#include "runtime/models/model_numerics.h"
 #include "runtime/text_files.h"
 #include "server/device.h"
 #include "server/rank_facts.h"
@@ -16,14 +18,16 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-void LogPrecision(const ServerOptions& options) {
-  const Precision& precision = options.loading.precision;
+void LogNumerics(const ServerOptions& options, const ModelFiles& files) {
+  const Precision& precision = files.precision;
   const auto word = [](bool on) { return on ? "on" : "off"; };
   LogInfo(
       "RL mode %s; dtype %s, moe_gate_fp32 %s, rope_fp32 %s, high_precision_norm %s, lm_head_fp32 "
       "%s",
       word(options.rl_mode), precision.dtype_name(), word(precision.moe_gate_fp32),
       word(precision.rope_fp32), word(precision.high_precision_norm), word(precision.lm_head_fp32));
+  LogInfo("numerics_fingerprint %s, of %s", NumericsFingerprint(files.config, precision),
+          DescribeNumerics(files.config, precision));
   if (options.dynamic_load_weight == true && precision.gate_dtype() != DType::kF32) {
     LogWarning(
         "--dynamic-load-weight leaves the gate in bf16, unlike older FastDeploy; "
@@ -59,8 +63,8 @@ absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster
   LS_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, cluster.Join());
   absl::StatusOr<Device> device = OpenDevice(options, source.files.config);
   LS_RETURN_IF_ERROR(group->Agree(device.status()));
-  LS_RETURN_IF_ERROR(CompareRanks(*group, options, source.folder, *device));
-  LogPrecision(options);
+  LS_RETURN_IF_ERROR(CompareRanks(*group, options.loading, source.files, *device));
+  LogNumerics(options, source.files);
   if (group->leads()) LogUnusedSamplingDefaults(source.folder);
   if (options.control && group->leads() && source.files.config.quantization.kept_layers() > 0) {
     LogWarning(
@@ -76,6 +80,7 @@ absl::Status DryRun(ServerOptions options) {
   LS_ASSIGN_OR_RETURN(const auto folder, FindModelFolder(options.model, options.hub_cache));
   options.loading.dummy_weights |= !HasWeights(folder);
   LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
+  options.loading.precision = source.files.precision;
   LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.config));
   const Deployment deployment{options.ranks.size, device.gpu};
   return ReportDryRun(source.files, options.loading, deployment, *device.backend, std::cout);

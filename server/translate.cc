@@ -1,5 +1,8 @@
 #include "server/translate.h"
 
+#include "runtime/fingerprint.h"
+#include "runtime/models/model_numerics.h"
+
 namespace lockstep {
 namespace {
 
@@ -122,6 +125,8 @@ v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithm
   precision.set_dtype(model.precision.dtype_name());
   info.set_arithmetic(NameOf(arithmetic));
   info.set_numerics_version(kNumericsVersion);
+  info.set_numerics_fingerprint(NumericsFingerprint(model.config, model.precision));
+  info.set_numerics(DescribeNumerics(model.config, model.precision));
   info.set_version(LOCKSTEP_VERSION);
   info.set_device(model.backend->Description());
   info.set_rl_mode(options.rl_mode);

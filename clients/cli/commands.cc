@@ -63,6 +63,8 @@ absl::Status Info(const Client& client, Format format) {
   line("device", info.device());
   line("arithmetic", info.arithmetic());
   line("numerics_version", info.numerics_version());
+  line("numerics_fingerprint", info.numerics_fingerprint());
+  line("numerics", info.numerics());
   line("rl_mode", word(info.rl_mode()));
   line("dtype", info.precision().dtype());
   line("moe_gate_fp32", word(info.precision().moe_gate_fp32()));

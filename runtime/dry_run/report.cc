@@ -135,10 +135,9 @@ absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
     out << "No weights were checked.\n";
     return absl::OkStatus();
   }
-  LS_ASSIGN_OR_RETURN(const PlannedSource planned,
-                      PlanCheckpoint(*files.checkpoint, files.mapping.get(), need.table));
+  LS_RETURN_IF_ERROR(files.planned.status());
   out << absl::StrFormat("The checkpoint's %d tensors fit; %d of them would be skipped.\n",
-                         planned.source->tensors().size(), planned.plan.skipped);
+                         files.planned->source->tensors().size(), files.planned->plan.skipped);
   return absl::OkStatus();
 }
 

@@ -11,6 +11,13 @@ namespace lockstep {
 namespace {
 
 constexpr double kTwoPi = 2 * std::numbers::pi;
+constexpr const char* kOriginal = "original_max_position_embeddings";
+
+// Reads a value that the frequencies depend on, and notes it for numerics_fingerprint.
+double Parameter(const Config& rope, const char* key, std::optional<double> fallback,
+                 RopeConfig& config) {
+  return config.parameters.emplace_back(key, rope.Positive(key, fallback)).second;
+}
 
 // base^(2i/d) for each pair of channels.
 std::vector<float> Periods(double base, int dim) {
@@ -40,13 +47,17 @@ double YarnTableFactor(const Config& rope, double factor) {
 void ApplyYarn(const Config& rope, double base, int original, int max_positions,
                RopeConfig& config) {
   const int dim = config.rotary_dim();
-  const double factor = rope.Positive("factor", static_cast<double>(max_positions) / original);
+  config.parameters.emplace_back(kOriginal, original);
+  const double factor =
+      Parameter(rope, "factor", static_cast<double>(max_positions) / original, config);
   const auto channel = [&](double turns) {
     return dim * std::log(original / (turns * kTwoPi)) / (2 * std::log(base));
   };
-  double low = channel(rope.Positive("beta_fast", 32));
-  double high = channel(rope.Positive("beta_slow", 1));
-  if (rope.Flag("truncate", true)) {
+  double low = channel(Parameter(rope, "beta_fast", 32, config));
+  double high = channel(Parameter(rope, "beta_slow", 1, config));
+  const bool truncate = rope.Flag("truncate", true);
+  config.parameters.emplace_back("truncate", truncate);
+  if (truncate) {
     low = std::floor(low);
     high = std::ceil(high);
   }
@@ -71,9 +82,10 @@ void ApplyYarn(const Config& rope, double base, int original, int max_positions,
 }
 
 void ApplyLlama3(const Config& rope, int original, RopeConfig& config) {
-  const auto factor = static_cast<float>(rope.Positive("factor"));
-  const double low = rope.Positive("low_freq_factor");
-  const double high = rope.Positive("high_freq_factor");
+  config.parameters.emplace_back(kOriginal, original);
+  const auto factor = static_cast<float>(Parameter(rope, "factor", {}, config));
+  const double low = Parameter(rope, "low_freq_factor", {}, config);
+  const double high = Parameter(rope, "high_freq_factor", {}, config);
   if (high <= low) rope.Refuse("high_freq_factor", "it must exceed low_freq_factor");
   for (float& frequency : config.inverse_frequencies) {
     // torch divides a scalar by a tensor as a reciprocal and a product.
@@ -128,13 +140,13 @@ RopeConfig ReadRopeScaling(const Config& json, const std::string& key, const Con
     json.Refuse("head_dim", "RoPE needs a positive, even number of rotated channels");
   }
 
-  RopeConfig config{.inverse_frequencies = Periods(base, dim)};
+  RopeConfig config{.inverse_frequencies = Periods(base, dim),
+                    .parameters = {{"rope_theta", base}}};
   for (float& period : config.inverse_frequencies) period = 1 / period;
 
-  constexpr const char* kOriginal = "original_max_position_embeddings";
   const int original = (json.Has(kOriginal) ? json : rope).Size(kOriginal, max_positions);
   const std::string type_key = rope.Spelling({"rope_type", "type"});
-  const std::string type = rope.Text(type_key, "default");
+  const std::string& type = config.type = rope.Text(type_key, "default");
   if (!rope.Has(type_key) && rope.Has("factor")) {
     rope.Refuse("factor", "it needs a rope_type to say how it scales");
   } else if (type == "yarn") {

@@ -3,6 +3,8 @@
 
 #include <optional>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "loaders/config.h"
@@ -14,6 +16,9 @@ struct RopeConfig {
   float table_factor = 1;                  // multiplies cos and sin
   double score_factor = 1;                 // multiplies the scale of latent attention
   int extended_positions = 0;              // the context that YaRN stretches to, or 0
+  // What the frequencies were computed from, with defaults filled in, by their keys in config.json.
+  std::string type;
+  std::vector<std::pair<std::string, double>> parameters;
 
   int rotary_dim() const { return 2 * static_cast<int>(inverse_frequencies.size()); }
 };

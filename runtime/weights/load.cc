@@ -101,9 +101,6 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
     LogInfo("skipping %d tensors past num_hidden_layers, such as multi-token prediction",
             plan.skipped);
   }
-  if (plan.narrows_router) {
-    LogWarning("the checkpoint's fp32 gate is narrowed to bf16; --moe-gate-fp32 keeps it");
-  }
   CheckedPass pass(source, plan, store, relay != nullptr, progress, relay);
   for (const LoadPlan::Read& read : plan.reads) {
     if (!pass.Covers(read)) continue;

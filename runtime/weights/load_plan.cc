@@ -103,9 +103,6 @@ class Planner {
     } else if (!tied) {
       return "duplicates a weight that is given under another name";
     }
-    const Slot& slot = table_.slots[read.slot];
-    plan_.narrows_router |= slot.role == Slot::Role::kRouter && slot.rounding == DType::kBf16 &&
-                            read.values.type == StoredType::kF32;
     plan_.reads.push_back(read);
     return "";
   }

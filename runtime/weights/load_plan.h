@@ -42,7 +42,6 @@ struct LoadPlan {
   std::vector<Read> reads;  // in the source's order
   bool complete = false;    // it fills every slot
   int skipped = 0;          // tensors of layers past the last, such as multi-token prediction
-  bool narrows_router = false;
 };
 
 // Such tensors, which multi-token prediction has, are skipped.

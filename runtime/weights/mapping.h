@@ -23,6 +23,8 @@ class Mapping {
                                                       const TensorTable& table,
                                                       Occasion occasion) const;
 
+  const aoa::Program& program() const { return program_; }
+
  private:
   Mapping(aoa::Program program, const MappingOptions& options)
       : program_(std::move(program)), options_(options) {}

@@ -57,6 +57,8 @@ def test_info_shows_the_precision(daemon):
     lines = [line.split() for line in lockstep(daemon.address, "info").stdout.splitlines()]
     assert ["moe_gate_fp32", "on"] in lines
     info = json.loads(lockstep(daemon.address, "info", "--json").stdout)
+    assert ["numerics_fingerprint", info["numerics_fingerprint"]] in lines
+    assert json.loads(info["numerics"])["moe_gate_fp32"]
     assert (info["arithmetic"], info["precision"]["lm_head_fp32"]) == ("fma", False)
 
 

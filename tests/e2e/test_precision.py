@@ -1,5 +1,7 @@
 """Each precision switch, through the daemon's real flags and environment."""
 
+import re
+import subprocess
 from dataclasses import asdict
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import VOCAB, bits, edit_tensors, random_tokens
 from tests.e2e.formulas import Formulas
-from tests.harness.daemon import Daemon
+from tests.harness.daemon import BIN, Daemon
 
 RL = Formulas(moe_gate_fp32=True, rope_fp32=True)
 TOKENS = random_tokens(9)
@@ -17,15 +19,15 @@ TOKENS = random_tokens(9)
 
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
-    """Its gate is stored in fp32, with values that bf16 does not hold."""
+    """It is stored in fp32, and its gate has values that bf16 does not hold."""
     folder = tmp_path_factory.mktemp("one_layer")
     checkpoints.write(folder / "bf16", "qwen3_moe", num_hidden_layers=1)
 
-    def widen_gate(tensors):
-        name = "model.layers.0.mlp.gate.weight"
-        tensors[name] = tensors[name].float() * 1.003
+    def widen(tensors):
+        tensors.update({name: tensor.float() for name, tensor in tensors.items()})
+        tensors["model.layers.0.mlp.gate.weight"] *= 1.003
 
-    return edit_tensors(folder / "bf16", folder / "model", widen_gate)
+    return edit_tensors(folder / "bf16", folder / "model", widen)
 
 
 def served_logits(daemon):
@@ -122,8 +124,10 @@ def test_the_route_follows_the_gate_flag_when_two_experts_tie_in_bf16(
         tensors[f"{layer}{router}.weight"] = gate if tie_in == "weight" else gate.bfloat16()
 
     folder = edit_tensors(plain, tmp_path / "tied", tie)
+    fp32_by_default = family == "glm4_moe" or tie_in == "weight"
     for flags, env, expert in [
-        ([], {}, 2),
+        ([], {}, 5 if fp32_by_default else 2),
+        (["--moe-gate-fp32=false"], {}, 2),
         (["--moe-gate-fp32"], {}, 5),
         ([], {"FD_ENABLE_RL": "1"}, 5),
         (["--moe-gate-fp32=false"], {"FD_ENABLE_RL": "1"}, 2),
@@ -140,23 +144,48 @@ def test_the_correction_bias_stays_fp32_without_the_gate_flag(checkpoint, tmp_pa
             bias[[5, 6, 7]] += 2**-12
             tensors[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = bias
 
-    with Daemon(edit_tensors(checkpoint("glm4_moe"), tmp_path / "tied", tie)) as daemon:
+    narrow = "--moe-gate-fp32=false"
+    with Daemon(edit_tensors(checkpoint("glm4_moe"), tmp_path / "tied", tie), narrow) as daemon:
         assert list(daemon.score([1, 2]).routed_experts) == [5, 6, 7, 5, 6, 7]
 
 
-def test_a_bf16_gate_is_warned_of_where_it_may_surprise(checkpoint, one_layer):
-    def warnings(folder, *flags):
-        with Daemon(folder, *flags) as daemon:
-            return [line for line in daemon.log.splitlines() if " warning " in line]
+def gate_is_fp32(folder, *flags):
+    """The daemon and its dry run must agree, and neither has anything to warn of."""
+    command = [BIN / "lockstepd", "--model", folder, "--dry-run", *flags]
+    report = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    with Daemon(folder, *flags) as daemon:
+        served = daemon.call("GetServerInfo").precision.moe_gate_fp32
+        assert " warning " not in daemon.log
+    assert re.search(r"\.gate\.weight .* (\w+)\n", report)[1] == ("F32" if served else "BF16")
+    return served
 
-    for setting in [
-        (one_layer,),
-        (checkpoint("glm4_moe"),),
-        (checkpoint("qwen3_moe"), "--dynamic-load-weight"),
-    ]:
-        [warning] = warnings(*setting)
-        assert "--moe-gate-fp32" in warning
-        assert warnings(*setting, "--moe-gate-fp32") == []
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "glm4_moe", "deepseek_v3", "glm_moe_dsa", "deepseek_v4"]
+)
+def test_the_gate_is_fp32_by_default_where_transformers_routes_in_fp32(checkpoint, family):
+    model = checkpoints.make_model(family).bfloat16()
+    x = torch.ones(1, model.config.hidden_size, dtype=torch.bfloat16)
+    logits = model.model.layers[2].mlp.gate(x)[0]
+    assert gate_is_fp32(checkpoint(family)) == (logits.dtype == torch.float32)
+
+
+def test_the_gate_is_fp32_by_default_where_it_is_stored_wider(checkpoint, one_layer, tmp_path):
+    def widen_and_rename(tensors):
+        tensors["router"] = tensors.pop("model.layers.2.mlp.gate.weight").float()
+
+    (tmp_path / "mapping.aoa").write_text("router -> model.layers.2.mlp.gate.weight\n")
+    mapping = f"--aoa-config={tmp_path}/mapping.aoa"
+    folder = edit_tensors(checkpoint("qwen3_moe"), tmp_path / "model", widen_and_rename)
+    assert gate_is_fp32(folder, mapping)
+    assert not gate_is_fp32(folder, mapping, "--moe-gate-fp32=false")
+    assert not gate_is_fp32(one_layer)
+
+
+def test_dynamic_load_weight_says_that_it_leaves_a_bf16_gate(checkpoint):
+    for family, count in [("qwen3_moe", 1), ("glm4_moe", 0)]:
+        with Daemon(checkpoint(family), "--dynamic-load-weight") as daemon:
+            assert len(re.findall(" warning .*--moe-gate-fp32", daemon.log)) == count
 
 
 def test_bf16_switches_do_nothing_in_float32(one_layer):

@@ -30,12 +30,14 @@ GOLDEN_FILE = Path(__file__).with_name("hashes.json")
 Hashes = dict[str, str]
 Reply = dict[str, Any]
 
+# The checkpoints store their gates in fp32, which the daemon keeps unless it is told not to.
+BF16_GATE = "--moe-gate-fp32=false"
 SWITCHES = {
-    "default": [],
+    "default": [BF16_GATE],
     "moe-gate-fp32": ["--moe-gate-fp32"],
-    "rope-fp32": ["--rope-fp32"],
-    "high-precision-norm": ["--high-precision-norm"],
-    "lm-head-fp32": ["--lm-head-fp32"],
+    "rope-fp32": [BF16_GATE, "--rope-fp32"],
+    "high-precision-norm": [BF16_GATE, "--high-precision-norm"],
+    "lm-head-fp32": [BF16_GATE, "--lm-head-fp32"],
     "rl": ["--enable-rl"],
     "float32": ["--dtype=float32"],
 }

@@ -145,8 +145,8 @@ def test_a_signal_to_every_process_drains_once(checkpoint):
         assert [host.process.wait(60) for host in hosts] == [0, 0]
 
 
-def refusal(folder, **differences):
-    with two_hosts(folder, **differences) as hosts:
+def refusal(folder, *flags, **differences):
+    with two_hosts(folder, *flags, **differences) as hosts:
         assert [host.process.wait(60) for host in hosts] == [1, 1]
         # Either of a host's ranks may be the one that is refused, and the other then logs its end.
         [first], second = (re.findall("the ranks differ in (.*)", host.log) for host in hosts)
@@ -157,8 +157,11 @@ def refusal(folder, **differences):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--dtype=float32", "--dtype: rank 1 has float32, and rank 0 has bfloat16"),
-        ("--moe-gate-fp32=false", "--moe-gate-fp32: rank 1 has off, and rank 0 has on"),
+        (
+            "--dtype=float32",
+            'their numerics: dtype is "float32" on rank 1 and "bfloat16" on rank 0',
+        ),
+        ("--moe-gate-fp32=false", "their numerics: moe_gate_fp32 is false on rank 1 and true"),
         ("--expert-parallel-size=4", "--expert-parallel-size: rank "),
     ],
 )
@@ -171,10 +174,32 @@ def test_ranks_refuse_another_build_config_or_checkpoint(checkpoint, tmp_path):
     assert refusal(folder, programs=["lockstepd", "lockstepd-emulated"]).startswith("their build")
     other = edit_config(folder, tmp_path / "config", rms_norm_eps=0.5)
     assert refusal(folder, second=["--model", other]).startswith(
-        'config.json\'s "rms_norm_eps": rank 1 has 0.5'
+        "their numerics: rms_norm_eps is 0.5 on rank 1 and 1e-06 on rank 0"
     )
+    other = edit_config(folder, tmp_path / "shorter", max_position_embeddings=99)
+    assert "max_position_embeddings: rank 1 has 99" in refusal(folder, second=["--model", other])
     other = retrained(folder, tmp_path / "weights", ["model.norm.weight"])
     assert "rank 1 has another model.norm.weight" in refusal(folder, second=["--model", other])
+
+
+def test_ranks_compare_what_their_mappings_do(checkpoint, tmp_path):
+    def mapping(name, text):
+        (tmp_path / name).write_text(text)
+        return f"--aoa-config={tmp_path / name}"
+
+    folder = checkpoint("qwen3_moe")
+    common = mapping("first", "head -> lm_head.weight"), "--aoa-apply=updates"
+    for flag in (
+        mapping("second", "head^T -> lm_head.weight"),
+        "--aoa-apply=always",
+        "--aoa-tp-degree=2",
+    ):
+        assert refusal(folder, *common, second=[flag]).startswith(flag.split("=")[0])
+
+    same = mapping("same", "# Only the layout differs.\nhead   ->   lm_head.weight\n")
+    other = edit_config(folder, tmp_path / "config", transformers_version="9", pad_token_id=3)
+    with two_hosts(folder, *common, second=[same, "--model", other]) as hosts:
+        assert hosts[0].address()
 
 
 @pytest.mark.parametrize(

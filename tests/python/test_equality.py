@@ -22,7 +22,7 @@ LAYOUTS = ["left", "right", "both", "packed"]
 def test_before_and_after_training_and_a_reload(
     checkpoint, serve, tmp_path, family, rl, temperature
 ):
-    flags = [f"--enable-rl={rl}", "--dynamic-load-weight"]
+    flags = [f"--enable-rl={rl}", f"--moe-gate-fp32={rl}", "--dynamic-load-weight"]
     client = serve(checkpoint(family), *flags)
     model = align(load(checkpoint(family)), moe_gate_fp32=rl, rope_fp32=rl)
     assert_equal_bits(model, client, temperature, LAYOUTS, lengths=(1, 61, 9, 510))

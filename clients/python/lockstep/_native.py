@@ -77,11 +77,19 @@ class Model(ctypes.Structure):
     )
 
 
+class Precision(ctypes.Structure):
+    _fields_ = (
+        *_integers("dtype", "moe_gate_fp32", "rope_fp32", "high_precision_norm", "lm_head_fp32"),
+    )
+
+
 GiveUp = ctypes.CFUNCTYPE(ctypes.c_int)
 
 _INT, _PTR = c_int32, c_void_p
 _FALLIBLE: dict[str, list[Any]] = {
     "read_config": [c_char_p, POINTER(Model)],
+    "describe_numerics": [c_char_p, Precision, POINTER(c_char_p)],
+    "compare_numerics": [c_char_p, c_char_p],
     "rope_table": [c_char_p, _INT, _INT, _PTR],
     "open_cpu": [_INT, POINTER(_PTR)],
     "open_cuda": [_INT, _PTR, POINTER(_PTR)],

@@ -48,6 +48,8 @@ class ServerInfo:
     precision: Precision
     arithmetic: str
     numerics_version: int
+    numerics_fingerprint: str
+    numerics: str  # JSON
     weight_version: str
     weight_hash: str
     paused: bool
