@@ -74,20 +74,46 @@ def test_a_narrowed_gate_is_read_again(fp32_gates, serve):
     assert_equal_bits(model, client)
 
 
-def test_a_gate_that_cannot_be_read_again_says_how(fp32_gates, serve, tmp_path):
-    first, second = load(fp32_gates), load(fp32_gates)
+@pytest.mark.parametrize("cast", [torch.bfloat16, torch.float32])
+def test_a_rounded_gate_that_cannot_be_read_again_is_an_error(fp32_gates, serve, tmp_path, cast):
+    model = load(fp32_gates).to(cast)
     moved = shutil.move(fp32_gates, tmp_path / "moved")
-    with pytest.warns(UserWarning, match="checkpoint=FOLDER"):
-        align(first)
-    assert_equal_bits(align(second, checkpoint=moved), serve(moved, "--enable-rl"))
+    client = serve(moved, "--enable-rl")
+    for server in (client, None):
+        with pytest.raises(ValueError, match=r"mlp\.gate\.weight .* checkpoint=FOLDER"):
+            align(model, server)
+    assert_equal_bits(align(model, client, checkpoint=moved), client)
 
 
-def test_a_gate_that_has_been_trained_is_not_overwritten(fp32_gates):
+def test_a_gate_that_was_rounded_and_then_widened_is_read_again(fp32_gates, serve):
+    client = serve(fp32_gates, "--enable-rl")
+    for model in (load(fp32_gates).float(), load(fp32_gates, torch.float32).bfloat16().float()):
+        assert_equal_bits(align(model, client), client)
+
+
+def test_resuming_from_a_state_dict_keeps_a_trained_gate_or_raises(checkpoint, fp32_gates, serve):
+    client = serve(fp32_gates, "--enable-rl")
+    state = align(load(fp32_gates)).state_dict()
+    state["model.layers.1.mlp.gate.weight"] *= 1.1
+    client.update_weights(state)
+
+    loaded = load(checkpoint("glm4_moe"))
+    for model in (loaded, copy.deepcopy(loaded), make_model("glm4_moe").bfloat16()):
+        model.load_state_dict(state)
+        with pytest.raises(ValueError, match="call align before load_state_dict"):
+            align(model if model is not loaded else model.float(), client)
+    model = align(load(checkpoint("glm4_moe")), client)
+    model.load_state_dict(state)
+    assert_equal_bits(align(model, client), client)
+
+
+def test_a_gate_that_the_daemon_has_as_it_stands_is_only_widened(fp32_gates, serve):
+    client = serve(fp32_gates, "--enable-rl")
     model = load(fp32_gates)
     gate = model.model.layers[1].mlp.gate.weight
     gate.data.fill_(0.5)
-    with pytest.warns(UserWarning, match="changed since"):
-        align(model)
+    client.update_weights(model.state_dict())
+    assert_equal_bits(align(model, client), client)
     assert (gate == 0.5).all()
 
 
@@ -179,8 +205,9 @@ def test_what_the_daemon_would_refuse_is_refused():
     [
         ({"arithmetic": "hopper"}, {}, "arithmetic is hopper, and that of cpu is fma"),
         ({"numerics_version": 0}, {}, "numerics_version"),
+        ({"numerics": ""}, {}, "reports no numerics; upgrade the daemon"),
         ({"model_type": "llama"}, {}, "model_type"),
-        ({}, {"rope_fp32": False}, "rope_fp32 is False in the trainer and True on the server"),
+        ({}, {"rope_fp32": False}, "rope_fp32 is false in the trainer and true on the server"),
     ],
 )
 def test_a_server_that_cannot_agree_is_an_error(checkpoint, client, server, options, message):

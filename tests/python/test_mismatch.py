@@ -114,13 +114,18 @@ def test_check_runs_the_families_whose_heads_share_a_key(tmp_path, serve, run_ch
     assert (status, "Differs" in text, "replayed" in text) == (0, False, True), text
 
 
-def test_check_names_what_differs(checkpoint, serve, run_check):
+def test_check_names_what_differs(checkpoint, serve, run_check, tmp_path):
     folder = checkpoint("llama")
     client = serve(folder, "--enable-rl", "--rope-fp32=false")
     status, text = run_check(folder, client.daemon.address)
     assert status == 1
-    assert "Differs: rope_fp32 is True in the trainer and False on the server\n" in text
+    assert "Differs: rope_fp32 is true in the trainer and false on the server;" in text
     assert run_check(folder, client.daemon.address, "--no-rope-fp32")[0] == 0
+
+    other = checkpoints.edit_config(folder, tmp_path / "other", rms_norm_eps=0.5)
+    status, text = run_check(other, client.daemon.address, "--no-rope-fp32")
+    assert status == 1
+    assert "Differs: rms_norm_eps is 0.5 in the trainer and 1e-06 on the server;" in text
 
     client.update_weights({"model.norm.weight": torch.ones(78)}, partial=True)
     assert "Differs: weight_hash" in run_check(folder, client.daemon.address, "--no-rope-fp32")[1]

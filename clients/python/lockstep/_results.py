@@ -39,9 +39,6 @@ class Precision:
     lm_head_fp32: bool = False
     dtype: str = "bfloat16"
 
-    def differences(self, server: "Precision") -> list[str]:
-        return differences(server, **dataclasses.asdict(self))
-
 
 @dataclasses.dataclass(frozen=True)
 class ServerInfo:

@@ -1,6 +1,6 @@
 """Samples from a daemon, and compares a stock, a route-replaying and an aligned trainer with it.
 
-Exits with 1 if the aligned trainer differs in any bit, and with 2 if it cannot run.
+Exits with 1 if the aligned trainer differs in any bit or setting, and with 2 if it cannot run.
 """
 
 import argparse
@@ -15,26 +15,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep import (
-    Client,
-    Completion,
-    LockstepError,
-    Precision,
-    ServerInfo,
-    _native,
-    _results,
-    mismatch,
-)
-from lockstep.torch import (
-    _devices,
-    align,
-    record_routes,
-    replay_routes,
-    token_logprobs,
-    weight_hash,
-)
+from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _results, mismatch
+from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
+from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._families import Role, find
-from lockstep.torch._plan import DTYPES
+from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
 
 PROMPTS = [
     "The proof proceeds by induction on",
@@ -104,12 +89,12 @@ def compare(
 
 
 def differences(model: Any, precision: Precision, info: ServerInfo) -> list[str]:
-    return precision.differences(info.precision) + _results.differences(
-        info,
-        arithmetic=_devices.arithmetic(model.device, DTYPES[precision.dtype]),
-        numerics_version=_native.library().lockstep_numerics_version(),
-        weight_hash=weight_hash(model, info.precision),
-    )
+    found = [
+        numerics_difference(Plan.make(model.config, precision, info.arithmetic), info),
+        arithmetic_difference(info.arithmetic, model.device, DTYPES[precision.dtype]),
+        *_results.differences(info, weight_hash=weight_hash(model, info.precision)),
+    ]
+    return [each for each in found if each]
 
 
 def check(args: argparse.Namespace) -> bool:
@@ -133,12 +118,13 @@ def check(args: argparse.Namespace) -> bool:
     results["aligned"] = aligned = compare(model, samples, args.temperature)
 
     print(mismatch.table(results), end="\n\n")
-    for difference in differences(model, precision, info):
+    found = differences(model, precision, info)
+    for difference in found:
         print(f"Differs: {difference}")
     print(f"{(aligned.gaps != 0).sum()} of {aligned.gaps.size} aligned log-probs differ.")
     if args.plot:
         mismatch.plot(results, args.plot)
-    return aligned.equal_bits == 1
+    return aligned.equal_bits == 1 and not found
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,8 +11,11 @@ from torch import nn
 from lockstep import _native
 from lockstep._client import Client
 from lockstep._results import Precision, ServerInfo, differences
+from lockstep._tensors import is_sharded
 from lockstep.torch import _forwards, _latent, _streams, _windowed
+from lockstep.torch._agreement import check_config, numerics_difference
 from lockstep.torch._families import FAMILIES, Role, class_name, find, plain_name, role_of
+from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan
 from lockstep.torch._wide import widen
 
@@ -19,6 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _FORWARDS: dict[Role, Callable[..., Any]] = {
     Role.DECODER: _forwards.decoder,
+    Role.LAYER: _forwards.layer,
     Role.EMBEDDING: _forwards.embedding,
     Role.ROTARY: _forwards.rotary,
     Role.ATTENTION: _forwards.attention,
@@ -41,6 +46,22 @@ _FORWARDS: dict[Role, Callable[..., Any]] = {
 }
 
 
+class _Forward:
+    """A module's forward method. It runs eagerly under torch.compile, and so does all it calls."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._bound = functools.partial(function, *args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._bound(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers read it to choose what to pass."""
+        return inspect.signature(self._bound)
+
+
 def align(
     model: Model,
     client: Client | ServerInfo | None = None,
@@ -59,7 +80,8 @@ def align(
     RoPE, and `dtype` follows autocast, or else the weights.
 
     What the daemon keeps in fp32, such as an fp32 gate, becomes an fp32 parameter. If loading
-    narrowed it, it is read again from `checkpoint`, which defaults to where the model came from.
+    rounded it, it is read again from `checkpoint`, which defaults to where the model came from.
+    If it is not there, that is an error, unless the server has the model's weights as they stand.
     Indexers, which get no gradient, are frozen. Call this after casting the model, and before
     wrapping it in DDP or sharding it.
     """
@@ -83,11 +105,13 @@ def align(
     # Nothing changes until everything has been checked.
     _check_modules(model)
     plan = Plan.make(model.config, precision, server.arithmetic if server else None)
+    check_config(model)
     if precision.high_precision_norm and not plan.model.qk_norm:
         raise ValueError("high_precision_norm: this model has no q/k RMSNorm for it to act on")
     if server:
         _check_server(model, plan, server)
-    widen(model, precision.moe_gate_fp32, checkpoint)
+    is_served = functools.partial(_is_served, model, server) if server else None
+    widen(model, precision.moe_gate_fp32, checkpoint, is_served)
     for _, indexer in find(model, Role.LATENT_INDEXER, Role.COMPRESSED_INDEXER):
         indexer.requires_grad_(False)  # DDP would wait for their gradients.
     for name, module in model.named_modules():
@@ -98,6 +122,7 @@ def align(
     return model
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _check_still_aligned(model: nn.Module, _: Any) -> None:
     """Resizing the vocabulary or adding an adapter brings in modules with torch's arithmetic."""
     whole = role_of(model) is Role.DECODER
@@ -109,17 +134,17 @@ def _check_still_aligned(model: nn.Module, _: Any) -> None:
 
 
 def _is_ours(forward: Any) -> bool:
-    return getattr(forward, "func", None) in (*_FORWARDS.values(), _forwards.scaled_causal_lm)
+    return isinstance(forward, _Forward)
 
 
 def _forward_of(plan: Plan, name: str, module: nn.Module) -> Callable[..., Any] | None:
     role = role_of(module)
     if role is Role.CAUSAL_LM and plan.model.logits_divisor != 1:
-        return functools.partial(_forwards.scaled_causal_lm, plan, module)
+        return _Forward(_forwards.scaled_causal_lm, plan, module)
     if role not in _FORWARDS:
         return None
     options = {"wide": plan.precision.lm_head_fp32} if name == "lm_head" else {}
-    return functools.partial(_FORWARDS[role], plan, module, **options)
+    return _Forward(_FORWARDS[role], plan, module, **options)
 
 
 def _check_modules(model: nn.Module) -> None:
@@ -143,14 +168,21 @@ def _check_modules(model: nn.Module) -> None:
 
 
 def _check_server(model: Any, plan: Plan, server: ServerInfo) -> None:
-    problems = plan.precision.differences(server.precision) + differences(
+    problems = differences(
         server,
         model_type=model.config.model_type,
         numerics_version=_native.library().lockstep_numerics_version(),
     )
-    if problems:
-        raise ValueError("; ".join(problems))
+    if problem := "; ".join(problems) or numerics_difference(plan, server):
+        raise ValueError(problem)
     # A model that may yet move to a GPU is checked when it runs, as every model is.
     device = next(model.parameters()).device
     if device.type == "cuda" or (device.type == "cpu" and not torch.cuda.is_available()):
         plan.check_arithmetic(device, DTYPES[plan.precision.dtype])
+
+
+def _is_served(model: nn.Module, server: ServerInfo) -> bool:
+    """Whether the server has these very weights. A model that is not all here cannot tell."""
+    if any(each.is_meta or is_sharded(each) for each in model.parameters()):
+        return False
+    return weight_hash(model, server.precision) == server.weight_hash

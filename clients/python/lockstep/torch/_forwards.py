@@ -1,6 +1,6 @@
 """The forward methods that align puts in place. They follow runtime/models/forward.cc.
 
-Decoder layers and MoE blocks keep their own, which only add and scale: torch rounds those as we do.
+Decoder layers and MoE blocks run their own, which only add and scale: torch rounds those as we do.
 Modules still call their children, so hooks, FSDP and checkpointing see what they always saw.
 """
 
@@ -36,11 +36,16 @@ def decoder(
         raise ValueError("an aligned model keeps no KV cache; sample from the daemon instead")
     if kwargs.get("output_attentions"):
         raise ValueError("an aligned model cannot output its attention probabilities")
+    if kwargs.get("is_causal") is False:
+        raise ValueError("is_causal is False, and an aligned model is causal, as the daemon is")
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise RuntimeError("an aligned model cannot be traced, since its kernels are not torch's")
     tokens = input_ids if inputs_embeds is None else inputs_embeds
     if tokens is None:
         raise ValueError("give input_ids or inputs_embeds")
     if inputs_embeds is not None:
         inputs_embeds = inputs_embeds.to(plan.activations(module.embed_tokens.weight))
+    markers = kwargs | {"attention_mask": attention_mask, "position_ids": position_ids}
     return type(module).forward(
         module,
         input_ids=input_ids,
@@ -48,7 +53,7 @@ def decoder(
         # transformers passes a mask of four dimensions on, and does not build a square one.
         attention_mask=torch.empty(0, 0, 0, 0),
         use_cache=False,
-        lockstep_layout=Layout(tokens, attention_mask, position_ids),
+        lockstep_layout=Layout(tokens, markers),
         **kwargs,
     )
 
@@ -74,6 +79,11 @@ def scaled_causal_lm(
         loss = module.loss_function(logits, labels, vocab_size=logits.shape[-1], **kwargs)
     out = MoeCausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=body.hidden_states)
     return out.to_tuple() if as_tuple else out
+
+
+def layer(_: Plan, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The stock method. Being ours keeps it from torch.compile, which would fuse its roundings."""
+    return type(module).forward(module, *args, **kwargs)
 
 
 def embedding(plan: Plan, module: Any, token_ids: Tensor) -> Tensor:

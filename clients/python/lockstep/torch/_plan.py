@@ -1,3 +1,4 @@
+import ctypes
 import dataclasses
 import json
 from typing import Any
@@ -7,9 +8,20 @@ from torch import Tensor
 
 from lockstep import _native
 from lockstep._results import Precision
-from lockstep.torch import _devices
+from lockstep.torch import _devices, _kernels
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def arithmetic_difference(server: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Two GPUs that match no known arithmetic need not match each other."""
+    own = _devices.arithmetic(device, dtype)
+    if own == server != "unknown":
+        return None
+    return (
+        f"the server's arithmetic is {server}, and that of {device} is {own}; bits agree only on "
+        "devices of one known arithmetic, or with --dtype float32"
+    )
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +44,14 @@ class Plan:
             raise ValueError(str(error)) from None
         return plan
 
+    def numerics(self) -> bytes:
+        """What a daemon with this config and precision would report. It needs a dtype."""
+        dtype = _kernels.DTYPES[DTYPES[self.precision.dtype]]
+        precision = _native.Precision(**dataclasses.asdict(self.precision) | {"dtype": dtype})
+        text = ctypes.c_char_p()
+        _native.library().lockstep_describe_numerics(self.config, precision, ctypes.byref(text))
+        return text.value or b""
+
     def activations(self, weight: Tensor) -> torch.dtype:
         if self.precision.dtype:
             return DTYPES[self.precision.dtype]
@@ -39,14 +59,8 @@ class Plan:
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 
     def check_arithmetic(self, device: torch.device, dtype: torch.dtype) -> None:
-        if self.arithmetic is None:
-            return
-        own = _devices.arithmetic(device, dtype)
-        if own != self.arithmetic:
-            raise RuntimeError(
-                f"the server's arithmetic is {self.arithmetic}, and that of {device} is {own}; "
-                "bits agree only on the same kind of device, or with --dtype float32"
-            )
+        if self.arithmetic and (problem := arithmetic_difference(self.arithmetic, device, dtype)):
+            raise RuntimeError(problem)
 
     def check_attention(self, module: Any, x: Tensor) -> None:
         if module.training and module.attention_dropout:

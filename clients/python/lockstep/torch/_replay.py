@@ -126,7 +126,7 @@ def _hooks(
             dict(zip(["input_ids", "attention_mask", "position_ids"], args, strict=False)) | kwargs
         )
         tokens = named["inputs_embeds"] if named.get("input_ids") is None else named["input_ids"]
-        on_batch(Layout(tokens, named.get("attention_mask"), named.get("position_ids")))
+        on_batch(Layout(tokens, named))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(decoder.register_forward_pre_hook(before, with_kwargs=True))

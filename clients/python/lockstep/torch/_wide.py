@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,49 +59,85 @@ def require_wide(what: str, *tensors: Tensor | None) -> None:
         )
 
 
-def widen(model: Any, gates_too: bool, checkpoint: Source | None) -> None:
-    """In place, so that an optimizer that holds the parameters already goes on working."""
-    narrow = {
+def widen(
+    model: Any, gates_too: bool, checkpoint: Source | None, is_served: Callable[[], bool] | None
+) -> None:
+    """In place, so that an optimizer that holds the parameters already goes on working.
+
+    `is_served` tells whether the server has the weights as they stand. If so, they stay so.
+    """
+    suspects = {
         name.removeprefix("model."): tensor
         for name, tensor in wide_tensors(model, gates_too).items()
-        if tensor.dtype != torch.float32
+        if _may_be_rounded(tensor)
     }
-    if sharded := [name for name, tensor in narrow.items() if is_sharded(tensor)]:
+    if sharded := [name for name, tensor in suspects.items() if is_sharded(tensor)]:
         raise TypeError(f"{sharded[0]} is sharded and not fp32; call align before sharding")
-    loaded = [name for name, tensor in narrow.items() if not tensor.is_meta]
-    saved = _saved(model, loaded, checkpoint) if loaded else {}
+    loaded = {name: tensor for name, tensor in suspects.items() if not tensor.is_meta}
+    source = model.name_or_path if checkpoint is None else os.fspath(checkpoint)
+    revision = getattr(model.config, "_commit_hash", None) if checkpoint is None else None
+    originals, reason = _originals(loaded, source, revision)
 
-    changed = []
-    for name, tensor in narrow.items():
-        original = saved.get(name, tensor).to(tensor.device)
-        if name in saved and not torch.equal(original.to(tensor.dtype), tensor):
-            changed += [name] if original.dtype != tensor.dtype else []
-            original = tensor
-        tensor.grad = None
-        tensor.data = original.detach().float()
-    if changed:
-        warnings.warn(
-            f"{changed[0]} and {len(changed) - 1} more have changed since they were loaded, so "
-            "they are widened as they stand; update the daemon's weights before comparing",
-            stacklevel=3,
+    # An fp32 tensor may hold bf16 values by chance, unless it has been through a cast.
+    was_cast = _was_cast_to_fp32(model)
+    lost = [
+        name
+        for name, tensor in loaded.items()
+        if name not in originals and (tensor.dtype != torch.float32 or was_cast)
+    ]
+    restored = {
+        name: original
+        for name, original in originals.items()
+        if not torch.equal(original.float(), loaded[name].float())
+    }
+    if (lost or restored) and is_served and is_served():
+        restored = {}
+    elif lost and (source or is_served):  # With neither, there is nothing to differ from.
+        raise ValueError(
+            f"{lost[0]} must be fp32 but has been held in 16 bits, and cannot be read again: "
+            f"{reason}. Give align checkpoint=FOLDER with the weights that the model holds, or "
+            "call align before load_state_dict. If nothing was lost, send the weights to the "
+            "daemon first, and give align its client"
         )
+    for name, tensor in suspects.items():
+        if name in restored or tensor.dtype != torch.float32:
+            tensor.grad = None
+            tensor.data = restored.get(name, tensor).detach().float()
 
 
-def _saved(model: Any, names: list[str], checkpoint: Source | None) -> dict[str, Tensor]:
-    if checkpoint is not None:
-        return _read(os.fspath(checkpoint), None, names)
-    if not model.name_or_path:
-        return {}
+def _may_be_rounded(tensor: Tensor) -> bool:
+    if tensor.dtype != torch.float32:
+        return True
+    return not (tensor.is_meta or is_sharded(tensor)) and _rounds_to(tensor, tensor, torch.bfloat16)
+
+
+def _rounds_to(original: Tensor, tensor: Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(original.to(dtype).float(), tensor.float())
+
+
+def _was_cast_to_fp32(model: Any) -> bool:
+    """The config keeps the type that the model was loaded in."""
+    loaded_narrow = model.config.dtype in (torch.bfloat16, torch.float16)
+    return loaded_narrow and model.get_input_embeddings().weight.dtype == torch.float32
+
+
+def _originals(
+    tensors: dict[str, Tensor], source: str, revision: str | None
+) -> tuple[dict[str, Tensor], str]:
+    """Those saved tensors that round to the model's, and why any others are not to be had."""
+    if not tensors or not source:
+        return {}, "the model came from no checkpoint"
     try:
-        return _read(model.name_or_path, getattr(model.config, "_commit_hash", None), names)
-    except OSError:
-        warnings.warn(
-            f"cannot read {names[0]} and {len(names) - 1} more again from {model.name_or_path!r}. "
-            "If they were saved in fp32, they have been rounded: pass align checkpoint=FOLDER, or "
-            "load with dtype=float32",
-            stacklevel=4,
-        )
-        return {}
+        saved = _read(source, revision, list(tensors))
+    except (OSError, ValueError):  # ValueError: a path that is gone is taken for a hub name.
+        return {}, f"{source!r} has no safetensors file that holds it"
+    originals = {}
+    for name, tensor in tensors.items():
+        original = saved[name].to(tensor.device)
+        narrow = torch.bfloat16 if tensor.dtype == torch.float32 else tensor.dtype
+        if _rounds_to(original, tensor, narrow):
+            originals[name] = original
+    return originals, f"{source!r} holds other values"
 
 
 def _read(source: str, revision: str | None, names: list[str]) -> dict[str, Tensor]:

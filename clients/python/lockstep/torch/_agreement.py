@@ -1,0 +1,55 @@
+"""Whether a model is the one that its config describes, and computes what a server does."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+
+from lockstep import _native
+from lockstep._results import ServerInfo
+from lockstep.torch._families import plain_name
+from lockstep.torch._plan import Plan
+
+# What modules that keep their own forward method have copied from the config.
+_CONSTANTS = ("embedding_multiplier", "residual_multiplier")
+
+
+def numerics_difference(plan: Plan, server: ServerInfo) -> str | None:
+    """A sentence on the first field that differs."""
+    if not server.numerics:
+        return f"the server's release, {server.version}, reports no numerics; upgrade the daemon"
+    try:
+        _native.library().lockstep_compare_numerics(plan.numerics(), server.numerics.encode())
+    except RuntimeError as error:
+        return f"{error}; give both sides the same config.json and precision"
+    return None
+
+
+def check_config(model: Any) -> None:
+    """The numerics are read from the config, which may not describe a model that was edited."""
+    if not getattr(model.config, "is_causal", True):
+        raise ValueError("is_causal is False in the model's config, and the daemon is causal")
+    with torch.device("meta"):
+        described = _structure(type(model)(copy.deepcopy(model.config)))
+    live = _structure(model)
+    for name in described | live:
+        if live.get(name) != described.get(name):
+            raise ValueError(
+                f"{name} is {live.get(name, 'absent')} in the model and "
+                f"{described.get(name, 'absent')} by its config; make the config describe the "
+                "model, and serve that"
+            )
+
+
+def _structure(model: Any) -> dict[str, Any]:
+    """Each tensor's shape, and each constant's value."""
+    tensors = itertools.chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    return {plain_name(name): list(tensor.shape) for name, tensor in tensors} | {
+        plain_name(f"{name}.{key}").lstrip("."): vars(module)[key]
+        for name, module in model.named_modules()
+        for key in _CONSTANTS
+        if key in vars(module)
+    }

@@ -1,0 +1,318 @@
+"""numerics_fingerprint: what it covers, what it leaves out, and who compares it."""
+
+import dataclasses
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import xxhash
+from transformers import AutoConfig
+
+import lockstep
+from lockstep import Precision, _native
+from lockstep.torch import _devices, align
+from lockstep.torch._plan import Plan
+from tests.e2e.checkpoints import (
+    AWKWARD,
+    FAMILIES,
+    HEAVY,
+    OPTIONS,
+    SLIDING,
+    SPARSE,
+    bits,
+    edit_config,
+    edit_tensors,
+    make_model,
+    random_tokens,
+)
+from tests.python.equality import assert_equal_bits, load
+
+TOKENS = random_tokens(23)
+
+
+def as_written(family):
+    """With sizes and options alone, as a person would write it."""
+    return {"model_type": family} | AWKWARD | OPTIONS[family]
+
+
+def as_saved(family):
+    """As transformers 5 saves it, with every default spelt out."""
+    options = json.loads(json.dumps(AWKWARD | OPTIONS[family]))
+    return json.loads(AutoConfig.for_model(family, **options).to_json_string(use_diff=False))
+
+
+def numerics(config, **precision):
+    return Plan(json.dumps(config).encode(), Precision(**precision), None).numerics()
+
+
+def difference(trainer, server):
+    with pytest.raises(RuntimeError) as raised:
+        _native.library().lockstep_compare_numerics(trainer, server)
+    return str(raised.value)
+
+
+def rope(family, **changes):
+    return {"rope_parameters": OPTIONS[family]["rope_parameters"] | changes}
+
+
+def same_key(**changes):
+    return [({key: value}, key) for key, value in changes.items()]
+
+
+def in_rope(family, **changes):
+    return [(rope(family, **{k: v}), f"rope_parameters.{k}") for k, v in changes.items()]
+
+
+# By family, a change to config.json and the field that must be named for it.
+CHANGES = {
+    "qwen3_moe": [
+        *same_key(vocab_size=302, hidden_size=80, num_hidden_layers=4, tie_word_embeddings=True),
+        *same_key(rms_norm_eps=1.0000001e-6, num_attention_heads=4, num_key_value_heads=3),
+        *same_key(head_dim=24, attention_bias=True, intermediate_size=54, num_experts=12),
+        *same_key(num_experts_per_tok=4, moe_intermediate_size=30, norm_topk_prob=False),
+        *in_rope("qwen3_moe", rope_theta=1e4),
+        (rope("qwen3_moe", rope_type="yarn", factor=2), "rope_parameters.rope_type"),
+        ({"mlp_only_layers": [2]}, "mlp_layer_types[1]"),
+        ({"decoder_sparse_step": 3}, "mlp_layer_types[0]"),
+    ],
+    "glm4_moe": [
+        *same_key(use_qk_norm=False, n_shared_experts=1, routed_scaling_factor=2.0),
+        *same_key(n_group=4, topk_group=1),
+        ({"partial_rotary_factor": 1.0}, "rotary_dim"),
+        ({"first_k_dense_replace": 2}, "mlp_layer_types[1]"),
+    ],
+    "granitemoe": [
+        *same_key(embedding_multiplier=3, attention_multiplier=0.2, residual_multiplier=0.6),
+        *same_key(logits_scaling=2),
+    ],
+    "qwen3": [
+        *in_rope("qwen3", factor=2, beta_fast=16, beta_slow=2, truncate=False),
+        *in_rope("qwen3", original_max_position_embeddings=256, attention_factor=1.5),
+    ],
+    "llama": [
+        *same_key(mlp_bias=False),
+        *in_rope("llama", factor=4, low_freq_factor=2, high_freq_factor=8),
+        *in_rope("llama", original_max_position_embeddings=256),
+    ],
+    "deepseek_v3": [
+        *same_key(q_lora_rank=None, kv_lora_rank=28, qk_nope_head_dim=14, qk_rope_head_dim=12),
+        *same_key(v_head_dim=20, rope_interleave=False),
+        (rope("deepseek_v3", mscale=2), "rope_parameters.attention_factor"),
+        (rope("deepseek_v3", mscale=2, mscale_all_dim=2), "attention_multiplier"),
+    ],
+    "glm_moe_dsa": [
+        *same_key(index_n_heads=12, index_head_dim=16, index_topk=10),
+        ({"index_topk_pattern": "FFF"}, "indexer_types[1]"),
+    ],
+    "deepseek_v4": [
+        *same_key(head_dim=24, qk_rope_head_dim=10, q_lora_rank=38, o_groups=2, o_lora_rank=18),
+        *same_key(sliding_window=8, swiglu_limit=2, hc_mult=2, hc_sinkhorn_iters=5, hc_eps=1e-5),
+        ({"num_hash_layers": 2}, "mlp_layer_types[1]"),
+        ({"compress_rates": {SPARSE: 4, HEAVY: 12}}, "compress_ratios[2]"),
+        ({"rope_theta": 2e4}, "rope_parameters.main.rope_theta"),
+        ({"compress_rope_theta": 2e4}, "rope_parameters.compress.rope_theta"),
+    ],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_value_of_the_function_is_named_when_it_changes(family):
+    config = as_written(family)
+    for change, field in CHANGES[family]:
+        said = difference(numerics(config | change), numerics(config))
+        assert said.startswith(f"{field} is "), change
+
+
+@pytest.mark.parametrize("field", dataclasses.fields(Precision), ids=lambda field: field.name)
+def test_each_precision_switch_is_named(field):
+    config = as_written("qwen3_moe")
+    other = "float32" if field.name == "dtype" else not field.default
+    assert difference(numerics(config, **{field.name: other}), numerics(config)) == (
+        f"{field.name} is {json.dumps(other)} in the trainer and {json.dumps(field.default)} on "
+        "the server"
+    )
+
+
+def test_floats_are_shown_as_they_were_written_and_a_field_of_one_side_is_named():
+    config = as_written("glm4_moe")
+    assert difference(numerics(config | {"rms_norm_eps": 1e-6}), numerics(config)) == (
+        "rms_norm_eps is 1e-06 in the trainer and 1e-05 on the server"
+    )
+    assert difference(numerics(config | {"topk_group": 3}), numerics(config)) == (
+        "n_group is unused in the trainer and 3 on the server"
+    )
+    assert "the numerics on the server" in difference(numerics(config), b"[" * 10**5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_defaults_and_what_changes_no_result_do_not_count(family):
+    unrelated = {
+        "max_position_embeddings": 999,
+        "eos_token_id": [1, 2],
+        "num_nextn_predict_layers": 1,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "dtype": "float16",
+        "router_aux_loss_coef": 0.5,
+    }
+    expected = numerics(as_written(family))
+    assert numerics(as_saved(family)) == numerics(as_written(family) | unrelated) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "llama", "deepseek_v3"])
+def test_the_spellings_of_transformers_4_and_5_agree(family):
+    old = as_written(family)
+    scaling = dict(old.pop("rope_parameters"))
+    old["rope_theta"] = int(scaling.pop("rope_theta"))
+    scaling["type"] = scaling.pop("rope_type")
+    old["rope_scaling"] = scaling if len(scaling) > 1 else None
+    assert numerics(old) == numerics(as_saved(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "both", "one"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": []}, {"intermediate_size": 99}),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}, {"num_experts_per_tok": 1}),
+        ("glm4_moe", {"topk_group": 3}, {"n_group": 1, "topk_group": 1}),
+        ("deepseek_v4", {"layer_types": [SLIDING] * 4}, {"compress_rope_theta": 9.0}),
+        ("deepseek_v4", {"layer_types": [HEAVY] * 4}, {"rope_theta": 9.0, "index_topk": 1}),
+    ],
+)
+def test_the_values_of_a_part_that_the_model_lacks_do_not_count(family, both, one):
+    assert numerics(as_written(family) | both | one) == numerics(as_written(family) | both)
+
+
+def test_the_longest_context_counts_where_rope_is_scaled_by_it():
+    config = as_written("qwen3") | rope("qwen3", factor=None)
+    said = difference(numerics(config | {"max_position_embeddings": 1024}), numerics(config))
+    assert said.startswith("rope_parameters.factor is 2.0 in the trainer and 4.0")
+
+
+# A change here breaks every fingerprint that users have stored.
+RELEASED = {
+    "qwen3_moe": "eaa3a117f42ddc1e93f46cff0f26a071",
+    "glm4_moe": "97656e4077789cc7429d354d4d6c7ed4",
+    "granitemoe": "be0b3d0b802b8f12aabf2b6e48323267",
+    "qwen3": "d80b56dadcf46b921b1924d75943a8ef",
+    "llama": "cae92aa9875f397c31ad874f5a70ba3d",
+    "deepseek_v3": "ed3232da71c03af21536eb5f6b75c9de",
+    "glm_moe_dsa": "b6e2f7252d249bdfc5b90d5178b84a33",
+    "deepseek_v4": "07e7abaef8ac73021e8188da9719be7f",
+}
+
+
+def test_a_model_keeps_its_fingerprint():
+    found = {each: xxhash.xxh3_128_hexdigest(numerics(as_written(each))) for each in FAMILIES}
+    assert found == RELEASED
+
+
+def test_the_server_reports_and_logs_what_a_trainer_works_out(daemon, client):
+    info = client.info()
+    assert info.numerics.encode() == numerics(as_written("qwen3_moe"))
+    assert info.numerics_fingerprint == RELEASED["qwen3_moe"]
+    assert f"numerics_fingerprint {info.numerics_fingerprint}, of {info.numerics}" in daemon.log
+
+
+ALL_SWITCHES = ["--enable-rl", "--high-precision-norm", "--lm-head-fp32"]
+
+
+@pytest.mark.parametrize(
+    ("family", "common", "switches"),
+    [
+        ("llama", [], ["--moe-gate-fp32"]),
+        ("glm_moe_dsa", ["--dtype=float32", "--moe-gate-fp32=false"], ALL_SWITCHES),
+        ("deepseek_v4", ["--dtype=float32"], ALL_SWITCHES),
+    ],
+)
+def test_a_switch_that_is_left_out_moves_no_bit(checkpoint, serve, family, common, switches):
+    off, on = serve(checkpoint(family), *common), serve(checkpoint(family), *common, *switches)
+    assert off.info().precision != on.info().precision
+    assert off.info().numerics_fingerprint == on.info().numerics_fingerprint
+    assert bits(off.score(TOKENS).logprobs) == bits(on.score(TOKENS).logprobs)
+
+
+def test_align_names_the_field_in_which_the_config_differs(client):
+    model = make_model("qwen3_moe", **rope("qwen3_moe", rope_theta=1e4))
+    with pytest.raises(ValueError, match=r"rope_theta is 10000\.0 in the trainer and 1000000\.0 "):
+        align(model, client)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+    model = make_model("qwen3_moe", max_position_embeddings=999, eos_token_id=3)
+    assert_equal_bits(align(model, client), client)
+    model.resize_token_embeddings(320, mean_resizing=False)
+    with pytest.raises(ValueError, match="vocab_size is 320 in the trainer and 301 on the server"):
+        align(model, client)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda model: model.set_input_embeddings(torch.nn.Embedding(320, 84)),
+            r"embed_tokens\.weight is \[320, 84\] in the model and \[301, 84\] by its config",
+        ),
+        (lambda model: model.model.layers.pop(2), r"layers\.2\..* is absent in the model"),
+        (
+            lambda model: model.set_output_embeddings(torch.nn.Linear(84, 301)),
+            r"lm_head\.bias is \[301\] in the model and absent",
+        ),
+        (
+            lambda model: model.config.update({"residual_multiplier": 0.5}),
+            r"residual_multiplier is 0\.62 in the model and 0\.5 by its config",
+        ),
+        (lambda model: model.config.update({"is_causal": False}), "is_causal"),
+    ],
+)
+def test_align_refuses_a_model_that_its_config_no_longer_describes(edit, message):
+    model = make_model("granitemoe")
+    edit(model)
+    with pytest.raises(ValueError, match=message):
+        align(model)
+
+
+def test_two_unknown_arithmetics_are_not_equal(checkpoint, client):
+    info = dataclasses.replace(client.info(), arithmetic="unknown")
+    with (
+        mock.patch.object(_devices, "arithmetic", return_value="unknown"),
+        pytest.raises(RuntimeError, match="one known arithmetic"),
+    ):
+        align(load(checkpoint("qwen3_moe")), info)(torch.tensor([TOKENS]))
+
+
+def test_an_update_from_a_folder_of_another_function_writes_nothing(checkpoint, serve, tmp_path):
+    client = serve(checkpoint("qwen3_moe"), "--enable-rl")
+    before = client.info().weight_hash
+    trained = edit_tensors(
+        checkpoint("qwen3_moe"), tmp_path / "trained", lambda t: t["model.norm.weight"].mul_(2)
+    )
+    refusals = {
+        "num_experts_per_tok is 2 in the folder's config.json and 3 on": {"num_experts_per_tok": 2},
+        "rope_type": rope("qwen3_moe", rope_type="linear"),
+        "model_type": {"model_type": ...},
+    }
+    for i, (message, change) in enumerate(refusals.items()):
+        with pytest.raises(lockstep.LockstepError, match=f"weights are unchanged.*{message}"):
+            client.update_weights_from_disk(edit_config(trained, tmp_path / str(i), **change))
+    assert client.info().weight_hash == before
+
+    harmless = {"architectures": ["Pipe"], "quantization_config": {"quant_method": "other"}}
+    after = client.update_weights_from_disk(edit_config(trained, tmp_path / "same", **harmless))
+    (trained / "config.json").unlink()
+    assert client.update_weights_from_disk(trained).hash == after.hash != before
+
+
+def test_under_a_mapping_only_a_transformers_config_is_compared(checkpoint, serve, tmp_path):
+    def rename(tensors):
+        tensors["final_norm"] = tensors.pop("model.norm.weight") * 2
+
+    (tmp_path / "mapping.aoa").write_text("final_norm -> model.norm.weight\n")
+    client = serve(checkpoint("llama"), "--enable-rl", f"--aoa-config={tmp_path}/mapping.aoa")
+    trained = edit_tensors(checkpoint("llama"), tmp_path / "trained", rename)
+    with pytest.raises(lockstep.LockstepError, match=r"rms_norm_eps is 0\.5 in the folder's"):
+        client.update_weights_from_disk(edit_config(trained, tmp_path / "other", rms_norm_eps=0.5))
+    own = shutil.copytree(trained, tmp_path / "own")
+    (own / "config.json").write_text('{"num_layers": 3}')
+    before = client.info().weight_hash
+    assert client.update_weights_from_disk(own).hash != before
