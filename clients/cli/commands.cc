@@ -74,6 +74,8 @@ absl::Status Info(const Client& client, Format format) {
   line("weight_version", Quoted(info.weight_version()));
   line("weight_hash", info.weight_hash());
   line("paused", word(info.paused()));
+  for (const std::string& holder : info.pause_holders()) line("pause holder", Quoted(holder));
+  if (!info.open_update_id().empty()) line("open update", Quoted(info.open_update_id()));
   line("max_model_len", info.max_model_len());
   line("max_num_seqs", info.max_num_seqs());
   line("max_num_batched_tokens", info.max_num_batched_tokens());

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import uuid
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
@@ -14,9 +15,9 @@ from lockstep._requests import (
     GenerateOptions,
     PauseMode,
     ScoreOptions,
-    disk_fields,
     each_seeded,
     pause_fields,
+    update_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
 
@@ -99,6 +100,7 @@ class AsyncClient(BaseClient):
         *,
         partial: bool = False,
         transport: _updates.Transport = "stream",
+        update_id: str = "",
     ) -> Weights:
         """Runs in a thread, since copying tensors blocks. Cancelling the task does not stop it.
 
@@ -108,7 +110,11 @@ class AsyncClient(BaseClient):
         def update() -> Weights:
             with Client(**vars(self._endpoint)) as client:
                 return client.update_weights(
-                    named_tensors, version, partial=partial, transport=transport
+                    named_tensors,
+                    version,
+                    partial=partial,
+                    transport=transport,
+                    update_id=update_id,
                 )
 
         return await asyncio.to_thread(update)
@@ -119,16 +125,33 @@ class AsyncClient(BaseClient):
         version: str | int | None = None,
         *,
         partial: bool = False,
+        update_id: str = "",
     ) -> Weights:
-        fields = disk_fields(path, version, partial)
-        reply = await self._call("Control.UpdateWeightsFromDisk", **fields)
+        fields = update_fields(version, partial, update_id)
+        reply = await self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
         return Weights(reply.weight_version, reply.weight_hash)
 
-    async def pause(self, mode: PauseMode = "wait") -> None:
-        await self._call("Control.Pause", **pause_fields(mode))
+    async def begin_update(self) -> str:
+        update_id = uuid.uuid4().hex
+        await self._call("Control.BeginUpdate", update_id=update_id)
+        return update_id
 
-    async def resume(self) -> None:
-        await self._call("Control.Resume")
+    async def commit_update(
+        self, update_id: str, version: str | int | None = None, *, partial: bool = False
+    ) -> Weights:
+        reply = await self._call(
+            "Control.CommitUpdate", **update_fields(version, partial, update_id)
+        )
+        return Weights(reply.weight_version, reply.weight_hash)
+
+    async def abort_update(self, update_id: str) -> None:
+        await self._call("Control.AbortUpdate", update_id=update_id)
+
+    async def pause(self, mode: PauseMode = "wait", *, holder: str = "") -> None:
+        await self._call("Control.Pause", **pause_fields(mode, holder))
+
+    async def resume(self, *, holder: str = "") -> None:
+        await self._call("Control.Resume", holder=holder)
 
     async def sleep(self, level: int = 1) -> None:
         await self._call("Control.Sleep", level=level)

@@ -1,5 +1,6 @@
 import os
 import queue
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, Unpack
 
@@ -13,10 +14,9 @@ from lockstep._requests import (
     GenerateOptions,
     PauseMode,
     ScoreOptions,
-    disk_fields,
     each_seeded,
     pause_fields,
-    version_name,
+    update_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
 
@@ -105,6 +105,7 @@ class Client(BaseClient):
         *,
         partial: bool = False,
         transport: _updates.Transport = "stream",
+        update_id: str = "",
     ) -> Weights:
         """Replaces the daemon's weights with a state_dict's, or with NumPy arrays.
 
@@ -115,7 +116,7 @@ class Client(BaseClient):
         return _updates.update(
             lambda messages: self._start("Control.UpdateWeights", messages),
             named_tensors,
-            {"weight_version": version_name(version), "partial": partial},
+            update_fields(version, partial, update_id),
             transport,
             self._nccl_sender,
         )
@@ -126,16 +127,36 @@ class Client(BaseClient):
         version: str | int | None = None,
         *,
         partial: bool = False,
+        update_id: str = "",
     ) -> Weights:
         """`path` is a safetensors folder as the daemon sees it."""
-        reply = self._call("Control.UpdateWeightsFromDisk", **disk_fields(path, version, partial))
+        fields = update_fields(version, partial, update_id)
+        reply = self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
         return Weights(reply.weight_version, reply.weight_hash)
 
-    def pause(self, mode: PauseMode = "wait") -> None:
-        self._call("Control.Pause", **pause_fields(mode))
+    def begin_update(self) -> str:
+        """Opens a transaction, and returns the `update_id` that makes an update a part of it."""
+        update_id = uuid.uuid4().hex
+        self._call("Control.BeginUpdate", update_id=update_id)
+        return update_id
 
-    def resume(self) -> None:
-        self._call("Control.Resume")
+    def commit_update(
+        self, update_id: str, version: str | int | None = None, *, partial: bool = False
+    ) -> Weights:
+        """Serves what the parts have written. Unless `partial`, that must be every tensor."""
+        reply = self._call("Control.CommitUpdate", **update_fields(version, partial, update_id))
+        return Weights(reply.weight_version, reply.weight_hash)
+
+    def abort_update(self, update_id: str) -> None:
+        """If a part has been written, nothing is served until its tensors are sent again."""
+        self._call("Control.AbortUpdate", update_id=update_id)
+
+    def pause(self, mode: PauseMode = "wait", *, holder: str = "") -> None:
+        """It lasts until `resume` names the same holder. Callers with no name share one pause."""
+        self._call("Control.Pause", **pause_fields(mode, holder))
+
+    def resume(self, *, holder: str = "") -> None:
+        self._call("Control.Resume", holder=holder)
 
     def sleep(self, level: int = 1) -> None:
         self._call("Control.Sleep", level=level)

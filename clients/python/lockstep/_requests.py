@@ -52,16 +52,14 @@ def enum_name(prefix: str, value: str, known: Sequence[str]) -> str:
     return f"{prefix}_{value.upper()}"
 
 
-def pause_fields(mode: PauseMode) -> dict[str, Any]:
-    return {"mode": enum_name("PAUSE_MODE", mode, ["wait", "abort", "keep"])}
+def pause_fields(mode: PauseMode, holder: str) -> dict[str, Any]:
+    return {"mode": enum_name("PAUSE_MODE", mode, ["wait", "abort", "keep"]), "holder": holder}
 
 
-def disk_fields(path: str | os.PathLike[str], version: object, partial: bool) -> dict[str, Any]:
-    return {"path": os.fspath(path), "weight_version": version_name(version), "partial": partial}
-
-
-def version_name(version: object) -> str:
-    return "" if version is None else str(version)
+def update_fields(version: object, partial: bool, update_id: str) -> dict[str, Any]:
+    """What a manifest, an update from disk and a commit have in common."""
+    name = "" if version is None else str(version)
+    return {"weight_version": name, "partial": partial, "update_id": update_id}
 
 
 def each_seeded(

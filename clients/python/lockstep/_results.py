@@ -50,6 +50,8 @@ class ServerInfo:
     weight_version: str
     weight_hash: str
     paused: bool
+    pause_holders: list[str]
+    open_update_id: str
     version: str
     device: str
     rl_mode: bool
@@ -74,7 +76,8 @@ class ServerInfo:
     @classmethod
     def parse(cls, proto: Any) -> Self:
         precision = _copy(Precision, proto.precision)
-        info: Self = _copy(cls, proto, precision=precision, eos_token_ids=list(proto.eos_token_ids))
+        lists = {name: list(getattr(proto, name)) for name in ("eos_token_ids", "pause_holders")}
+        info: Self = _copy(cls, proto, precision=precision, **lists)
         return info
 
 
