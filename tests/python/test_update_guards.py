@@ -79,8 +79,7 @@ def test_weights_that_change_while_they_are_sent_are_not_published(
         client = serve(folder, "--enable-rl")
         tensors = {name: tensor.float().numpy() for name, tensor in tensors.items()}
     before = fingerprint(client)
-    # Every chunk is full, so none is left over to be sent after the last tensor has been read.
-    monkeypatch.setattr(_updates, "CHUNK_BYTES", sum(each.nbytes for each in tensors.values()) // 8)
+    monkeypatch.setattr(_updates, "CHUNK_BYTES", 20_000)
     monkeypatch.setattr(_broadcast, "PACKED_BYTES", 1)
     with emulated_kernels():
         with (
@@ -93,6 +92,17 @@ def test_weights_that_change_while_they_are_sent_are_not_published(
         client.update_weights(tensors_of(folder), "whole", transport=transport)
     assert fingerprint(client) == before
     assert re.findall(r'updated to "(\w+)"', client.daemon.log) == ["whole"]
+
+
+@pytest.mark.quick
+def test_a_torn_stream_lacks_its_last_chunk(client, monkeypatch):
+    """The daemon would commit once it had every byte, even if the call were then cancelled."""
+    tensors, sent = {name: torch.ones(8) for name in "abcd"}, []
+    monkeypatch.setattr(_updates, "CHUNK_BYTES", 32)
+    monkeypatch.setattr(_updates, "_send", lambda _, __, chunks: sent.extend(chunks))
+    with stepped_midway(tensors), pytest.raises(lockstep.LockstepError, match="a, b, c, d changed"):
+        client.update_weights(tensors)
+    assert len(sent) == 3
 
 
 @pytest.mark.quick
