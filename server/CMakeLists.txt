@@ -3,9 +3,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
-set(http batch.cc call.cc fields.cc front.cc loopback.cc routed_experts.cc sglang_generate.cc
-  sglang_routes.cc transport.cc vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc
-  weight_transfer.cc errors.cc input.cc target.cc)
+set(http batch.cc call.cc errors.cc fields.cc front.cc input.cc json_text.cc loopback.cc
+  reply_format.cc routed_experts.cc sglang_generate.cc sglang_routes.cc target.cc transport.cc
+  vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc weight_transfer.cc)
 list(TRANSFORM http PREPEND http/)
 
 # All of the daemon but its CUDA back end, which is real in lockstepd and emulated in the tests.
@@ -17,8 +17,8 @@ target_compile_definitions(lockstep_server PRIVATE LOCKSTEP_VERSION="${PROJECT_V
 target_link_libraries(lockstep_server
   PUBLIC lockstep_runtime lockstep_check lockstep_cpu lockstep_proto lockstep_control_proto
     lockstep_health_proto lockstep_ranks_proto gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::core
-  PRIVATE absl::flat_hash_map absl::time Boost::headers CLI11::CLI11 lockstep_environment
-    nlohmann_json::nlohmann_json)
+  PRIVATE absl::cord absl::flat_hash_map absl::flat_hash_set absl::time Boost::headers CLI11::CLI11
+    lockstep_environment nlohmann_json::nlohmann_json)
 
 function(lockstep_daemon name cuda_backend)
   add_executable(${name})

@@ -31,16 +31,20 @@ class QueueBudget {
     });
   }
 
+  // A request that even an empty queue would refuse is a bad one. `what` is "seqs" or "tokens".
+  static absl::Status CheckFits(const char* what, int64_t count, int limit) {
+    if (count <= limit) return absl::OkStatus();
+    return Invalid("the request alone has %d %s, and --max-queued-%s is %d", count, what, what,
+                   limit);
+  }
+
   // Of requests that would have fitted an emptier queue.
   int64_t refusals() const { return refusals_; }
 
  private:
   absl::Status Check(const char* what, int64_t queued, int64_t more, int limit) {
     if (queued + more <= limit) return absl::OkStatus();
-    if (more > limit) {
-      return Invalid("the request alone has %d %s, and --max-queued-%s is %d", more, what, what,
-                     limit);
-    }
+    LS_RETURN_IF_ERROR(CheckFits(what, more, limit));
     ++refusals_;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the queue is full: it holds %d, this request adds %d, and --max-queued-%s is %d", queued,

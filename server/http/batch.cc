@@ -1,8 +1,11 @@
 #include "server/http/batch.h"
 
+#include <map>
 #include <random>
 
 #include "base/status.h"
+#include "server/replies.h"
+#include "server/translate.h"
 
 namespace lockstep::http {
 namespace {
@@ -25,77 +28,171 @@ bool AddPrompt(const Fields& fields, const std::string& key, const Input& value,
   return true;
 }
 
-v1::GenerateRequest RequestOf(const Batch& batch, size_t prompt) {
-  v1::GenerateRequest request = batch.shared;
-  request.MergeFrom(batch.prompts[prompt]);
-  return request;
+absl::Status CheckReplySize(const Call& call, int64_t bytes) {
+  const ServerOptions& options = call.api().options;
+  return CheckReplyFits(bytes, int64_t{options.max_output_mb} << 20,
+                        int64_t{options.max_total_output_mb} << 20);
 }
 
-// Each prompt gets a copy of the shared fields, before the engine can refuse them.
-absl::Status Check(const Call& call, const Batch& batch) {
-  LS_RETURN_IF_ERROR(call.body().status());
-  constexpr size_t kMaxCopiedBytes = 64 << 20;
-  if (batch.shared.SpaceUsedLong() * batch.prompts.size() <= kMaxCopiedBytes) {
+// The engine sees one prompt at a time, and would call its queue full.
+absl::Status CheckQueueRoom(const Call& call, const Batch& batch) {
+  const EngineOptions& limits = call.api().options.engine;
+  const int64_t samples = std::ssize(batch.prompts) * batch.shared.sampling().n();
+  LS_RETURN_IF_ERROR(QueueBudget::CheckFits("seqs", samples, limits.max_queued_seqs));
+  // Texts are tokenized twice only where a context for each prompt could pass the limit.
+  if (std::ssize(batch.prompts) * call.info().max_model_len() <= limits.max_queued_tokens) {
     return absl::OkStatus();
   }
-  return Invalid("the stop lists of all prompts pass the limit of %d bytes", kMaxCopiedBytes);
-}
-
-// About what it takes as JSON, where each sample repeats its prompt.
-int64_t BytesOf(const Result& result) {
-  const int64_t samples = result.sampled.completions_size();
-  int64_t numbers = samples * (result.scored.logprobs_size() + result.scored.top_logprobs_size());
-  int64_t ids = samples * result.sampled.prompt_token_ids_size();
-  for (const v1::Completion& completion : result.sampled.completions()) {
-    numbers += completion.logprobs_size() + completion.top_logprobs_size();
-    ids += completion.kept_token_ids_size() + completion.routed_experts_size();
+  int64_t tokens = 0;
+  for (const v1::GenerateRequest& prompt : batch.prompts) {
+    LS_ASSIGN_OR_RETURN(const int64_t more, CountTokens(call, prompt));
+    tokens += more;
   }
-  return 64 * numbers + 6 * ids;
+  return QueueBudget::CheckFits("tokens", tokens, limits.max_queued_tokens);
 }
 
-// The call keeps it for as long as one of its RPCs runs.
-class Run : public std::enable_shared_from_this<Run> {
- public:
-  Run(Call& call, Batch batch, std::function<Json(const std::vector<Result>&)> translate)
-      : call_(call),
-        batch_(std::move(batch)),
-        translate_(std::move(translate)),
-        results_(batch_.prompts.size()) {}
+absl::Status CheckLeastReply(const Call& call, const Batch& batch, const ReplyFormat& format) {
+  const v1::SamplingParams& sampling = batch.shared.sampling();
+  const int context = call.info().max_model_len();
+  int64_t bytes = 0;
+  for (const v1::GenerateRequest& prompt : batch.prompts) {
+    // A text has at least one token, and may leave room for only one more.
+    const bool text = !prompt.prompt().empty();
+    const int64_t length = text ? 1 : std::min(prompt.prompt_token_ids_size(), context);
+    const int64_t room = text && !sampling.has_max_tokens() ? 1 : context - length;
+    const int64_t tokens = std::max<int64_t>(CertainTokens(sampling, room), 0);
+    const int64_t group = sampling.n() * format.LeastBytes(length, tokens);
+    bytes = batch.stream ? std::max(bytes, group) : bytes + group;
+  }
+  return CheckReplySize(call, bytes);
+}
 
-  absl::Status Start() {
-    for (size_t i = 0; i < results_.size(); ++i) LS_RETURN_IF_ERROR(Sample(i));
+absl::Status CheckBatch(const Call& call, const Batch& batch, const ReplyFormat& format) {
+  LS_RETURN_IF_ERROR(call.body().status());
+  const v1::GenerateRequest& shared = batch.shared;
+  if (batch.stream && shared.has_prompt_logprobs()) {
+    return Invalid("stream: a prompt's log-probs cannot be streamed");
+  }
+  // Each prompt gets a copy of the shared fields, before the engine can refuse them.
+  constexpr size_t kMaxCopiedBytes = 64 << 20;
+  if (shared.SpaceUsedLong() * batch.prompts.size() > kMaxCopiedBytes) {
+    return Invalid("the stop lists of all prompts pass the limit of %d bytes", kMaxCopiedBytes);
+  }
+  // The engine refuses a count that is out of range, by its name.
+  const auto within = [](int count, int most) { return count >= 0 && count <= most; };
+  if (!within(shared.sampling().n(), kMaxSamples) ||
+      !within(shared.top_logprobs(), kMaxTopLogProbs) ||
+      !within(shared.prompt_logprobs(), kMaxTopLogProbs)) {
+    return absl::OkStatus();
+  }
+  LS_RETURN_IF_ERROR(CheckQueueRoom(call, batch));
+  return CheckLeastReply(call, batch, format);
+}
+
+void AppendEvent(const absl::Cord& data, absl::Cord& events) {
+  if (data.empty()) return;
+  events.Append("data: ");
+  events.Append(data);
+  events.Append("\n\n");
+}
+
+// Takes in the messages of each prompt's stream. The call keeps it for as long as one of them runs.
+class BatchRun : public std::enable_shared_from_this<BatchRun> {
+ public:
+  BatchRun(Call& call, const Batch& batch, std::unique_ptr<ReplyFormat> format)
+      : call_(call),
+        format_(std::move(format)),
+        stream_(batch.stream),
+        group_size_(batch.shared.sampling().n()),
+        prompts_(batch.prompts.size()),
+        running_(batch.prompts.size()) {}
+
+  // Returns the events to send.
+  absl::StatusOr<std::string> Take(int prompt_index, const v1::GenerateResponse& message) {
+    Prompt& prompt = prompts_[prompt_index];
+    if (const auto& ids = message.prompt_token_ids(); !ids.empty()) {
+      prompt = {prompt_index, {ids.begin(), ids.end()}, message.cached_tokens()};
+      counts_.prompt += ids.size();
+      counts_.cached += message.cached_tokens();
+      format_->AddPrompt(prompt);
+    }
+    if (message.has_prompt_logprobs()) TakeScores(prompt, message.prompt_logprobs());
+    absl::Cord events;
+    for (const v1::Completion& delta : message.completions()) {
+      counts_.completion += delta.token_ids_size();
+      const auto place = PlaceOf(prompt, delta.index());
+      Sample& sample = *place->second.sample;
+      sample.Add(delta);
+      if (!stream_) {
+        Measure(place->second);
+        continue;
+      }
+      AppendEvent(sample.TakeEvent(), events);
+      if (sample.finished()) samples_.erase(place);
+    }
+    const int64_t bytes = stream_ ? events.size() : bytes_ + format_->Reply({}, counts_).size();
+    LS_RETURN_IF_ERROR(CheckReplySize(call_, bytes));
+    return std::string(events);
+  }
+
+  // One prompt's stream has ended.
+  absl::Status End() {
+    if (--running_ > 0) return absl::OkStatus();
+    if (stream_) {
+      absl::Cord events;
+      AppendEvent(format_->LastEvent(counts_), events);
+      return call_.EndStream(std::string(events));
+    }
+    call_.Later(bytes_, [self = shared_from_this()] { return self->Reply(); });
     return absl::OkStatus();
   }
 
  private:
-  absl::Status Sample(size_t i) {
-    v1::GenerateRequest request = RequestOf(batch_, i);
-    if (batch_.score_top) request.set_prompt_logprobs(*batch_.score_top);
-    call_.Ask<v1::GenerateResponse>(
-        "Inference/Generate", std::move(request), [self = shared_from_this(), i](auto& response) {
-          Result& result = self->results_[i];
-          result.scored = std::move(*response.mutable_prompt_logprobs());
-          result.sampled = std::move(response);
-          return self->Finish(i);
-        });
-    return absl::OkStatus();
+  struct Measured {
+    std::unique_ptr<Sample> sample;
+    int64_t bytes = 0;
+  };
+  using Samples = std::map<int, Measured>;
+
+  Samples::iterator PlaceOf(const Prompt& prompt, int index) {
+    const auto [place, is_new] = samples_.try_emplace(prompt.index * group_size_ + index);
+    if (is_new) place->second.sample = format_->NewSample(prompt, place->first);
+    return place;
   }
 
-  absl::Status Finish(size_t i) {
-    LS_RETURN_IF_ERROR(CheckReplySize(call_, bytes_ += BytesOf(results_[i])));
-    if (++finished_ < results_.size()) return absl::OkStatus();
-    call_.Later(bytes_, [self = shared_from_this()] {
-      return self->call_.Reply(self->translate_(self->results_));
-    });
-    return absl::OkStatus();
+  void Measure(Measured& each) {
+    bytes_ -= each.bytes;
+    each.bytes = static_cast<int64_t>(each.sample->text().size());
+    bytes_ += each.bytes;
+  }
+
+  void TakeScores(Prompt& prompt, const v1::ScoreResponse& scores) {
+    format_->AddScores(prompt, scores);
+    prompt.scored += scores.logprobs_size();
+    prompt.scored_by = {{"version", scores.weight_version()}, {"hash", scores.weight_hash()}};
+    Measure(PlaceOf(prompt, 0)->second);
+  }
+
+  absl::Status Reply() {
+    JsonList samples;
+    for (; !samples_.empty(); samples_.erase(samples_.begin())) {
+      samples.AddText(samples_.begin()->second.sample->text());
+    }
+    absl::Cord reply = format_->Reply(std::exchange(samples, {}), counts_);
+    LS_RETURN_IF_ERROR(CheckReplySize(call_, static_cast<int64_t>(reply.size())));
+    std::string text(std::exchange(reply, {}));
+    return call_.ReplyText(std::move(text));
   }
 
   Call& call_;
-  const Batch batch_;
-  const std::function<Json(const std::vector<Result>&)> translate_;
-  std::vector<Result> results_;
-  size_t finished_ = 0;
-  int64_t bytes_ = 0;
+  const std::unique_ptr<ReplyFormat> format_;
+  const bool stream_;
+  const int group_size_;
+  std::vector<Prompt> prompts_;
+  size_t running_;  // streams
+  Samples samples_;
+  int64_t bytes_ = 0;  // of their texts
+  TokenCounts counts_;
 };
 
 }  // namespace
@@ -120,6 +217,7 @@ void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
   sampling.set_top_p(fields.Get("top_p", 1.0f));
   sampling.set_min_p(fields.Get("min_p", 0.0f));
   sampling.set_n(fields.Get("n", 1));
+  sampling.set_trim_after_stop(true);
   sampling.set_ignore_eos(fields.Get("ignore_eos", false));
   sampling.set_keep_special_tokens(!fields.Get("skip_special_tokens", true));
 
@@ -137,44 +235,30 @@ void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
   fields.Ignore({"spaces_between_special_tokens"});  // Byte-level BPE adds none either way.
 }
 
-absl::Status RunBatch(Call& call, Batch batch,
-                      std::function<Json(const std::vector<Result>&)> translate) {
-  LS_RETURN_IF_ERROR(Check(call, batch));
-  return std::make_shared<Run>(call, std::move(batch), std::move(translate))->Start();
+absl::StatusOr<int64_t> CountTokens(const Call& call, const v1::GenerateRequest& prompt) {
+  LS_ASSIGN_OR_RETURN(const GenerateRequest request, FromProto(prompt, call.engine().model()));
+  return std::ssize(request.prompt);
 }
 
-absl::Status StreamBatch(
-    Call& call, const Batch& batch,
-    const std::function<std::string(int prompt, const v1::GenerateResponse&)>& translate,
-    const std::function<std::string()>& last) {
-  if (batch.score_top) return Invalid("stream: a prompt's log-probs cannot be streamed");
-  LS_RETURN_IF_ERROR(Check(call, batch));
-  const auto running = std::make_shared<size_t>(batch.prompts.size());
+absl::Status RunBatch(Call& call, const Batch& batch, std::unique_ptr<ReplyFormat> format) {
+  LS_RETURN_IF_ERROR(CheckBatch(call, batch, *format));
+  // Most replies then take one message, and what waits in all streams is a small part of the limit.
+  const int64_t share =
+      (int64_t{call.api().options.max_output_mb} << 20) / 8 / std::ssize(batch.prompts);
+  const auto message_bytes = static_cast<int32_t>(std::min<int64_t>(share, 256 << 10));
+  const auto run = std::make_shared<BatchRun>(call, batch, std::move(format));
   for (int i = 0; i < std::ssize(batch.prompts); ++i) {
-    call.Stream(RequestOf(batch, i), std::bind_front(translate, i), [&call, running, last] {
-      return --*running > 0 ? absl::OkStatus() : call.EndStream(last());
-    });
+    v1::GenerateRequest request = batch.shared;
+    request.MergeFrom(batch.prompts[i]);
+    if (!batch.stream) request.set_min_message_bytes(message_bytes);
+    call.Stream(request, std::bind_front(&BatchRun::Take, run, i), [run] { return run->End(); });
   }
   return absl::OkStatus();
-}
-
-absl::Status CheckReplySize(const Call& call, int64_t bytes) {
-  const int limit = call.api().options.max_output_mb;
-  if (bytes <= int64_t{limit} << 20) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the reply would pass --max-output-mb, ", limit, "; ask for less"));
 }
 
 std::string NewRequestId() {
   thread_local std::mt19937_64 random(std::random_device{}());
   return absl::StrFormat("%016x%016x", random(), random());
-}
-
-std::optional<int32_t> StopToken(const v1::Completion& completion,
-                                 const google::protobuf::RepeatedField<int32_t>& candidates) {
-  if (completion.finish_reason() != "stop" || completion.token_ids().empty()) return std::nullopt;
-  const int32_t last = *completion.token_ids().rbegin();
-  return std::ranges::count(candidates, last) > 0 ? std::optional(last) : std::nullopt;
 }
 
 }  // namespace lockstep::http

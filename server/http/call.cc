@@ -16,8 +16,6 @@ std::string Dump(const Json& value) {
 
 }  // namespace
 
-std::string Event(const Json& value) { return "data: " + Dump(value) + "\n\n"; }
-
 absl::Status UnknownModel(const std::string& message) { return absl::UnimplementedError(message); }
 
 void Call::Start(absl::Status (*route)(Call&)) {
@@ -85,14 +83,16 @@ absl::Status Call::Forward(const char* method, const google::protobuf::Message& 
   return absl::OkStatus();
 }
 
-void Call::Stream(const v1::GenerateRequest& request,
-                  std::function<std::string(const v1::GenerateResponse&)> translate, Step then) {
+void Call::Stream(const v1::GenerateRequest& request, Translate translate, Step then) {
   const auto response = std::make_shared<v1::GenerateResponse>();
   const auto forward = [this, response, translate = std::move(translate)](const auto& go_on) {
     const std::lock_guard lock(mutex_);
     if (over_) return go_on();
+    absl::StatusOr<std::string> events = translate(*response);
+    if (!events.ok()) Fail(events.status());
+    if (!events.ok() || events->empty()) return go_on();
     streaming_ = true;
-    exchange_->Send(translate(*response), go_on);
+    exchange_->Send(*std::move(events), go_on);
   };
   // The RPC keeps this call, and cannot end until it goes on.
   const auto on_response = [this, response, forward](const std::function<void()>& go_on) {
@@ -109,9 +109,11 @@ void Call::Later(size_t bytes, Step step) {
                        [self = shared_from_this(), step = std::move(step)] { self->Run(step); });
 }
 
-absl::Status Call::Reply(const Json& value) {
+absl::Status Call::Reply(const Json& value) { return ReplyText(Dump(value)); }
+
+absl::Status Call::ReplyText(std::string json) {
   over_ = true;
-  exchange_->Reply({200, Dump(value), "application/json"});
+  exchange_->Reply({200, std::move(json), "application/json"});
   return absl::OkStatus();
 }
 

@@ -77,15 +77,16 @@ class Call : public std::enable_shared_from_this<Call> {
   }
   // The same for a method whose response does not matter. Then it replies with `reply`.
   absl::Status Forward(const char* method, const google::protobuf::Message& request, Json reply);
-  // Sends the events that `translate` makes of each response, as fast as the client reads them.
-  void Stream(const v1::GenerateRequest& request,
-              std::function<std::string(const v1::GenerateResponse&)> translate, Step then);
+  // Sends the events, if any, that `translate` makes of each response, as fast as they are read.
+  using Translate = std::function<absl::StatusOr<std::string>(const v1::GenerateResponse&)>;
+  void Stream(const v1::GenerateRequest& request, Translate translate, Step then);
 
   // Runs a step on a thread that suits work on so many bytes.
   void Later(size_t bytes, Step step);
 
-  // These two end the call, and return OK.
+  // These end the call, and return OK.
   absl::Status Reply(const Json& value);
+  absl::Status ReplyText(std::string json);
   absl::Status EndStream(const std::string& events);
 
  private:
@@ -113,8 +114,6 @@ struct Route {
   std::string_view query_keys;  // as CheckQuery takes them
 };
 
-// One server-sent event.
-std::string Event(const Json& value);
 // An error that is answered with 404.
 absl::Status UnknownModel(const std::string& message);
 

@@ -1,71 +1,59 @@
 #include "server/http/routed_experts.h"
 
-#include "base/status.h"
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
 
 namespace lockstep::http {
-namespace {
 
-struct Table {
-  std::array<int, 3> shape;
-  std::vector<int32_t> experts;
-};
+RoutedExperts::RoutedExperts(const ModelConfig& config, Encoding encoding, int first_row)
+    : config_(&config),
+      encoding_(encoding),
+      first_row_(first_row),
+      id_bytes_(config.moe.experts > 256 ? 2 : 1) {
+  if (encoding == Encoding::kInt32) id_bytes_ = 4;
+}
 
-Table Tabulate(const ModelConfig& config, const v1::Completion& completion, int first_row,
-               bool dense_layers) {
-  const int top_k = config.moe.rule.top_k;
-  const int mixtures = std::ranges::count(config.layer_is_moe, true);
-  const int rows = std::max(0, completion.routed_experts_size() / (mixtures * top_k) - first_row);
-  Table table{
-      {rows, dense_layers ? static_cast<int>(config.layer_is_moe.size()) : mixtures, top_k}};
-  auto next = completion.routed_experts().end() - int64_t{rows} * mixtures * top_k;
-  for (int row = 0; row < rows; ++row) {
-    for (const bool mixture : config.layer_is_moe) {
-      if (!mixture && !dense_layers) continue;
-      for (int i = 0; i < top_k; ++i) table.experts.push_back(mixture ? *next++ : 0);
+void RoutedExperts::Append(std::span<const int32_t> routes) {
+  std::string bytes;
+  for (; !routes.empty(); routes = routes.subspan(config_->routes_per_token())) {
+    if (rows_++ < first_row_) continue;
+    auto next = routes.begin();
+    for (const bool is_moe : config_->layer_is_moe) {
+      for (int i = 0; i < config_->moe.rule.top_k; ++i) {
+        const int32_t expert = is_moe ? *next++ : 0;
+        bytes.append(reinterpret_cast<const char*>(&expert), id_bytes_);  // little-endian
+      }
     }
   }
-  return table;
+  data_.Append(bytes);
 }
 
-bool NeedsTwoBytes(const ModelConfig& config) { return config.moe.experts > 256; }
-
-std::string Narrowed(const ModelConfig& config, const Table& table) {
-  std::string bytes;
-  for (const int32_t expert : table.experts) {
-    bytes += static_cast<char>(expert & 0xff);
-    if (NeedsTwoBytes(config)) bytes += static_cast<char>(expert >> 8);
+absl::Cord RoutedExperts::text() const {
+  if (rows_ == 0) return {};
+  if (encoding_ == Encoding::kInt32) return data_.text();
+  const int rows = std::max(rows_ - first_row_, 0), top_k = config_->moe.rule.top_k;
+  if (encoding_ == Encoding::kPrimeRl) {
+    // Its client looks for "data" as the first key.
+    return JsonObject()
+        .AddText("data", data_.text())
+        .Add("shape", {rows, layers(), top_k})
+        .Add("start", first_row_)
+        .Add("dtype", id_bytes_ == 2 ? "uint16" : "uint8")
+        .text();
   }
-  return bytes;
+  const std::string header =
+      absl::StrFormat("{'descr': '%s', 'fortran_order': False, 'shape': (%d, %d, %d), }",
+                      id_bytes_ == 2 ? "<u2" : "|u1", rows, layers(), top_k);
+  // With the ten bytes before it, the header has 192: a multiple of NumPy's 64 and of base64's 3.
+  return data_.text(std::string("\x93NUMPY\x01\x00\xb6\x00", 10) +
+                    absl::StrFormat("%-181s\n", header));
 }
 
-}  // namespace
-
-std::string Base64(const std::vector<int32_t>& values) {
-  return absl::Base64Escape(
-      {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int32_t)});
-}
-
-std::string Int32Routes(const ModelConfig& config, const v1::Completion& completion) {
-  return Base64(Tabulate(config, completion, 0, /*dense_layers=*/true).experts);
-}
-
-Json NpyRoutes(const ModelConfig& config, const v1::Completion& completion, int first_row) {
-  const Table table = Tabulate(config, completion, first_row, /*dense_layers=*/false);
-  const std::string header = absl::StrFormat(
-      "{'descr': '%s', 'fortran_order': False, 'shape': (%d, %d, %d), }",
-      NeedsTwoBytes(config) ? "<u2" : "|u1", table.shape[0], table.shape[1], table.shape[2]);
-  // With the ten bytes before it, the header must be a multiple of 64 long.
-  return absl::Base64Escape(std::string("\x93NUMPY\x01\x00\x76\x00", 10) +
-                            absl::StrFormat("%-117s\n", header) + Narrowed(config, table));
-}
-
-// Its client looks for "data" as the first key.
-Json PrimeRlRoutes(const ModelConfig& config, const v1::Completion& completion, int first_row) {
-  const Table table = Tabulate(config, completion, first_row, /*dense_layers=*/true);
-  return {{"data", absl::Base64Escape(Narrowed(config, table))},
-          {"shape", table.shape},
-          {"start", first_row},
-          {"dtype", NeedsTwoBytes(config) ? "uint16" : "uint8"}};
+int64_t RoutedExperts::LeastBytes(int64_t tokens) const {
+  if (config_->routes_per_token() == 0) return 0;
+  const int64_t rows = std::max<int64_t>(tokens - 1 - first_row_, 0);
+  return rows * layers() * config_->moe.rule.top_k * id_bytes_ * 4 / 3;
 }
 
 }  // namespace lockstep::http

@@ -1,19 +1,38 @@
-// A sample's routed experts, in the encoding of each surface. There is a row for each token but the
-// last, and `first_row` leaves out those that a client has from an earlier turn.
 #pragma once
 
-#include "server/http/call.h"
+#include <span>
+
+#include "runtime/models/model_config.h"
+#include "server/http/json_text.h"
 
 namespace lockstep::http {
 
-// Little-endian.
-std::string Base64(const std::vector<int32_t>& values);
+// A sample's routed experts, of the shape (rows, all layers, k), with zeros for dense layers. There
+// is a row for each token but the last.
+class RoutedExperts {
+ public:
+  // SGLang's raw int32, vLLM's .npy file, or prime-rl's object that describes its data.
+  enum class Encoding : uint8_t { kInt32, kNpy, kPrimeRl };
 
-// SGLang's: int32 of the shape (rows, all layers, k), with zeros for dense layers.
-std::string Int32Routes(const ModelConfig& config, const v1::Completion& completion);
-// vLLM's: a .npy file of the shape (rows, MoE layers, k).
-Json NpyRoutes(const ModelConfig& config, const v1::Completion& completion, int first_row);
-// prime-rl's: an object that describes its data, of the shape (rows, all layers, k).
-Json PrimeRlRoutes(const ModelConfig& config, const v1::Completion& completion, int first_row);
+  // `first_row` leaves out the rows that a client has from an earlier turn.
+  RoutedExperts(const ModelConfig& config, Encoding encoding, int first_row = 0);
+
+  // Whole rows, as in Completion.routed_experts.
+  void Append(std::span<const int32_t> routes);
+  // Empty if it was given none.
+  absl::Cord text() const;
+  // No more than the size of that text for a sequence of so many tokens.
+  int64_t LeastBytes(int64_t tokens) const;
+
+ private:
+  int layers() const { return static_cast<int>(config_->layer_is_moe.size()); }
+
+  const ModelConfig* config_;
+  Encoding encoding_;
+  int first_row_;
+  int id_bytes_;
+  int rows_ = 0;  // with those that are left out
+  JsonBase64 data_;
+};
 
 }  // namespace lockstep::http

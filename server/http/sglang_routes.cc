@@ -159,7 +159,7 @@ absl::Status InitUpdateGroup(Call&) {
 }
 
 using enum Route::Access;
-constexpr Route kRoutes[] = {
+constexpr Route kSglangRoutes[] = {
     {"/generate", "POST PUT", kInference, SglangGenerate},
     {"/abort_request", "POST", kInference, Abort},
     {"/server_info", "GET", kInference, ServerInfo, "config_format"},
@@ -183,6 +183,6 @@ constexpr Route kRoutes[] = {
 
 }  // namespace
 
-std::span<const Route> SglangRoutes() { return kRoutes; }
+std::span<const Route> SglangRoutes() { return kSglangRoutes; }
 
 }  // namespace lockstep::http

@@ -1,7 +1,6 @@
 // OpenAI's /v1/completions, with vLLM's additions.
 
-#include <map>
-
+#include "absl/container/flat_hash_set.h"
 #include "base/status.h"
 #include "server/http/routes.h"
 #include "server/http/vllm_request.h"
@@ -9,113 +8,180 @@
 namespace lockstep::http::vllm {
 namespace {
 
-// OpenAI's four parallel lists. `offset` counts the characters of earlier tokens.
-class LogProbLists {
- public:
-  LogProbLists(const Shape& shape, int64_t& offset) : shape_(shape), offset_(offset) {}
+using std::operator""sv;
 
-  void AddFirst(int32_t token) { Append(token, nullptr, nullptr); }
+int64_t CharactersIn(const std::string& text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+// OpenAI's four parallel lists.
+struct LogProbLists {
+  JsonList tokens, token_logprobs, top_logprobs, text_offset;
+  int64_t offset = 0;  // the characters of earlier tokens
+
+  void AddFirst(const Shape& shape, int32_t token) { Append(shape.Spell(token), "null", "null"); }
+
+  // `from` is a Completion or a ScoreResponse.
   template <typename Message>
-  void Add(int32_t token, const Message& from, int row) {
-    auto tokens = Top(from, row);
-    tokens.resize(shape_.request.top_logprobs());
-    Json top = {{shape_.Spell(token), from.logprobs(row)}};
-    for (const auto& [other, logprob] : tokens) top.emplace(shape_.Spell(other), logprob);
-    Append(token, from.logprobs(row), std::move(top));
-  }
-  Json Take() { return std::move(lists_); }
-
- private:
-  void Append(int32_t token, Json logprob, Json top) {
-    const std::string text = shape_.Spell(token);
-    lists_["tokens"].push_back(text);
-    lists_["token_logprobs"].push_back(std::move(logprob));
-    lists_["top_logprobs"].push_back(std::move(top));
-    lists_["text_offset"].push_back(offset_);
-    offset_ += std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+  void Add(const Shape& shape, int32_t token, const Message& from, int row) {
+    const std::string text = shape.Spell(token), logprob = JsonFloat(Finite(from.logprobs(row)));
+    std::string top = absl::StrCat("{", JsonQuoted(text), ":", logprob);
+    absl::flat_hash_set<std::string> keys = {text};
+    for (const auto& [other, value] : Top(from, row, shape.request.top_logprobs())) {
+      const auto [key, is_new] = keys.insert(shape.Spell(other));
+      if (is_new) absl::StrAppend(&top, ",", JsonQuoted(*key), ":", JsonFloat(value));
+    }
+    Append(text, logprob, top + "}");
   }
 
-  const Shape& shape_;
-  int64_t& offset_;
-  Json lists_ = {{"tokens", Json::array()},
-                 {"token_logprobs", Json::array()},
-                 {"top_logprobs", Json::array()},
-                 {"text_offset", Json::array()}};
+  void Append(const std::string& text, const std::string& logprob, const std::string& top) {
+    tokens.Add(JsonQuoted(text));
+    token_logprobs.Add(logprob);
+    top_logprobs.Add(top);
+    text_offset.Add(offset);
+    offset += CharactersIn(text);
+  }
+
+  absl::Cord TextAfter(const LogProbLists& earlier) const {
+    return JsonObject()
+        .AddText("tokens", Joined(earlier.tokens, tokens))
+        .AddText("token_logprobs", Joined(earlier.token_logprobs, token_logprobs))
+        .AddText("top_logprobs", Joined(earlier.top_logprobs, top_logprobs))
+        .AddText("text_offset", Joined(earlier.text_offset, text_offset))
+        .text();
+  }
 };
 
-// A whole sample, or in a stream what is new of one.
-Json Choice(const Shape& shape, int prompt_index, const Result& result,
-            const v1::Completion& completion, int64_t& offset) {
-  const auto& prompt = result.sampled.prompt_token_ids();
-  Json choice = {{"index", prompt_index * shape.request.sampling().n() + completion.index()},
-                 {"text", completion.text()},
-                 {"finish_reason", OrNull(completion.finish_reason())},
-                 {"stop_reason", OrNull(completion.stop_string())},
-                 {"logprobs", nullptr},
-                 {"prompt_logprobs", PromptLogProbs(shape, result)}};
-  if (const auto token = StopToken(completion, shape.request.sampling().stop_token_ids())) {
-    choice["stop_reason"] = *token;
-  }
-  if (shape.echo && shape.tokenizer() != nullptr) {
-    const bool skip = !shape.request.sampling().keep_special_tokens();
-    choice["text"] = shape.tokenizer()->Decode(std::span(prompt.data(), prompt.size()), skip) +
-                     completion.text();
-  }
-  if (shape.token_ids) {
-    choice["token_ids"] = completion.token_ids();
-    choice["prompt_token_ids"] = prompt.empty() ? Json() : Json(prompt);
-  }
-  if (shape.request.return_routed_experts()) {
-    choice["routed_experts"] = Routes(shape, completion);
-  }
-  if (!shape.logprobs) return choice;
-  LogProbLists lists(shape, offset);
-  for (int i = 0; shape.echo && result.is_scored() && i < prompt.size(); ++i) {
-    i == 0 ? lists.AddFirst(prompt[i]) : lists.Add(prompt[i], result.scored, i - 1);
-  }
-  for (int i = 0; i < completion.token_ids_size(); ++i) {
-    lists.Add(completion.token_ids(i), completion, i);
-  }
-  choice["logprobs"] = lists.Take();
-  return choice;
+// What each of a prompt's choices repeats, as far as the request asks for it.
+struct Repeated {
+  JsonList token_ids;
+  JsonString text;
+  LogProbLists logprobs;
+  int64_t characters = 0;  // of the tokens in those lists, once they are complete
+  PromptLogProbs scores;
+};
+
+absl::Cord CompletionEnvelope(const Shape& shape, const JsonList& choices, const Json& usage) {
+  return JsonObject()
+      .Add("id", shape.request.request_id())
+      .Add("object", "text_completion")
+      .Add("created", shape.created)
+      .Add("model", shape.call->ModelName())
+      .AddText("choices", choices.text())
+      .Add("usage", usage)
+      .text();
 }
 
-Json CompletionEnvelope(const Shape& shape, Json choices, Json usage) {
-  return {{"id", shape.request.request_id()}, {"object", "text_completion"},
-          {"created", shape.created},         {"model", shape.call->ModelName()},
-          {"choices", std::move(choices)},    {"usage", std::move(usage)}};
-}
+class CompletionChoice final : public Choice {
+ public:
+  CompletionChoice(const Prompt& prompt, int index, const Shape& shape, const Repeated& repeated)
+      : Choice(prompt, index, shape),
+        repeated_(&repeated),
+        logprobs_{.offset = repeated.characters} {}
 
-absl::Status StreamCompletions(Call& call, const Batch& batch, const Shape& shape, bool usage) {
-  struct SoFar {
-    Counts counts;
-    std::map<std::pair<int, int>, int64_t> offsets;  // of the samples that have begun
-    std::map<int, Result> prompts;
-  };
-  // Each sample's first event repeats its prompt, and one message may begin them all.
-  for (const v1::GenerateRequest& prompt : batch.prompts) {
-    const int64_t tokens = std::ssize(prompt.prompt()) + prompt.prompt_token_ids_size();
-    if (!shape.token_ids && !shape.echo) break;
-    LS_RETURN_IF_ERROR(CheckReplySize(call, 6 * tokens * shape.request.sampling().n()));
-  }
-  const auto so_far = std::make_shared<SoFar>();
-  const auto translate = [shape, so_far](int prompt, const v1::GenerateResponse& response) {
-    so_far->counts.Add(response);
-    if (!response.prompt_token_ids().empty()) so_far->prompts[prompt].sampled = response;
-    const Result no_prompt;
-    std::string events;
-    for (const v1::Completion& delta : response.completions()) {
-      const auto [offset, first] = so_far->offsets.try_emplace({prompt, delta.index()});
-      const Result& result = first ? so_far->prompts[prompt] : no_prompt;
-      events += Event(CompletionEnvelope(
-          shape, Json::array({Choice(shape, prompt, result, delta, offset->second)}), nullptr));
+  absl::Cord text() const override {
+    JsonString whole = repeated_->text;
+    whole.Append(text_);
+    const auto stop_token = StopToken(SpanOf(shape().request.sampling().stop_token_ids()));
+    JsonObject choice = Begin();
+    choice.AddText("text", shape().tokenizer() != nullptr ? whole.text() : absl::Cord())
+        .Add("stop_reason", stop_token ? Json(*stop_token) : OrNull(stop_string()))
+        .AddText("logprobs",
+                 shape().logprobs ? logprobs_.TextAfter(repeated_->logprobs) : absl::Cord())
+        .AddText("prompt_logprobs", repeated_->scores.text());
+    if (!prompt().scored_by.is_null()) choice.Add("prompt_logprobs_weights", prompt().scored_by);
+    if (shape().token_ids) {
+      const JsonList& ids = repeated_->token_ids;
+      choice.AddText("token_ids", token_ids())
+          .AddText("prompt_token_ids", ids.empty() ? absl::Cord() : ids.text());
     }
-    return events;
-  };
-  return StreamBatch(call, batch, translate, [shape, so_far, usage] {
-    return usage ? Event(CompletionEnvelope(shape, Json::array(), so_far->counts.json())) : "";
-  });
-}
+    if (!shape().request.omit_kept_token_ids()) choice.AddText("sampling_mask", masks());
+    if (shape().request.return_routed_experts()) choice.AddText("routed_experts", routes());
+    return choice.text();
+  }
+
+  absl::Cord TakeEvent() override {
+    static const Repeated kNothing;
+    JsonList choices;
+    choices.AddText(text());
+    ClearLists();
+    repeated_ = &kNothing;
+    text_ = {};
+    logprobs_ = {.offset = logprobs_.offset};
+    return CompletionEnvelope(shape(), choices, nullptr);
+  }
+
+ private:
+  void AddToLists(const v1::Completion& delta) override {
+    Choice::AddToLists(delta);
+    text_.Append(delta.text());
+    for (int i = 0; shape().logprobs && i < delta.token_ids_size(); ++i) {
+      logprobs_.Add(shape(), delta.token_ids(i), delta, i);
+    }
+  }
+
+  const Repeated* repeated_;
+  JsonString text_;
+  LogProbLists logprobs_;
+};
+
+class CompletionsFormat final : public ReplyFormat {
+ public:
+  CompletionsFormat(Shape shape, size_t prompts) : shape_(std::move(shape)), repeated_(prompts) {}
+
+  int64_t LeastBytes(int64_t prompt_tokens, int64_t tokens) const override {
+    const int64_t id_bytes = shape_.token_ids ? std::ssize("0,"sv) : 0;
+    // Each sample's first event repeats its prompt, and one message may begin them all.
+    if (shape_.stream) return prompt_tokens * id_bytes;
+    const v1::GenerateRequest& request = shape_.request;
+    const int64_t rows = shape_.logprobs ? tokens + (shape_.echo ? prompt_tokens : 0) : 0;
+    // Tokens that are spelled alike share an entry.
+    const int64_t top = shape_.spell_ids ? request.top_logprobs() : 0;
+    return (prompt_tokens + tokens) * id_bytes + rows * std::ssize(R"("",0.0,null,0,)"sv) +
+           std::max<int64_t>(rows - 1, 0) * top * std::ssize(R"("token_id:0":0.0,)"sv) +
+           PromptLogProbs::LeastBytes(shape_, prompt_tokens) +
+           (request.return_routed_experts() ? shape_.Routes().LeastBytes(prompt_tokens + tokens)
+                                            : 0);
+  }
+
+  void AddPrompt(const Prompt& prompt) override {
+    Repeated& repeated = repeated_[prompt.index];
+    for (const int32_t token : prompt.token_ids) {
+      if (shape_.token_ids) repeated.token_ids.Add(token);
+      if (shape_.echo && shape_.logprobs) repeated.characters += CharactersIn(shape_.Spell(token));
+    }
+    if (shape_.echo && shape_.tokenizer() != nullptr) {
+      const bool skip = !shape_.request.sampling().keep_special_tokens();
+      repeated.text.Append(shape_.tokenizer()->Decode(prompt.token_ids, skip));
+    }
+  }
+
+  void AddScores(const Prompt& prompt, const v1::ScoreResponse& scores) override {
+    Repeated& repeated = repeated_[prompt.index];
+    repeated.scores.Add(shape_, prompt, scores);
+    if (!shape_.echo || !shape_.logprobs) return;
+    if (prompt.scored == 0) repeated.logprobs.AddFirst(shape_, prompt.token_ids[0]);
+    for (int row = 0; row < scores.logprobs_size(); ++row) {
+      repeated.logprobs.Add(shape_, prompt.token_ids[prompt.scored + row + 1], scores, row);
+    }
+  }
+
+  std::unique_ptr<Sample> NewSample(const Prompt& prompt, int index) const override {
+    return std::make_unique<CompletionChoice>(prompt, index, shape_, repeated_[prompt.index]);
+  }
+
+  absl::Cord Reply(const JsonList& samples, const TokenCounts& counts) const override {
+    return CompletionEnvelope(shape_, samples, Usage(counts));
+  }
+
+  absl::Cord LastEvent(const TokenCounts& counts) const override {
+    return shape_.streams_usage ? Reply({}, counts) : absl::Cord();
+  }
+
+ private:
+  const Shape shape_;
+  std::vector<Repeated> repeated_;  // by prompt
+};
 
 }  // namespace
 
@@ -123,14 +189,15 @@ absl::Status Completions(Call& call) {
   const Fields& body = call.body();
   Batch batch;
   ReadPrompts(body, "prompt", batch);
-  LS_ASSIGN_OR_RETURN(Shape shape, ReadRequest(call, body, batch));
+  LS_ASSIGN_OR_RETURN(Shape shape, ReadRequest(call, body, /*masks_by_default=*/false, batch));
   if (!body.Has("max_tokens")) batch.shared.mutable_sampling()->set_max_tokens(16);
   shape.echo = body.Get("echo", false);
   shape.token_ids = body.Get("return_token_ids", false);
   shape.spell_ids = body.Get("return_tokens_as_token_ids", false);
   const v1::SamplingParams& sampling = shape.request.sampling();
-  if (shape.echo && (shape.logprobs || (sampling.has_max_tokens() && sampling.max_tokens() == 0))) {
-    batch.score_top = std::max(batch.score_top.value_or(0), shape.request.top_logprobs());
+  if (shape.echo && shape.logprobs) {
+    batch.shared.set_prompt_logprobs(
+        std::max(shape.prompt_logprobs.value_or(0), shape.request.top_logprobs()));
   }
   if (std::ranges::any_of(batch.prompts, [](const auto& each) { return !each.prompt().empty(); })) {
     body.Only("add_special_tokens", true);
@@ -140,22 +207,9 @@ absl::Status Completions(Call& call) {
   body.Only("length_penalty", 1);
   body.Only("response_format", {{"type", "text"}});
   body.OnlyOff({"suffix"});
-  const bool usage = StreamsUsage(body);
-
-  if (body.Get("stream", false)) return StreamCompletions(call, batch, shape, usage);
-  return RunBatch(call, std::move(batch), [shape](const std::vector<Result>& results) {
-    Json choices = Json::array();
-    Counts counts;
-    for (int prompt = 0; const Result& result : results) {
-      counts.Add(result.sampled);
-      for (const v1::Completion& completion : result.sampled.completions()) {
-        int64_t offset = 0;
-        choices.push_back(Choice(shape, prompt, result, completion, offset));
-      }
-      ++prompt;
-    }
-    return CompletionEnvelope(shape, std::move(choices), counts.json());
-  });
+  body.Ignore({"return_weight_versions"});  // They always are.
+  return RunBatch(call, batch,
+                  std::make_unique<CompletionsFormat>(std::move(shape), batch.prompts.size()));
 }
 
 }  // namespace lockstep::http::vllm

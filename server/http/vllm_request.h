@@ -4,6 +4,7 @@
 #include <ctime>
 
 #include "server/http/batch.h"
+#include "server/http/routed_experts.h"
 
 namespace lockstep::http::vllm {
 
@@ -11,6 +12,8 @@ namespace lockstep::http::vllm {
 struct Shape {
   const Call* call = nullptr;
   v1::GenerateRequest request;
+  bool stream = false;
+  bool streams_usage = false;  // A stream ends with the counts of its tokens.
   bool logprobs = false;
   std::optional<int> prompt_logprobs;
   bool echo = false;
@@ -24,51 +27,67 @@ struct Shape {
     if (spell_ids || tokenizer() == nullptr) return absl::StrCat("token_id:", token);
     return tokenizer()->Decode({&token, 1}, /*skip_special_tokens=*/false);
   }
+  RoutedExperts Routes() const;
 };
 
-// `fields` holds vLLM's SamplingParams, which one route has at its top level.
-absl::StatusOr<Shape> ReadRequest(const Call& call, const Fields& fields, Batch& batch);
-
-// Whether a stream is to end with the counts of its tokens.
-bool StreamsUsage(const Fields& body);
+// `fields` holds vLLM's SamplingParams, which one route has at its top level. `masks_by_default`
+// says whether the route gives the kept sets of processed log-probs without being asked.
+absl::StatusOr<Shape> ReadRequest(const Call& call, const Fields& fields, bool masks_by_default,
+                                  Batch& batch);
 
 inline Json OrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 // JSON has no infinity, and this is what vLLM writes for it.
 inline float Finite(float logprob) { return logprob == -kInfinity ? -9999.0f : logprob; }
 
-// The likeliest tokens of a row of a Completion or of a ScoreResponse.
+// The first `count` of the likeliest tokens in a row of a Completion or of a ScoreResponse.
 template <typename Message>
-std::vector<std::pair<int32_t, float>> Top(const Message& from, int row) {
-  const int top = from.top_logprobs_size() / from.logprobs_size();
+std::vector<std::pair<int32_t, float>> Top(const Message& from, int row, int count) {
+  const int first = row * (from.top_logprobs_size() / from.logprobs_size());
   std::vector<std::pair<int32_t, float>> tokens;
-  for (int i = row * top; i < (row + 1) * top; ++i) {
+  for (int i = first; i < first + count; ++i) {
     tokens.emplace_back(from.top_token_ids(i), Finite(from.top_logprobs(i)));
   }
   return tokens;
 }
 
-// The prompt's own token comes first. Outside the top k it is given the rank k + 1, which is a
-// lower bound.
-Json PromptLogProbs(const Shape& shape, const Result& result);
+// For each position, a map from ids to log-probs and ranks. The prompt's own token comes first.
+class PromptLogProbs {
+ public:
+  // As ReplyFormat::AddScores. It does nothing unless the request asks for prompt_logprobs.
+  void Add(const Shape& shape, const Prompt& prompt, const v1::ScoreResponse& scores);
+  // Empty if there are none.
+  absl::Cord text() const { return positions_.empty() ? absl::Cord() : positions_.text(); }
+  static int64_t LeastBytes(const Shape& shape, int64_t prompt_tokens);
 
-// Null if there are none.
-Json Routes(const Shape& shape, const v1::Completion& completion);
-
-struct Counts {
-  int64_t prompt = 0, completion = 0, cached = 0;
-
-  void Add(const v1::GenerateResponse& response) {
-    prompt += response.prompt_token_ids_size();
-    cached += response.cached_tokens();
-    for (const v1::Completion& each : response.completions()) completion += each.token_ids_size();
-  }
-  Json json() const {
-    return {{"prompt_tokens", prompt},
-            {"completion_tokens", completion},
-            {"total_tokens", prompt + completion},
-            {"prompt_tokens_details", {{"cached_tokens", cached}}}};
-  }
+ private:
+  JsonList positions_;
 };
+
+// What a choice has on both routes. In a stream, each event holds only what is new.
+class Choice : public Sample {
+ public:
+  Choice(const Prompt& prompt, int index, const Shape& shape)
+      : Sample(prompt, index), shape_(shape), routes_(shape.Routes()) {}
+
+ protected:
+  void AddToLists(const v1::Completion& delta) override;
+  void ClearLists();
+  // Its index, its finish reason, and once it has ended its weights.
+  JsonObject Begin() const;
+
+  const Shape& shape() const { return shape_; }
+  absl::Cord token_ids() const { return token_ids_.text(); }
+  // These two are empty if there are none.
+  absl::Cord masks() const { return masks_.empty() ? absl::Cord() : masks_.text(); }
+  absl::Cord routes() const { return routes_.text(); }
+
+ private:
+  const Shape& shape_;
+  JsonList token_ids_, masks_;
+  RoutedExperts routes_;
+};
+
+Json Usage(const TokenCounts& counts);
 
 }  // namespace lockstep::http::vllm

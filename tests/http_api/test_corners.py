@@ -32,8 +32,11 @@ def small(folder):
 def test_vllms_routed_experts_are_a_file_that_numpy_reads(small, surface):
     [choice] = small.post(surface, request_for(surface, **SHORT))["choices"]
     routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
-    assert (routes.dtype, routes.shape) == (np.uint8, (len(PROMPT) + 11, 2, 3))
-    assert routes.flatten().tolist() == list(small.completions(**SHORT)[0].routed_experts)
+    assert (routes.dtype, routes.shape) == (np.uint8, (len(PROMPT) + 11, 3, 3))
+    assert not routes[:, 1].any()
+    assert routes[:, [0, 2]].flatten().tolist() == list(
+        small.completions(**SHORT)[0].routed_experts
+    )
 
 
 def test_a_count_is_checked_where_nothing_is_generated(small):
@@ -49,7 +52,7 @@ def test_a_count_is_checked_where_nothing_is_generated(small):
 )
 def test_a_prompt_that_each_sample_repeats_counts_towards_the_output_limit(small, more):
     status, text = small.refusal(COMPLETIONS, request_for(COMPLETIONS, max_tokens=1) | more)
-    assert (status, "--max-output-mb" in text) == (429, True)
+    assert (status, "--max-output-mb" in text) == (400, True)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,8 @@ def test_an_image_tag_cannot_put_the_daemon_to_sleep(small):
 
 
 def test_a_paused_engine_returns_an_aborted_request_with_its_prompts_logprobs(small, background):
-    body = request_for(SGLANG, **ENDLESS) | {"logprob_start_len": 0}
+    # A stop string that never comes keeps its size from being known in advance.
+    body = request_for(SGLANG, stop="never", **ENDLESS) | {"logprob_start_len": 0}
     reply = small.under_way(lambda: background(small.post, SGLANG, body))
     small.post("/pause_generation")
     wait_until(reply.done)

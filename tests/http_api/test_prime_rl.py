@@ -126,7 +126,8 @@ def test_vllms_own_routes_start_from_any_row_of_the_prompt(folder):
             body = prime_rollout(0, routed_experts_prompt_start=start, max_tokens=1, seed=1)
             given = engine.post(TOKENS, body)["choices"][0]["routed_experts"]
             expected = np.reshape(sample.routed_experts, (-1, 2, 3))[start:]
-            np.testing.assert_array_equal(np.load(io.BytesIO(base64.b64decode(given))), expected)
+            routes = np.load(io.BytesIO(base64.b64decode(given)))
+            np.testing.assert_array_equal(routes[:, [0, 2]], expected)
 
 
 @pytest.mark.parametrize("start", [-1, len(PROMPT) + 1])

@@ -76,15 +76,16 @@ def test_trl_scores_sequences_at_temperature_one(server, trl):
         assert np.ravel(output["logprob_token_ids"][i]).tolist() == score.top_token_ids[8:]
 
 
-def test_a_prompt_token_outside_the_likeliest_ranks_just_below_them(server):
+def test_a_prompt_token_outside_the_likeliest_has_its_true_rank(server):
     tokens = PROMPT + server.expected(max_tokens=3, temperature=0, ignore_eos=True)[0]
     body = {"model": MODEL, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 2}
     first, *rest = server.post(COMPLETIONS, body)["choices"][0]["prompt_logprobs"]
-    tops = np.reshape(server.score(tokens, top_logprobs=2).top_token_ids, (-1, 2)).tolist()
+    logits = np.reshape(server.score(tokens, return_logits=True).logits, (len(rest), -1))
+    orders = np.argsort(-logits, kind="stable").tolist()
     ranks = [entry[str(token)]["rank"] for token, entry in zip(tokens[1:], rest, strict=True)]
-    assert ranks == [[*top, t].index(t) + 1 for t, top in zip(tokens[1:], tops, strict=True)]
+    assert ranks == [order.index(t) + 1 for t, order in zip(tokens[1:], orders, strict=True)]
     assert first is None
-    assert {1, 3} <= set(ranks)
+    assert min(ranks) == 1 < 3 < max(ranks)
 
 
 def test_trl_resets_the_cache_and_reads_the_server(server, trl, monkeypatch):
