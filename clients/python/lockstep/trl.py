@@ -12,6 +12,7 @@ from lockstep._daemons import Daemons
 from lockstep._requests import derived_seed
 from lockstep.mismatch import MismatchError
 from lockstep.torch import align, token_logprobs
+from lockstep.torch._logprobs import logprob_temperature
 from lockstep.torch._trl_check import Comparison, compare, sampled_mask
 from lockstep.torch._trl_resume import ReproducibleTrainer
 
@@ -186,7 +187,7 @@ class GRPOTrainer(ReproducibleTrainer):
 
     def _entropy(self, logits: Tensor) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._entropy_bonus_enabled):
-            logprobs = (logits.float() / (self.temperature or 1)).log_softmax(1)
+            logprobs = (logits.float() / logprob_temperature(self.temperature)).log_softmax(1)
             return -(logprobs.exp() * logprobs).sum(1)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:

@@ -13,13 +13,18 @@ from lockstep.torch._kept import KeptSets, padded_sets, truncated
 _BLOCK_LOGITS = 1 << 24  # that backward holds in fp32
 
 
+def logprob_temperature(temperature: float) -> float:
+    """A greedy rollout reports its log-probs at 1. The daemon makes this comparison in fp32."""
+    return 1.0 if np.float32(temperature) < np.float32(1e-6) else temperature
+
+
 def token_logprobs(
     logits: Tensor, token_ids: Tensor, temperature: float = 1.0, *, kept: KeptSets = None
 ) -> Tensor:
     """`(logits / temperature).log_softmax(-1)` at `token_ids`, in fp32 and with the daemon's bits.
 
     `logits` is [..., vocabulary] and `token_ids` is [...]; nothing is shifted. Pass the temperature
-    here, and do not divide by it first. 0 means 1, as it does for a greedy rollout.
+    here, and do not divide by it first. Below 1e-6 it means 1, as it does for a greedy rollout.
 
     `kept` normalises over the tokens that top-k, top-p and min-p left, which gives the log-probs of
     logprobs_mode="processed", unless a repetition penalty changed the logits. It is a sample's
@@ -33,15 +38,13 @@ def token_logprobs(
         )
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature is {temperature}; expected a finite number from 0")
-    if np.float32(temperature) < np.float32(1e-6):  # greedy, as the daemon decides it
-        temperature = 1.0
     if (outside := token_ids[(token_ids < 0) | (token_ids >= logits.shape[-1])]).numel():
         raise IndexError(
             f"token_ids holds {outside[0]}; the vocabulary runs from 0 to {logits.shape[-1] - 1}"
         )
     token_ids = token_ids.to(logits.device)
     sets = padded_sets(kept, token_ids, logits.shape[-1])
-    logprobs: Tensor = _LogProbs.apply(logits, token_ids, sets, temperature or 1.0)
+    logprobs: Tensor = _LogProbs.apply(logits, token_ids, sets, logprob_temperature(temperature))
     return logprobs
 
 
