@@ -48,6 +48,12 @@ absl::Status UpdateStream::Finish(int64_t size) {
   return absl::OkStatus();
 }
 
+absl::Status UpdateStream::AwaitConfirmation() {
+  reader_.SendInitialMetadata();
+  if (Receive() && message_.has_chunk()) return Finish(0);
+  return absl::DataLossError("the client did not confirm that its buffers stayed as they were");
+}
+
 absl::Status UpdateStream::Reach(int64_t end) {
   while (chunk_end() < end) {
     LS_ASSIGN_OR_RETURN(const bool more, NextChunk());

@@ -27,6 +27,8 @@ class UpdateStream {
   absl::Status Read(int64_t position, std::span<std::byte> out);
   // Fails unless the chunks hold exactly `size` bytes.
   absl::Status Finish(int64_t size);
+  // Tells the client that its buffers have been read, and fails unless it vouches for them.
+  absl::Status AwaitConfirmation();
   bool cancelled() const { return call_.IsCancelled(); }
 
  private:

@@ -67,13 +67,13 @@ def stepped_midway(tensors):
     return mock.patch.object(_tensors, "whole", read)
 
 
-@pytest.mark.parametrize("transport", ["stream", "shared_memory", "nccl"])
+@pytest.mark.parametrize("transport", ["stream", "shared_memory", "nccl", "cuda_ipc"])
 def test_weights_that_change_while_they_are_sent_are_not_published(
     checkpoint, serve, tmp_path, monkeypatch, transport
 ):
     folder = checkpoint("qwen3_moe", cuda_sizes=True)
     tensors = tensors_of(retrained(folder, tmp_path / "new"))
-    if transport == "nccl":
+    if transport in ("nccl", "cuda_ipc"):
         client = serve(folder, *CUDA, program="lockstepd-emulated")
     else:
         client = serve(folder, "--enable-rl")

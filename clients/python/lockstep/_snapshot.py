@@ -42,11 +42,11 @@ class Snapshot:
             self._changed = self._on_any_rank(own)
         return self._changed
 
-    def require_unchanged(self, outcome: str = "the update was abandoned") -> None:
+    def require_unchanged(self) -> None:
         if names := self.finish():
             raise LockstepError(
-                f"{_listed(names)} changed during update_weights, so {outcome}. Send the weights "
-                "again, and let the call return before the optimizer steps",
+                f"{_listed(names)} changed during update_weights, so the update was abandoned. "
+                "Send the weights again, and let the call return before the optimizer steps",
                 "ABORTED",
             )
 

@@ -120,10 +120,9 @@ def _share_device(start: StartCall, manifest: dict[str, Any], snapshot: Snapshot
         handle, info["offset"] = export(tensor)
         info["buffer"] = handles.setdefault(handle, len(handles))
     buffers = [{"cuda_ipc_handle": handle} for handle in handles]
-    weights = _send(start, manifest | {"buffers": buffers})
-    # The daemon reads the trainer's own memory, so there is no last part to withhold.
-    snapshot.require_unchanged("the daemon may hold some old values and some new")
-    return weights
+    # The daemon reads the trainer's own memory, so it must wait for the check.
+    manifest = manifest | {"buffers": buffers, "confirm_buffers": True}
+    return _send(start, manifest, confirm=snapshot.require_unchanged)
 
 
 def _broadcast(
@@ -136,7 +135,12 @@ def _broadcast(
     return Weights(reply.weight_version, reply.weight_hash)
 
 
-def _send(start: StartCall, manifest: dict[str, Any], encoded: Iterable[bytes] = ()) -> Weights:
+def _send(
+    start: StartCall,
+    manifest: dict[str, Any],
+    encoded: Iterable[bytes] = (),
+    confirm: Callable[[], None] | None = None,
+) -> Weights:
     """Produces on this thread, where the caller's CUDA stream and collectives belong."""
     outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
     outbox.put(message("UpdateWeightsRequest", manifest=manifest).SerializeToString())
@@ -155,6 +159,10 @@ def _send(start: StartCall, manifest: dict[str, Any], encoded: Iterable[bytes] =
             if call.done():
                 break
             outbox.put(chunk)
+        if confirm is not None:
+            call.initial_metadata()
+            confirm()
+            outbox.put(message("UpdateWeightsRequest", chunk={}).SerializeToString())
         outbox.put(None)
         with translated_errors():
             reply = call.result()
