@@ -241,7 +241,7 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--allow-control-without-admin-key", Switch(options.allow_open_control),
                "Let whoever may generate also replace the weights, on any address");
   settings.Add("--update-idle-seconds", Integer(options.update_idle_seconds, 1, 1 << 20),
-               "How long a streamed update may send nothing (300)");
+               "How long a streamed update or a transaction may send nothing (300)");
   settings.Add("--local-checkpoint-dir", Text("FOLDER", options.local_checkpoint_dir),
                "Where /pull_weights may keep a copy of the weights (nowhere)");
 
