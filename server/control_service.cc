@@ -58,7 +58,10 @@ absl::Status WriteManifest(Model& model, const v1::Manifest& manifest, UpdateStr
                            WriteRules rules) {
   LS_ASSIGN_OR_RETURN(const auto source,
                       OpenManifest(manifest, stream, *model.backend, rules.problems));
-  if (!manifest.has_broadcast()) return WriteWeights(model, *source, rules);
+  if (!manifest.has_broadcast()) {
+    LS_RETURN_IF_ERROR(WriteWeights(model, *source, rules));
+    return manifest.confirm_buffers() ? stream.AwaitConfirmation() : absl::OkStatus();
+  }
   LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
   const v1::Broadcast& broadcast = manifest.broadcast();
   if (!broadcast.nccl_unique_id().empty() && broadcast.nccl_unique_id() != model.trainer_id) {

@@ -36,8 +36,8 @@ absl::StatusOr<SharedBuffer> Open(const v1::SharedBuffer& buffer, Backend& backe
 class ManifestSource final : public TensorSource {
  public:
   // With no buffers, the bytes come from the stream.
-  ManifestSource(std::vector<SharedBuffer> buffers, UpdateStream& stream, bool confirms)
-      : buffers_(std::move(buffers)), stream_(stream), confirms_(confirms) {}
+  ManifestSource(std::vector<SharedBuffer> buffers, UpdateStream& stream)
+      : buffers_(std::move(buffers)), stream_(stream) {}
 
   // Returns the problem, if there is one.
   std::string Add(const v1::TensorInfo& info) {
@@ -75,7 +75,6 @@ class ManifestSource final : public TensorSource {
 
   absl::Status Finish() const override {
     if (sequential()) return stream_.Finish(streamed_);
-    if (confirms_) return stream_.AwaitConfirmation();
     if (!stream_.cancelled()) return absl::OkStatus();
     return absl::CancelledError("the call ended early, so its buffers may have changed");
   }
@@ -83,7 +82,6 @@ class ManifestSource final : public TensorSource {
  private:
   const std::vector<SharedBuffer> buffers_;
   UpdateStream& stream_;
-  const bool confirms_;
   TensorMap tensors_;
   int64_t streamed_ = 0;
 };
@@ -107,12 +105,12 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& m
     LS_RETURN_IF_ERROR(WithContext(opened.status(), absl::StrCat("buffers[", buffers.size(), "]")));
     buffers.push_back(*std::move(opened));
   }
-  const bool confirms = manifest.confirm_buffers();
-  if (confirms && buffers.empty()) return Invalid("confirm_buffers needs buffers");
-  if (!confirms && (!buffers.empty() || manifest.has_broadcast())) {
+  if (manifest.confirm_buffers()) {
+    if (buffers.empty()) return Invalid("confirm_buffers needs buffers");
+  } else if (!buffers.empty() || manifest.has_broadcast()) {
     LS_RETURN_IF_ERROR(stream.Finish(0));
   }
-  auto source = std::make_unique<ManifestSource>(std::move(buffers), stream, confirms);
+  auto source = std::make_unique<ManifestSource>(std::move(buffers), stream);
   for (const v1::TensorInfo& info : manifest.tensors()) {
     if (const std::string problem = source->Add(info); !problem.empty()) {
       problems.Add(info.name(), problem);
