@@ -1,5 +1,6 @@
 #include "server/calls.h"
 
+#include <algorithm>
 #include <list>
 #include <mutex>
 
@@ -196,8 +197,9 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
       Hold(-dropped).IgnoreError();
       return never.ok() ? full : never;
     }
-    if (BytesOf(delta) > kMessageBytes) {
-      InPieces(delta, kMessageBytes, model().config, [this](const Delta& piece) { Queue(piece); });
+    if (BytesOf(delta) > message_bytes()) {
+      InPieces(delta, message_bytes(), model().config,
+               [this](const Delta& piece) { Queue(piece); });
     } else {
       Queue(delta);
     }
@@ -225,8 +227,14 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   }
 
  private:
+  int64_t message_bytes() const {
+    if (min_message_bytes_ <= 0) return kMessageBytes;
+    return std::clamp(min_message_bytes_, kMessageBytes / 16, kMessageBytes);
+  }
+
   void Queue(const Delta& delta) {
-    if (backlog_.empty() || backlog_.back().bytes() + BytesOf(delta) > kMessageBytes) {
+    if (backlog_.empty() || backlog_.back().bytes() + BytesOf(delta) > message_bytes()) {
+      if (!backlog_.empty()) Hold(-backlog_.back().Pack()).IgnoreError();
       if (spare_.empty()) spare_.emplace_back();
       backlog_.splice(backlog_.end(), spare_);
     }
@@ -248,9 +256,9 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   void Advance(std::unique_lock<std::mutex> lock) {
     if (HasMessage() && !broken_) {
       in_flight_.splice(in_flight_.end(), backlog_, backlog_.begin());
-      const v1::GenerateResponse& message = in_flight_.front().Finish();
+      ReplyBuilder& message = in_flight_.front();
       lock.unlock();
-      StartWrite(&message);
+      StartWrite(&message.Finish());
     } else if (closed_) {
       grpc::Status status = ToGrpc(*closed_);
       lock.unlock();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/check.h"
 #include "base/status.h"
 #include "server/translate.h"
 
@@ -118,7 +119,13 @@ void ReplyBuilder::Add(const Delta& delta, std::vector<int32_t>& prompt) {
   Append(delta, is_new ? *reply_.add_completions() : *reply_.mutable_completions(place->second));
 }
 
+int64_t ReplyBuilder::Pack() {
+  packed_ = std::exchange(reply_, {}).SerializeAsString();
+  return std::exchange(bytes_, std::ssize(packed_)) - std::ssize(packed_);
+}
+
 v1::GenerateResponse& ReplyBuilder::Finish() {
+  if (!packed_.empty()) LS_CHECK(reply_.ParseFromString(std::exchange(packed_, {})));
   auto& completions = *reply_.mutable_completions();
   std::sort(completions.pointer_begin(), completions.pointer_end(),
             [](const auto* a, const auto* b) { return a->index() < b->index(); });

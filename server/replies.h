@@ -43,6 +43,9 @@ class ReplyBuilder {
 
   // The first delta of a call takes the prompt with it.
   void Add(const Delta& delta, std::vector<int32_t>& prompt);
+  // For a reply that is complete and has to wait. It is kept as on the wire, where an expert's id
+  // takes a byte or two and not four. Returns by how much that lowers bytes().
+  int64_t Pack();
   // Only Clear may follow.
   v1::GenerateResponse& Finish();
   // Keeps its memory.
@@ -50,6 +53,7 @@ class ReplyBuilder {
 
  private:
   v1::GenerateResponse reply_;
+  std::string packed_;                    // in its place, after Pack
   absl::flat_hash_map<int, int> places_;  // of each index among the completions
   int64_t bytes_ = 0;
 };

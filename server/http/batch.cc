@@ -103,6 +103,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
       : call_(call),
         format_(std::move(format)),
         stream_(batch.stream),
+        scores_(batch.shared.has_prompt_logprobs()),
         group_size_(batch.shared.sampling().n()),
         prompts_(batch.prompts.size()),
         running_(batch.prompts.size()) {}
@@ -124,7 +125,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
       Sample& sample = *place->second.sample;
       sample.Add(delta);
       if (!stream_) {
-        Measure(place->second);
+        Measure(place->second, sample.finished() && !AwaitsScores(prompt));
         continue;
       }
       AppendEvent(sample.TakeEvent(), events);
@@ -150,6 +151,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
  private:
   struct Measured {
     std::unique_ptr<Sample> sample;
+    absl::Cord final_text;  // in its place, once that cannot change
     int64_t bytes = 0;
   };
   using Samples = std::map<int, Measured>;
@@ -160,23 +162,34 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
     return place;
   }
 
-  void Measure(Measured& each) {
-    bytes_ -= each.bytes;
-    each.bytes = static_cast<int64_t>(each.sample->text().size());
+  bool AwaitsScores(const Prompt& prompt) const {
+    return scores_ &&
+           (prompt.scored_by.is_null() || prompt.scored + 1 < std::ssize(prompt.token_ids));
+  }
+
+  void Measure(Measured& each, bool is_final) {
+    absl::Cord text = each.sample->text();
+    bytes_ -= std::exchange(each.bytes, static_cast<int64_t>(text.size()));
     bytes_ += each.bytes;
+    if (!is_final) return;
+    // A short sample's lists and their spare room take several times as much as its text.
+    constexpr size_t kShortBytes = 4000;
+    each.final_text = text.size() < kShortBytes ? absl::Cord(std::string(text)) : std::move(text);
+    each.sample = nullptr;
   }
 
   void TakeScores(Prompt& prompt, const v1::ScoreResponse& scores) {
     format_->AddScores(prompt, scores);
     prompt.scored += scores.logprobs_size();
     prompt.scored_by = {{"version", scores.weight_version()}, {"hash", scores.weight_hash()}};
-    Measure(PlaceOf(prompt, 0)->second);
+    Measure(PlaceOf(prompt, 0)->second, /*is_final=*/false);
   }
 
   absl::Status Reply() {
     JsonList samples;
     for (; !samples_.empty(); samples_.erase(samples_.begin())) {
-      samples.AddText(samples_.begin()->second.sample->text());
+      const Measured& each = samples_.begin()->second;
+      samples.AddText(each.sample != nullptr ? each.sample->text() : each.final_text);
     }
     absl::Cord reply = format_->Reply(std::exchange(samples, {}), counts_);
     LS_RETURN_IF_ERROR(CheckReplySize(call_, static_cast<int64_t>(reply.size())));
@@ -186,7 +199,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
 
   Call& call_;
   const std::unique_ptr<ReplyFormat> format_;
-  const bool stream_;
+  const bool stream_, scores_;
   const int group_size_;
   std::vector<Prompt> prompts_;
   size_t running_;  // streams

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.e2e.calls import essence, join
+from tests.e2e.calls import ENDLESS, emulated, essence, join
 from tests.e2e.checkpoints import VOCAB, bits, random_tokens
 from tests.harness.daemon import Daemon
 
@@ -32,12 +32,16 @@ def test_a_cached_prompt_is_scored_and_its_samples_stay_the_same(chunked):
     assert not plain.HasField("prompt_logprobs")
 
 
-def test_a_rank_is_a_tokens_place_among_all_logits(chunked):
-    logits = np.reshape(chunked.score(PROMPT, return_logits=True).logits, (-1, VOCAB))
+def assert_true_ranks(daemon):
+    logits = np.reshape(daemon.score(PROMPT, return_logits=True).logits, (-1, VOCAB))
     order = np.argsort(-logits, kind="stable").tolist()
     expected = [row.index(token) + 1 for row, token in zip(order, PROMPT[1:], strict=True)]
-    reply = generate(chunked, sampling={"max_tokens": 1}, prompt_logprobs=0)
+    reply = generate(daemon, sampling={"max_tokens": 1}, prompt_logprobs=0)
     assert list(reply.prompt_logprobs.ranks) == expected
+
+
+def test_a_rank_is_a_tokens_place_among_all_logits(chunked):
+    assert_true_ranks(chunked)
 
 
 @pytest.mark.parametrize("length", [1, 2, 45])
@@ -48,6 +52,29 @@ def test_a_request_for_no_tokens_gives_its_prompts_logprobs_and_routes(chunked, 
     assert bits(reply.prompt_logprobs.logprobs) == bits(score.logprobs)
     assert sample.routed_experts == score.routed_experts
     assert sample.weight_versions[0].weight_hash == reply.prompt_logprobs.weight_hash != ""
+
+
+def test_a_gpu_and_a_second_process_give_true_ranks_too(checkpoint):
+    folder = checkpoint("qwen3_moe", cuda_sizes=True)
+    with emulated(folder) as gpu:
+        assert_true_ranks(gpu)
+    with Daemon(folder, "--expert-parallel-size=2") as ranks:
+        # It keeps the first rank busy, so that the second one gets the prompt.
+        busy = ranks.start("GenerateStream", prompt_token_ids=[1], sampling=ENDLESS)
+        next(busy)
+        assert_true_ranks(ranks)
+        busy.cancel()
+
+
+def test_a_preempted_prefill_scores_each_position_once(checkpoint):
+    flags = "--max-num-batched-tokens=4", "--block-size=4", "--num-kv-blocks=24"
+    prompts = [random_tokens(45, seed=seed) for seed in range(8)]
+    with Daemon(checkpoint("llama"), *flags) as tight:
+        request = {"sampling": GROUP | {"n": 1, "max_tokens": 40}, "prompt_logprobs": 2}
+        calls = [tight.start("Generate", prompt_token_ids=each, **request) for each in prompts]
+        scores = [call.result().prompt_logprobs for call in calls]
+        assert tight.metric("num_preemptions_total") > 0
+        assert scores == [tight.call("Score", token_ids=each, top_logprobs=2) for each in prompts]
 
 
 def test_a_full_contexts_logprobs_are_streamed_in_small_messages(daemon):

@@ -39,6 +39,15 @@ def test_vllms_routed_experts_are_a_file_that_numpy_reads(small, surface):
     )
 
 
+def test_routes_that_fit_as_a_file_are_not_refused_for_their_size_as_int32(small):
+    """A group's samples all begin in one step, each with the prompt's routes: 1.8 MiB as int32."""
+    body = {"prompt": PROMPT * 100, "n": 40, "max_tokens": 1}
+    files = {choice["routed_experts"] for choice in small.post(COMPLETIONS, body)["choices"]}
+    [routes] = [np.load(io.BytesIO(base64.b64decode(each))) for each in files]
+    [sample] = small.completions(prompt=PROMPT * 100, max_tokens=1)
+    assert routes[:, [0, 2]].flatten().tolist() == list(sample.routed_experts)
+
+
 def test_a_count_is_checked_where_nothing_is_generated(small):
     body = {"prompt": "abc", "max_tokens": 0, "echo": True, "logprobs": -1}
     status, text = small.refusal(COMPLETIONS, body)

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <future>
 #include <random>
 
 #include "kernels/cuda/device_backend.h"
