@@ -269,6 +269,14 @@ def test_a_module_that_is_replaced_after_align_is_noticed(checkpoint, client):
     assert_equal_bits(model, client).backward()
 
 
+@pytest.mark.parametrize("name", ["model.layers.2", "model.layers.2.mlp"])
+def test_a_kernel_patch_after_align_is_noticed(name):
+    model = align(make_model("glm4_moe"))
+    model.get_submodule(name).forward = lambda x, **_: x
+    with pytest.raises(TypeError, match=f"{name} has been replaced"):
+        model(IDS)
+
+
 @pytest.mark.parametrize("family", ["llama", "deepseek_v4"])
 def test_another_default_device_and_no_kept_logits_are_harmless(family):
     model = align(make_model(family))

@@ -124,12 +124,12 @@ def align(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _check_still_aligned(model: nn.Module, _: Any) -> None:
-    """Resizing the vocabulary or adding an adapter brings in modules with torch's arithmetic."""
+    """A resized vocabulary, an adapter or a kernel patch brings in other arithmetic."""
     whole = role_of(model) is Role.DECODER
     for name, module in model.named_modules():
-        role = role_of(module)
-        stock = role is None or (role in _FORWARDS and not _is_ours(vars(module).get("forward")))
-        if stock and (whole or name.startswith(("model.", "lm_head"))):
+        role, forward = role_of(module), vars(module).get("forward")
+        foreign = role is None or ((forward or role in _FORWARDS) and not _is_ours(forward))
+        if foreign and (whole or name.startswith(("model.", "lm_head"))):
             raise TypeError(f"{name} has been replaced since align; call align again")
 
 
