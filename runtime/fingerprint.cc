@@ -38,7 +38,7 @@ absl::Status CheckFolderConfig(const Model& model, const std::filesystem::path& 
   std::error_code absent;
   if (!exists(symlink_status(path, absent))) return absl::OkStatus();
   const absl::Status same = CompareConfig(model, path);
-  if (same.ok()) return same;
+  if (same.ok()) return absl::OkStatus();
   return Invalid(
       "%s. An update replaces only the weights: restart the daemon on this folder, or give the "
       "folder the daemon's config.json",
