@@ -40,6 +40,7 @@ add_library(lockstep_loaders STATIC
   tokenizer/bpe.cc
   tokenizer/declared_tokens.cc
   tokenizer/detokenizer.cc
+  tokenizer/newer_unicode.cc
   tokenizer/nfc.cc
   tokenizer/oniguruma_syntax.cc
   tokenizer/pre_tokenizer.cc

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "loaders/tokenizer/newer_unicode.h"
 #include "loaders/tokenizer/utf8.h"
 
 namespace lockstep {
@@ -20,7 +21,7 @@ bool IsWhiteSpace(int32_t c) {
 // Unicode's \w: letters, marks, decimal and letter numbers, connectors, the two joiners, and the
 // enclosed Latin letters, which are symbols by category.
 bool IsWordCharacter(int32_t c) {
-  const utf8proc_category_t category = utf8proc_category(c);
+  const utf8proc_category_t category = utf8proc_category(OlderStandIn(c));
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
          category == UTF8PROC_CATEGORY_PC || c == 0x200C || c == 0x200D ||
          (c >= 0x24B6 && c <= 0x24E9) || (c >= 0x1F130 && c <= 0x1F149) ||

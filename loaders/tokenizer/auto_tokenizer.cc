@@ -137,6 +137,13 @@ std::string ExplainAbsence(const fs::path& folder) {
   return "";
 }
 
+std::string ExplainClass(const fs::path& settings_path, const std::string& name) {
+  return absl::StrFormat(
+      "the tokenizer_class %s is not implemented, so there is no text; set it to \"%s\" in %s, "
+      "and both Lockstep and transformers will follow tokenizer.json",
+      Quoted(name), kGeneric, ShownPath(settings_path));
+}
+
 }  // namespace
 
 absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder) {
@@ -163,6 +170,9 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder) {
     }
     LS_ASSIGN_OR_RETURN(file, ReadVocabAndMerges(folder));
   }
+  if (!rebuilds && name != kGeneric) {
+    return AutoTokenizer{nullptr, declared.IdOf("eos_token"), ExplainClass(settings_path, name)};
+  }
   if (rebuilds) file = Rebuild(std::move(file), name == kQwen2, on->add_prefix_space);
 
   const std::string shown =
@@ -178,14 +188,7 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder) {
 
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Tokenizer::Make(*std::move(spec));
   LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), shown));
-  AutoTokenizer loaded{*std::move(tokenizer), eos};
-  if (!rebuilds && name != kGeneric) {
-    loaded.warning = absl::StrFormat(
-        "%s is used as it is written, and the tokenizer_class %s may cut text differently; set "
-        "that to \"%s\" in tokenizer_config.json to make transformers do the same",
-        shown, Quoted(name), kGeneric);
-  }
-  return loaded;
+  return AutoTokenizer{*std::move(tokenizer), eos};
 }
 
 }  // namespace lockstep

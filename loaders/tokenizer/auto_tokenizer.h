@@ -16,7 +16,7 @@ struct AutoTokenizer {
 
   std::unique_ptr<Tokenizer> tokenizer;  // null if the folder has none in a form that can be read
   std::optional<int32_t> eos_token_id;   // which may be known even then
-  std::string warning;                   // empty unless transformers may load something else
+  std::string warning;                   // why there is none, if the folder seems to have one
 };
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/status.h"
+#include "loaders/tokenizer/newer_unicode.h"
 #include "loaders/tokenizer/utf8.h"
 
 namespace lockstep {
@@ -28,7 +29,8 @@ absl::StatusOr<PreTokenizer> PreTokenizer::Create(const PreTokenizerSpec& spec) 
     if (!regex.ok()) {
       return WithContext(regex.status(), "pre_tokenizer pattern " + Quoted(split.pattern));
     }
-    made.steps_.push_back({.regex = *std::move(regex), .keep = split.keep});
+    made.steps_.push_back(
+        {.regex = *std::move(regex), .keep = split.keep, .literal = split.literal});
   }
   made.steps_.push_back({.add_prefix_space = spec.add_prefix_space});
   if (spec.use_gpt2_pattern) {
@@ -55,9 +57,11 @@ absl::Status PreTokenizer::Cut(size_t index, std::string_view text, const PieceS
     if (step.keep != SplitSpec::Keep::kBoth && step.keep != kind) return absl::OkStatus();
     return Cut(index + 1, text.substr(begin, end - begin), sink);
   };
+  const std::optional<std::string> older = step.literal ? std::nullopt : WithOlderStandIns(text);
+  const std::string_view searched = older ? *older : text;
   size_t done = 0;
   for (size_t from = 0; from < text.size();) {
-    LS_ASSIGN_OR_RETURN(const std::optional<Regex::Match> match, step.regex->Find(text, from));
+    LS_ASSIGN_OR_RETURN(const std::optional<Regex::Match> match, step.regex->Find(searched, from));
     if (!match) break;
     LS_RETURN_IF_ERROR(pass_on(done, match->begin, SplitSpec::Keep::kGaps));
     LS_RETURN_IF_ERROR(pass_on(match->begin, match->end, SplitSpec::Keep::kMatches));

@@ -29,6 +29,7 @@ class PreTokenizer {
     bool add_prefix_space = false;
     std::unique_ptr<Regex> regex;  // or null, to leave the text whole
     SplitSpec::Keep keep = SplitSpec::Keep::kBoth;
+    bool literal = false;
   };
 
   // Applies the steps from `index` on.

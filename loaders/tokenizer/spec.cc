@@ -58,7 +58,9 @@ absl::StatusOr<PreTokenizerSpec> ReadPreTokenizer(const JsonField& stage) {
       LS_ASSIGN_OR_RETURN(spec.splits.emplace_back(), ReadSplit(step));
     } else if (type.value() == "Digits") {
       LS_ASSIGN_OR_RETURN(const bool individual, step["individual_digits"].Bool());
-      spec.splits.push_back({.pattern = individual ? R"(\p{N})" : R"(\p{N}+)"});
+      // This step asks Rust's own tables, which have the numbers that Unicode 17 added.
+      const std::string digit = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
+      spec.splits.push_back({.pattern = individual ? digit : digit + "+"});
     } else if (type.value() == "ByteLevel") {
       if (&step != &steps.back()) return Invalid("%s: ByteLevel must come last", step.name());
       LS_ASSIGN_OR_RETURN(spec.add_prefix_space, step["add_prefix_space"].Bool());

@@ -64,7 +64,7 @@ def write(tmp_path_factory):
 
 
 def describe(folder):
-    return subprocess.run([DRIVER, folder], input="eos\nwarning\n", capture_output=True, text=True)
+    return subprocess.run([DRIVER, folder], input="eos\n", capture_output=True, text=True)
 
 
 def assert_is_transformers(folder):
@@ -178,11 +178,11 @@ def test_settings_that_cannot_be_followed_are_refused(write, settings, message):
     assert message in describe(write("llama", tokenizer_config=settings)).stderr
 
 
-def test_another_class_leaves_the_file_as_it_is_and_is_named(write):
+def test_a_class_that_is_not_implemented_gives_no_text_and_names_the_way_out(write):
     folder = write("llama", tokenizer_config={"tokenizer_class": "LlamaTokenizerFast"})
-    assert 'tokenizer_class "LlamaTokenizer"' in describe(folder).stdout
-    cases = [(text, True) for text in TEXTS]
-    assert our_ids(folder, cases) == our_ids(folder / "tokenizer.json", cases)
+    said = describe(folder).stderr
+    assert 'tokenizer_class "LlamaTokenizer" is not implemented, so there is no text' in said
+    assert '"TokenizersBackend"' in said
 
 
 def served(checkpoint, tokenizer, target):

@@ -58,9 +58,7 @@ FRAGMENTS = [
 ]
 # Above these planes there are only tags, variation selectors and private use.
 CODE_POINTS = [chr(c) for c in range(0x34000) if not 0xD800 <= c < 0xE000]
-# Characters that every supported PCRE2 knows. Python has the tables of its own Unicode and of 3.2.
-UCD = unicodedata if unicodedata.unidata_version == "14.0.0" else unicodedata.ucd_3_2_0
-ASSIGNED = [c for c in CODE_POINTS if UCD.category(c) not in ("Cn", "Co")]
+ASSIGNED = [c for c in CODE_POINTS if unicodedata.category(c) not in ("Cn", "Co")]
 
 
 def run_driver(path, requests):
@@ -283,16 +281,26 @@ def test_patterns_cut_in_the_same_places(tmp_path, pattern):
     assert_same_ids(path, oracle, TEXTS + random_texts(oracle, 200))
 
 
-@pytest.mark.parametrize("members", [r"\s", r"\p{L}", r"\p{M}", r"\p{N}", r"\p{P}", r"\p{S}"])
-def test_character_classes_differ_only_in_characters_newer_than_unicode_14(tmp_path, members):
+CATEGORIES = "L M N P S Lu Ll Lt Lm Lo Mn Mc Nd No Pd Po Sm So Cf Han"
+
+
+@pytest.mark.parametrize("members", [r"\s", *(rf"\p{{{name}}}" for name in CATEGORIES.split())])
+def test_character_classes_have_the_same_members(tmp_path, members):
     keep_members = pre_tokenizers.Split(Regex(f"{members}+"), "removed", invert=True)
     path, oracle = bytes_only(tmp_path, keep_members)
     text = "".join(CODE_POINTS)
     [ids] = our_ids(path, [(text, False)])
     theirs = "".join(piece for piece, _ in keep_members.pre_tokenize_str(text))
-    different = set(oracle.decode(ids)) ^ set(" " + theirs)
-    print(f"{members}: {len(different)} code points differ")
-    assert not different.intersection(ASSIGNED)
+    assert set(oracle.decode(ids)) == set(" " + theirs)
+
+
+def test_digits_and_whole_words_know_the_newer_characters(tmp_path):
+    newer = [c for c in CODE_POINTS if unicodedata.ucd_3_2_0.category(c) == "Cn"]
+    path, oracle = bytes_only(tmp_path, pre_tokenizers.Digits())
+    oracle.add_tokens([AddedToken("<w>", single_word=True)])
+    oracle.save(str(path))
+    texts = ["".join(f"a{c}<w> " for c in newer[at : at + 64]) for at in range(0, len(newer), 64)]
+    assert_same_ids(path, oracle, texts)
 
 
 def test_nfc_composes_and_orders_in_the_same_way(tmp_path):
