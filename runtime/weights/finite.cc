@@ -33,7 +33,9 @@ std::optional<int64_t> FirstToReach(Bits limit, std::span<const std::byte> bytes
   };
   // This loop has no branch, so that it is vectorised.
   Bits sums = 0;
-  for (size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) sums |= sum(i);
+  const size_t count = bytes.size() / sizeof(Bits);
+#pragma GCC unroll 4
+  for (size_t i = 0; i < count; ++i) sums |= sum(i);
   if (sums <= kMagnitude) return std::nullopt;
   int64_t first = 0;
   while (sum(first) <= kMagnitude) ++first;

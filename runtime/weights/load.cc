@@ -36,7 +36,8 @@ class CheckedPass {
     uint64_t checksum = Checksum(std::as_bytes(std::span(scales)), 0);
     const auto bytes = [&](int64_t offset, std::span<std::byte> out) {
       LS_RETURN_IF_ERROR(reader_.Read(read.values, offset, out));
-      LS_RETURN_IF_ERROR(CheckFiniteValues(read, slot, scales, offset, out));
+      // A second reading is refused unless it equals the first, which was checked.
+      if (!read.checksum) LS_RETURN_IF_ERROR(CheckFiniteValues(read, slot, scales, offset, out));
       if (!source_.sequential()) checksum = Checksum(out, checksum);
       if (relay_ && !read.repeats) {
         relay_(read, std::span(scales).first(offset == 0 ? scales.size() : 0), out);
