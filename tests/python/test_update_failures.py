@@ -151,6 +151,7 @@ def test_a_failure_midway_serves_nothing_until_a_complete_update(a, b, serve, fa
 
     fail(client, b)
     assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
+    wait_until(lambda: "not whole" in daemon.get("/health")[1])  # A stall shows before that.
     assert logged in daemon.log
     client.resume()
     steps = daemon.metric("iteration_tokens_total_count")
