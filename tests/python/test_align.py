@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import pickle
 import shutil
 
@@ -274,6 +275,33 @@ def test_a_kernel_patch_after_align_is_noticed(name):
     model = align(make_model("glm4_moe"))
     model.get_submodule(name).forward = lambda x, **_: x
     with pytest.raises(TypeError, match=f"{name} has been replaced"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("entry", ["__call__", "forward", "model", "model.forward"])
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.q_proj", "lm_head"])
+def test_a_stock_module_is_noticed_however_the_model_is_called(entry, name):
+    model = align(make_model("llama"))
+    model.set_submodule(name, make_model("llama").get_submodule(name))
+    with pytest.raises(TypeError, match=f"{name} has been replaced"):
+        operator.attrgetter(entry)(model)(IDS)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda model: model.config.update({"num_hidden_layers": 1}), "num_hidden_layers is 1"),
+        (lambda model: model.model.layers.pop(1), "number of layers is 2, and was 3"),
+        (
+            lambda model: setattr(model.model.layers[1], "residual_multiplier", 0.5),
+            r"layers\.1\.residual_multiplier is 0\.5, and was 0\.62",
+        ),
+    ],
+)
+def test_a_setting_that_is_edited_after_align_is_noticed(edit, message):
+    model = align(make_model("granitemoe"))
+    edit(model)
+    with pytest.raises(ValueError, match=message):
         model(IDS)
 
 

@@ -42,12 +42,24 @@ def check_config(model: Any) -> None:
             )
 
 
+def live_settings(decoder: Any) -> dict[str, Any]:
+    """What the stock forward methods that an aligned model keeps read on every call."""
+    return {
+        "num_hidden_layers": decoder.config.num_hidden_layers,
+        "the number of layers": len(decoder.layers),
+    } | _constants(decoder)
+
+
 def _structure(model: Any) -> dict[str, Any]:
     """Each tensor's shape, and each constant's value."""
     tensors = itertools.chain(
         model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
     )
-    return {plain_name(name): list(tensor.shape) for name, tensor in tensors} | {
+    return {plain_name(name): list(tensor.shape) for name, tensor in tensors} | _constants(model)
+
+
+def _constants(model: Any) -> dict[str, Any]:
+    return {
         plain_name(f"{name}.{key}").lstrip("."): vars(module)[key]
         for name, module in model.named_modules()
         for key in _CONSTANTS

@@ -13,7 +13,7 @@ from lockstep._client import Client
 from lockstep._results import Precision, ServerInfo, differences
 from lockstep._tensors import is_sharded
 from lockstep.torch import _forwards, _latent, _streams, _windowed
-from lockstep.torch._agreement import check_config, numerics_difference
+from lockstep.torch._agreement import check_config, live_settings, numerics_difference
 from lockstep.torch._families import FAMILIES, Role, class_name, find, plain_name, role_of
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan
@@ -51,9 +51,12 @@ class _Forward:
 
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._bound = functools.partial(function, *args, **kwargs)
+        self.check: Callable[[], None] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.check:
+            self.check()
         return self._bound(*args, **kwargs)
 
     @property
@@ -117,6 +120,11 @@ def align(
     for name, module in model.named_modules():
         if forward := _forward_of(plan, plain_name(name), module):
             module.forward = forward
+    # No hook runs for model.forward(), which adapters call, and losses call the decoder alone.
+    for _, decoder in find(model, Role.DECODER):
+        decoder.forward.check = functools.partial(
+            _check_decoder, model, decoder, live_settings(decoder)
+        )
     if _check_still_aligned not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_check_still_aligned)
     return model
@@ -131,6 +139,15 @@ def _check_still_aligned(model: nn.Module, _: Any) -> None:
         foreign = role is None or ((forward or role in _FORWARDS) and not _is_ours(forward))
         if foreign and (whole or name.startswith(("model.", "lm_head"))):
             raise TypeError(f"{name} has been replaced since align; call align again")
+
+
+def _check_decoder(model: nn.Module, decoder: nn.Module, aligned: dict[str, Any]) -> None:
+    _check_still_aligned(model, ())
+    for name, value in live_settings(decoder).items():
+        if value != aligned.get(name):
+            raise ValueError(
+                f"{name} is {value}, and was {aligned.get(name)} at align; call align again"
+            )
 
 
 def _is_ours(forward: Any) -> bool:
