@@ -263,6 +263,10 @@ def test_align_names_the_field_in_which_the_config_differs(client):
             r"residual_multiplier is 0\.62 in the model and 0\.5 by its config",
         ),
         (lambda model: model.config.update({"is_causal": False}), "is_causal"),
+        (
+            lambda model: model.set_output_embeddings(torch.nn.Linear(84, 301, bias=False)),
+            "tie_word_embeddings is true, and lm_head.weight differs",
+        ),
     ],
 )
 def test_align_refuses_a_model_that_its_config_no_longer_describes(edit, message):

@@ -8,6 +8,7 @@ import torch
 
 from lockstep import _native
 from lockstep._results import ServerInfo
+from lockstep._tensors import is_sharded
 from lockstep.torch._families import plain_name
 from lockstep.torch._plan import Plan
 
@@ -40,6 +41,21 @@ def check_config(model: Any) -> None:
                 f"{described.get(name, 'absent')} by its config; make the config describe the "
                 "model, and serve that"
             )
+    if model.config.tie_word_embeddings and _has_own_head(model):
+        raise ValueError(
+            "tie_word_embeddings is true, and lm_head.weight differs from the embedding; call "
+            "model.tie_weights(), or set it to false and serve that"
+        )
+
+
+def _has_own_head(model: Any) -> bool:
+    """Whether the head is known to hold other values than the embedding."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is embedding.weight:
+        return False
+    if any(each.weight.is_meta or is_sharded(each.weight) for each in (head, embedding)):
+        return False
+    return not torch.equal(head.weight, embedding.weight)
 
 
 def live_settings(decoder: Any) -> dict[str, Any]:
