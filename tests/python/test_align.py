@@ -92,6 +92,12 @@ def test_a_gate_that_was_rounded_and_then_widened_is_read_again(fp32_gates, serv
         assert_equal_bits(align(model, client), client)
 
 
+def test_a_gate_that_was_loaded_in_fp16_is_read_again(fp32_gates):
+    model, exact = align(load(fp32_gates, torch.float16).float()), load(fp32_gates, torch.float32)
+    name = "model.layers.1.mlp.gate.weight"
+    assert torch.equal(model.get_parameter(name), exact.get_parameter(name))
+
+
 def test_resuming_from_a_state_dict_keeps_a_trained_gate_or_raises(checkpoint, fp32_gates, serve):
     client = serve(fp32_gates, "--enable-rl")
     state = align(load(fp32_gates)).state_dict()

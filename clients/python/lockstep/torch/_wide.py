@@ -17,6 +17,7 @@ from lockstep.torch._families import Role, find, plain_name
 
 Source = str | os.PathLike[str]
 
+_NARROW = (torch.bfloat16, torch.float16)
 # These modules' own tensors are all wide, but for a gate, which is so by the precision.
 OWNERS = (
     Role.ROUTER,
@@ -78,7 +79,7 @@ def widen(
     revision = getattr(model.config, "_commit_hash", None) if checkpoint is None else None
     originals, reason = _originals(loaded, source, revision)
 
-    # An fp32 tensor may hold bf16 values by chance, unless it has been through a cast.
+    # An fp32 tensor may hold 16-bit values by chance, unless it has been through a cast.
     was_cast = _was_cast_to_fp32(model)
     lost = [
         name
@@ -108,16 +109,18 @@ def widen(
 def _may_be_rounded(tensor: Tensor) -> bool:
     if tensor.dtype != torch.float32:
         return True
-    return not (tensor.is_meta or is_sharded(tensor)) and _rounds_to(tensor, tensor, torch.bfloat16)
+    return not (tensor.is_meta or is_sharded(tensor)) and _rounds_to(tensor, tensor)
 
 
-def _rounds_to(original: Tensor, tensor: Tensor, dtype: torch.dtype) -> bool:
-    return torch.equal(original.to(dtype).float(), tensor.float())
+def _rounds_to(original: Tensor, tensor: Tensor) -> bool:
+    """An fp32 `tensor` may have been through either narrow type."""
+    dtypes = _NARROW if tensor.dtype == torch.float32 else [tensor.dtype]
+    return any(torch.equal(original.to(dtype).float(), tensor.float()) for dtype in dtypes)
 
 
 def _was_cast_to_fp32(model: Any) -> bool:
     """The config keeps the type that the model was loaded in."""
-    loaded_narrow = model.config.dtype in (torch.bfloat16, torch.float16)
+    loaded_narrow = model.config.dtype in _NARROW
     return loaded_narrow and model.get_input_embeddings().weight.dtype == torch.float32
 
 
@@ -134,8 +137,7 @@ def _originals(
     originals = {}
     for name, tensor in tensors.items():
         original = saved[name].to(tensor.device)
-        narrow = torch.bfloat16 if tensor.dtype == torch.float32 else tensor.dtype
-        if _rounds_to(original, tensor, narrow):
+        if _rounds_to(original, tensor):
             originals[name] = original
     return originals, f"{source!r} holds other values"
 
