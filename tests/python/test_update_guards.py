@@ -1,5 +1,6 @@
 """What the client keeps from the daemon, and what a killed client leaves behind."""
 
+import asyncio
 import os
 import re
 import signal
@@ -92,6 +93,22 @@ def test_weights_that_change_while_they_are_sent_are_not_published(
         client.update_weights(tensors_of(folder), "whole", transport=transport)
     assert fingerprint(client) == before
     assert re.findall(r'updated to "(\w+)"', client.daemon.log) == ["whole"]
+
+
+def test_a_step_before_an_async_updates_task_has_begun_fails_it(checkpoint, serve):
+    folder = checkpoint("qwen3_moe")
+    client, tensors = serve(folder, "--enable-rl"), tensors_of(folder)
+    before = fingerprint(client)
+
+    async def overlap():
+        async with lockstep.AsyncClient(client.daemon.address) as other:
+            update = asyncio.create_task(other.update_weights(tensors, "before the step"))
+            tensors[NORM] *= 2
+            await update
+
+    with pytest.raises(lockstep.LockstepError, match=f"{NORM} changed during update_weights"):
+        asyncio.run(overlap())
+    assert fingerprint(client) == before
 
 
 @pytest.mark.quick

@@ -93,7 +93,7 @@ class AsyncClient(BaseClient):
         fields = {"token_ids": as_list(token_ids), "skip_special_tokens": skip_special_tokens}
         return str((await self._call("Inference.Detokenize", **fields)).text)
 
-    async def update_weights(
+    def update_weights(
         self,
         named_tensors: _updates.NamedTensors,
         version: str | int | None = None,
@@ -101,23 +101,25 @@ class AsyncClient(BaseClient):
         partial: bool = False,
         transport: _updates.Transport = "stream",
         update_id: str = "",
-    ) -> Weights:
-        """Runs in a thread, since copying tensors blocks. Cancelling the task does not stop it.
+    ) -> Coroutine[Any, Any, Weights]:
+        """Sends in a thread, since copying tensors blocks. Cancelling the task does not stop it.
 
-        If a tensor changes before this returns, the update fails.
+        If a tensor changes between this call and the end of the update, the update fails. So the
+        checksums are taken here, and not in the coroutine, which a task may begin much later.
         """
+        snapshot = _updates.snapshot_of(named_tensors)
 
         def update() -> Weights:
             with Client(**vars(self._endpoint)) as client:
                 return client.update_weights(
-                    named_tensors,
+                    snapshot,
                     version,
                     partial=partial,
                     transport=transport,
                     update_id=update_id,
                 )
 
-        return await asyncio.to_thread(update)
+        return asyncio.to_thread(update)
 
     async def update_weights_from_disk(
         self,

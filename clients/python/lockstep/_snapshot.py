@@ -19,10 +19,14 @@ class Snapshot:
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         self._pairs = pairs
+        self.infos = [_tensors.describe(*pair) for pair in pairs]
         self._checksums = [_tensors.checksum(tensor) for _, tensor in pairs]
         self._changed: list[str] | None = None
         self.sharded = any(_tensors.is_sharded(tensor) for _, tensor in pairs)
         self.tensors = (_tensors.whole(tensor) for _, tensor in pairs)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self._pairs)
 
     def require_finite(self) -> None:
         own = [name for name, tensor in self._pairs if not _tensors.is_finite(tensor)]

@@ -40,12 +40,8 @@ def update(
     }
     if transport not in senders:
         raise ValueError(f"transport is {transport!r}; expected one of {', '.join(senders)}")
-    pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
-    pairs = _scales_first(pairs)
-    manifest = manifest | {"tensors": [_tensors.describe(*pair) for pair in pairs]}
-    if isinstance(named_tensors, Iterator):
-        _refuse_a_reused_buffer(pairs)
-    snapshot = Snapshot(pairs)
+    snapshot = snapshot_of(named_tensors)
+    manifest = manifest | {"tensors": snapshot.infos}
     if transport in ("stream", "nccl"):  # The daemon cannot look ahead of what it writes.
         snapshot.require_finite()
     if not snapshot.sharded:
@@ -53,6 +49,17 @@ def update(
     if transport == "cuda_ipc":
         raise ValueError("cuda_ipc would gather every DTensor at once; use another transport")
     return _on_rank_zero(lambda: senders[transport](start, manifest, snapshot), snapshot)
+
+
+def snapshot_of(named_tensors: NamedTensors) -> Snapshot:
+    """One that was taken earlier stands."""
+    if isinstance(named_tensors, Snapshot):
+        return named_tensors
+    pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+    snapshot = Snapshot(_scales_first(pairs))
+    if isinstance(named_tensors, Iterator):
+        _refuse_a_reused_buffer(pairs)
+    return snapshot
 
 
 def _scales_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
