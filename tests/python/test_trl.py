@@ -282,6 +282,51 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(make, serve, tmp
         assert_same_weights(resumed, unbroken)
 
 
+def test_a_resumed_run_finds_its_place_in_a_later_pass_over_an_iterable_dataset(make, tmp_path):
+    prompts = datasets.Dataset.from_dict({"prompt": ["Hi" + "!" * i for i in range(4)]})
+
+    def run(checkpoint=None):
+        own = {"train_dataset": prompts.to_iterable_dataset(), "eval_dataset": None}
+        trainer = make(own=own, max_steps=5, save_strategy="steps", save_steps=1)
+        trainer.train(checkpoint)
+        return trainer
+
+    unbroken = run()
+    for step in (2, 3, 4):  # A pass takes two steps. Each run writes the next one's checkpoint.
+        assert_same_weights(run(str(tmp_path / f"checkpoint-{step}")), unbroken)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["amid a generation's steps", "after them"])
+def test_a_checkpoint_without_rollouts_or_a_reference_resumes(make, tmp_path, step):
+    """Earlier releases wrote neither."""
+    options = {"steps_per_generation": 2, "beta": 0.1, "sync_ref_model": True}
+    unbroken = make(save_strategy="steps", save_steps=step, **options)
+    unbroken.train()
+    checkpoint = tmp_path / f"checkpoint-{step}"
+    for name in ("rollouts_0.pth", "ref_model.pth"):
+        (checkpoint / name).unlink()
+    resumed = make(**options)
+    resumed.train(str(checkpoint))
+    assert logged(resumed, EQUAL_BITS)[step:] == [1, 1, None][step - 1 :]
+    if step == 2:  # No rollout was in use, and the reference had not yet moved.
+        assert_same_weights(resumed, unbroken)
+
+
+def test_a_checkpoint_whose_experts_would_be_dropped_is_refused(make, tmp_path):
+    first = make(save_strategy="steps", save_steps=1, max_steps=1)
+    first.train()
+    checkpoint = str(tmp_path / "checkpoint-1")
+    first.model.save_pretrained(checkpoint)  # with the hub's names, as TRL's own trainer saves
+    with pytest.raises(ValueError, match=r"experts\.0\..* save_original_format=False"):
+        make(max_steps=1).train(checkpoint)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    model.save_pretrained(checkpoint, save_original_format=False)
+    resumed = make(max_steps=1)
+    resumed.train(checkpoint)
+    assert_same_weights(resumed, first)
+
+
 def run_rank(rank, folder, out, addresses):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")

@@ -22,6 +22,7 @@ class ReproducibleTrainer(GRPOTrainer):
     args: Any
     model: Any
     _buffered_inputs: Any
+    _epoch = _epoch_start = 0  # the current epoch, and the step at which it began
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._step, self._buffered_inputs = 0, None  # An earlier call's rollouts are stale.
@@ -37,12 +38,32 @@ class ReproducibleTrainer(GRPOTrainer):
         self._train_sampler = super()._get_train_sampler(*args, **kwargs)
         return self._train_sampler
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        epochs, batches = super()._init_training_state(*args, **kwargs)
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, all_epochs: int, checkpoint: Any, trial: Any
+    ) -> tuple[int, int]:
+        epochs, batches = super()._init_training_state(
+            max_steps, steps_per_epoch, all_epochs, checkpoint, trial
+        )
+        if self.args.device.type == "cpu":
+            # Under DDP it is "cpu:0", to which torch.load restores neither rollouts nor optimizer.
+            self.args._setup_devices = torch.device("cpu")
+        if checkpoint is not None and (state := self._saved_state(checkpoint)):
+            self._step, self._buffered_inputs = state["step"], state["rollouts"]
+            if self._train_sampler is None:  # Trainer takes an iterable dataset for one epoch.
+                epochs, batches = state["epoch"], state["batches"]
         # TRL's sampler shuffles each epoch from where the one before left its generator.
         for _ in range(epochs if self._train_sampler is not None else 0):
             next(iter(self._train_sampler), None)
         return epochs, batches
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._epoch = kwargs["epoch"]
+        resumed = self._epoch == kwargs["epochs_trained"]
+        skipped = kwargs["steps_trained_in_current_epoch"] if resumed else 0
+        self._epoch_start = (
+            self.state.global_step - skipped // self.args.gradient_accumulation_steps
+        )
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         # Resuming is a plain load_state_dict, which would drop experts saved under hub names.
@@ -53,33 +74,45 @@ class ReproducibleTrainer(GRPOTrainer):
         finally:
             del model.save_pretrained
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        if dropped := sorted(load_result.unexpected_keys):
+            raise ValueError(
+                f"the checkpoint has {dropped[0]}, which the model has not, so resuming would drop "
+                "what was trained. If another trainer saved it, load it with from_pretrained, and "
+                "write it back with save_pretrained(checkpoint, save_original_format=False)"
+            )
+        super()._issue_warnings_after_load(load_result)
+
     def _save_rng_state(self, output_dir: str) -> None:
         """This is the one part of saving a checkpoint in which every rank writes."""
         super()._save_rng_state(output_dir)
         # Earlier weights sampled the rollouts that are still in use, so they cannot be made again.
         in_use = self._step % (self.args.steps_per_generation * self.num_iterations) != 0
         rollouts = self._buffered_inputs if in_use else []
-        state = {"batching": self._batching(), "step": self._step, "rollouts": rollouts}
+        steps = self.state.global_step - self._epoch_start
+        state = {
+            "batching": self._batching(),
+            "step": self._step,
+            "rollouts": rollouts,
+            "epoch": self._epoch,
+            "batches": steps * self.args.gradient_accumulation_steps,
+        }
         torch.save(state, self._rollouts_file(output_dir))
         if self.args.sync_ref_model and self.args.should_save:
             torch.save(self._reference().state_dict(), Path(output_dir, _REFERENCE_FILE))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if self.args.device.type == "cpu":
-            # Under DDP it is "cpu:0", to which torch.load cannot restore the optimizer.
-            self.args._setup_devices = torch.device("cpu")
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[no-untyped-call]
-        if checkpoint is None:
+        if checkpoint is None or not self.args.sync_ref_model:
             return
+        if weights := _load(Path(checkpoint, _REFERENCE_FILE), "cpu"):
+            self._reference().load_state_dict(weights)
+
+    def _saved_state(self, checkpoint: str) -> Any:
+        """With None TRL samples afresh, which all ranks must do together."""
         state = _load(self._rollouts_file(checkpoint), self.args.device)
         fits = state is not None and state["batching"] == self._batching()
-        # Otherwise TRL samples afresh, which all ranks must do together.
-        if all(_ranks.gather(fits)) and not self.args.ignore_data_skip:
-            self._step, self._buffered_inputs = state["step"], state["rollouts"]
-        if self.args.sync_ref_model and (
-            weights := _load(Path(checkpoint, _REFERENCE_FILE), "cpu")
-        ):
-            self._reference().load_state_dict(weights)
+        return state if all(_ranks.gather(fits)) and not self.args.ignore_data_skip else None
 
     def _reference(self) -> Any:
         return self.accelerator.unwrap_model(self.ref_model)
@@ -102,7 +135,7 @@ class ReproducibleTrainer(GRPOTrainer):
 
 
 def _load(path: Path, device: torch.device | str) -> Any:
-    """None for a checkpoint that TRL's own trainer wrote."""
+    """None for a checkpoint of an earlier release, or of TRL's own trainer."""
     return torch.load(path, device, weights_only=True) if path.exists() else None
 
 
