@@ -1,14 +1,16 @@
 """Route replay, the mismatch report, and lockstep.check."""
 
+import dataclasses
 import math
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from lockstep import check, mismatch
-from lockstep.torch import record_routes, replay_routes
+from lockstep import Client, check, mismatch
+from lockstep.torch import _devices, record_routes, replay_routes
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import load_in_transformers, random_tokens
 from tests.python.equality import arrange
@@ -130,3 +132,34 @@ def test_check_names_what_differs(checkpoint, serve, run_check, tmp_path):
     client.update_weights({"model.norm.weight": torch.ones(78)}, partial=True)
     assert "Differs: weight_hash" in run_check(folder, client.daemon.address, "--no-rope-fp32")[1]
     assert run_check(checkpoint("qwen3"), client.daemon.address)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"num_experts_per_tok": 2}, "num_experts_per_tok is 2"),
+        ({"num_experts": 8}, "num_experts is 8"),
+        ({"num_hidden_layers": 3}, "num_hidden_layers is 3"),
+        ({"mlp_only_layers": [0, 1, 2]}, 'mlp_layer_types[0] is "dense"'),
+    ],
+)
+def test_check_names_a_field_that_gives_routes_another_shape(
+    checkpoint, serve, run_check, tmp_path, change, field
+):
+    client = serve(checkpoint("qwen3_moe", cuda_sizes=True), "--enable-rl")
+    folder = checkpoints.write(tmp_path, "qwen3_moe", **checkpoints.CUDA_SIZES | change)
+    status, text = run_check(folder, client.daemon.address, "-n1")
+    assert (status, f"Differs: {field} in the trainer" in text) == (1, True), text
+
+
+def test_check_fails_on_unknown_arithmetics_though_every_bit_agrees(checkpoint, serve, run_check):
+    client = serve(checkpoint("llama"), "--enable-rl")
+    info = dataclasses.replace(client.info(), arithmetic="unknown")
+    with (
+        mock.patch.object(Client, "info", return_value=info),
+        mock.patch.object(_devices, "arithmetic", return_value="unknown"),
+    ):
+        status, text = run_check(checkpoint("llama"), client.daemon.address, "-n1")
+    assert status == 1
+    assert "Differs: the server's arithmetic is unknown, and that of cpu is unknown" in text
+    assert "\n0 of 96 aligned log-probs differ" in text

@@ -6,6 +6,7 @@ Exits with 1 if the aligned trainer differs in any bit or setting, and with 2 if
 import argparse
 import contextlib
 import dataclasses
+import json
 import os
 import random
 import sys
@@ -69,11 +70,10 @@ def roll_out(client: Client, info: ServerInfo, args: argparse.Namespace) -> list
 
 @torch.no_grad()
 def compare(
-    model: Any, samples: list[Sample], temperature: float, *, replay: bool = False
+    model: Any, samples: list[Sample], temperature: float, *, routed: bool, replay: bool = False
 ) -> mismatch.Mismatch:
     logprobs = []
     routes = [completion.routed_experts for _, completion in samples]
-    routed = routes[0] is not None
     recorded: list[Any] = []
     for prompt, completion in samples:
         ids = torch.tensor([prompt + completion.token_ids], device=model.device)
@@ -88,10 +88,16 @@ def compare(
     return mismatch.measure(rollout, logprobs, *((routes, recorded) if routed else ()))
 
 
-def differences(model: Any, precision: Precision, info: ServerInfo) -> list[str]:
+def routes_are_comparable(plan: Plan, info: ServerInfo) -> bool:
+    own, served = json.loads(plan.numerics()), json.loads(info.numerics or "{}")
+    keys = ("mlp_layer_types", "num_experts", "num_experts_per_tok")
+    return info.moe_layers > 0 and all(own.get(key) == served.get(key) for key in keys)
+
+
+def differences(model: Any, plan: Plan, info: ServerInfo) -> list[str]:
     found = [
-        numerics_difference(Plan.make(model.config, precision, info.arithmetic), info),
-        arithmetic_difference(info.arithmetic, model.device, DTYPES[precision.dtype]),
+        numerics_difference(plan, info),
+        arithmetic_difference(info.arithmetic, model.device, DTYPES[plan.precision.dtype]),
         *_results.differences(info, weight_hash=weight_hash(model, info.precision)),
     ]
     return [each for each in found if each]
@@ -111,14 +117,16 @@ def check(args: argparse.Namespace) -> bool:
         if (own := getattr(model.config, name)) != getattr(info, name):
             raise ValueError(f"{name} is {own} in --model and {getattr(info, name)} on the server")
 
-    results = {"stock": compare(model, samples, args.temperature)}
-    if info.moe_layers:
-        results["replayed"] = compare(model, samples, args.temperature, replay=True)
+    plan = Plan.make(model.config, precision, info.arithmetic)
+    routed = routes_are_comparable(plan, info)
+    results = {"stock": compare(model, samples, args.temperature, routed=routed)}
+    if routed:
+        results["replayed"] = compare(model, samples, args.temperature, routed=True, replay=True)
     align(model, **dataclasses.asdict(precision))
-    results["aligned"] = aligned = compare(model, samples, args.temperature)
+    results["aligned"] = aligned = compare(model, samples, args.temperature, routed=routed)
 
     print(mismatch.table(results), end="\n\n")
-    found = differences(model, precision, info)
+    found = differences(model, plan, info)
     for difference in found:
         print(f"Differs: {difference}")
     print(f"{(aligned.gaps != 0).sum()} of {aligned.gaps.size} aligned log-probs differ.")
