@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lockstep import Client, check, mismatch
-from lockstep.torch import _devices, record_routes, replay_routes
+from lockstep.torch import _devices, align, record_routes, replay_routes
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import load_in_transformers, random_tokens
 from tests.python.equality import arrange
@@ -44,6 +44,16 @@ def test_replay_forces_the_experts_and_trains_the_router(checkpoint, family, lay
         if name.endswith(("mlp.gate.weight", "router.weight")):
             assert parameter.grad[:2].abs().sum(1).min() > 0, name
     assert torch.equal(own_routes(model, inputs)[1], logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("family", MIXTURES)
+def test_replaying_an_aligned_models_own_routes_moves_no_bit(family, dtype):
+    model = align(checkpoints.make_model(family), dtype=dtype, moe_gate_fp32=False)
+    inputs, _ = arrange(SEQUENCES, "left")
+    routes, logits = own_routes(model, inputs)
+    with replay_routes(model, routes):
+        assert torch.equal(model(**inputs).logits, logits)
 
 
 def test_replay_refuses_routes_that_do_not_fit_and_a_late_backward(checkpoint):

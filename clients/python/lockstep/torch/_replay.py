@@ -45,6 +45,8 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
         normalize = getattr(router, "norm_topk_prob", True)
         weights = routing_weights(logits, experts, _scoring(router), normalize)
         weights = (weights * getattr(router, "routed_scaling_factor", 1)).to(own_weights.dtype)
+        # Where nothing is overridden the router's own weights stand, and so do its bits.
+        weights = own_weights.where((experts == own).all(1, keepdim=True), weights)
         return router_output(router, logits, weights, experts)
 
     def guard_backward(_: Any, __: Any, output: Any) -> None:
