@@ -17,20 +17,28 @@ namespace lockstep {
 // Immutable, and safe to use from any thread.
 class Bpe {
  public:
-  // Working memory, which one thread may reuse from piece to piece.
+  // Working memory, which one thread may reuse from piece to piece. It takes under 5 bytes for each
+  // byte of the longest piece, as a request may be one unbroken word.
   class Scratch {
     friend class Bpe;
 
-    // A node of a doubly linked list. A merge leaves the left symbol in place.
-    struct Symbol {
-      int32_t id;
-      int32_t previous;
-      int32_t next;
-      int32_t rank;       // of its merge with the next symbol
-      int32_t merged_id;  // which that merge gives
-    };
-    std::vector<Symbol> symbols_;
-    std::vector<uint64_t> queue_;  // a min-heap of rank << 32 | position, stale entries included
+    // A symbol covers a run of cells, at first one each. Its first cell holds the rank of its merge
+    // with the next symbol, or else kSettled and its id. The others have kInside, and the second
+    // and the last of them hold the run's length. So the least cell is the merge to make next.
+    static constexpr uint32_t kSettled = 1U << 30;
+    static constexpr uint32_t kInside = 1U << 31;
+    static constexpr size_t kBlockCells = 16;
+
+    size_t Next(size_t first) const;
+    size_t Previous(size_t first) const;
+    void BuildTree();
+    uint32_t LeastOfBlock(size_t block) const;
+    void Set(size_t position, uint32_t cell);
+    uint32_t least() const { return tree_[1]; }
+    size_t FirstOfLeast() const;
+
+    std::vector<uint32_t> cells_;
+    std::vector<uint32_t> tree_;  // a tournament tree, whose leaves are the blocks' least cells
   };
 
   static absl::StatusOr<Bpe> Create(const BpeSpec& spec);
@@ -43,18 +51,20 @@ class Bpe {
   static constexpr int32_t kNone = -1;
 
   struct Merge {
-    int32_t rank;
-    int32_t id;
+    int32_t left_id;
+    int32_t merged_id;
   };
 
-  void LinkBytes(std::string_view piece, Scratch& scratch) const;
-  // Finds and queues the merge of the symbol at `position` with the next one.
-  void Propose(int32_t position, Scratch& scratch) const;
+  void ReadBytes(std::string_view piece, std::vector<uint32_t>& cells) const;
+  int32_t IdOf(uint32_t cell) const;
+  // The first cell of the symbol `id`, if the one after it starts at `next`.
+  uint32_t CellOf(int32_t id, const Scratch& scratch, size_t next) const;
 
   std::array<int32_t, 256> byte_ids_{};
   int32_t unknown_id_ = kNone;  // for a byte with no id; without one the byte is dropped
   bool fuse_unknown_ = false;
-  absl::flat_hash_map<std::pair<int32_t, int32_t>, Merge> merges_;
+  std::vector<Merge> merges_;  // by rank
+  absl::flat_hash_map<std::pair<int32_t, int32_t>, uint32_t> ranks_;
   absl::flat_hash_map<std::string, int32_t> whole_pieces_;  // empty without ignore_merges
 };
 

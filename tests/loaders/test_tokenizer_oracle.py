@@ -216,6 +216,7 @@ def tokenizer_file(request, tmp_path_factory):
 def test_encoding_gives_the_same_ids(tokenizer_file):
     path, oracle = tokenizer_file
     runs = [unit * 3000 + "x" for unit in (" ", "a", "\n ", "7", "=", "語", "\u0301\u0323")]
+    runs.append("".join(filter(str.islower, "".join(TEXTS))))  # one word of many different merges
     twice = [text for text in TEXTS for _ in range(2)]
     assert_same_ids(path, oracle, twice + runs + random_texts(oracle, 1000))
 
