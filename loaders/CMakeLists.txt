@@ -25,6 +25,7 @@ add_library(lockstep_loaders STATIC
   aoa/planner.cc
   aoa/spool.cc
   aoa/view.cc
+  blake3.cc
   checkpoint.cc
   checkpoint_writer.cc
   delta.cc

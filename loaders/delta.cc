@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "base/hash.h"
 #include "base/status.h"
+#include "loaders/blake3.h"
 #include "loaders/input_file.h"
 #include "loaders/json_file.h"
 
@@ -64,6 +65,11 @@ std::string HexAdler32(const Bytes& bytes) {
                          adler32_z(1, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
+std::string HexBlake3(const Bytes& bytes) {
+  const auto digest = Blake3(bytes);
+  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
+}
+
 std::string HexXxh3(const Bytes& bytes) {
   Hasher hasher;
   hasher.Add(bytes);
@@ -87,7 +93,7 @@ absl::StatusOr<std::optional<WeightDelta>> WeightDelta::Open(const fs::path& fol
   const std::map<std::string, std::vector<std::string>> accepted = {
       {"delta_encoding", {"xor", "overwrite"}},
       {"compression_format", {"zstd"}},
-      {"checksum_format", {"xxh3-128", "adler32"}},
+      {"checksum_format", {"xxh3-128", "blake3", "adler32"}},
       {"base_version", {absl::StrFormat("%06d", version - 1)}}};
   for (const auto& [key, values] : accepted) {
     const json given = metadata.value(key, json());
@@ -97,7 +103,9 @@ absl::StatusOr<std::optional<WeightDelta>> WeightDelta::Open(const fs::path& fol
                    absl::StrJoin(values, "\" or \""));
   }
   delta.overwrites_ = metadata["delta_encoding"] == "overwrite";
-  delta.checksum_ = metadata["checksum_format"] == "adler32" ? HexAdler32 : HexXxh3;
+  delta.checksum_ = HexXxh3;
+  if (metadata["checksum_format"] == "blake3") delta.checksum_ = HexBlake3;
+  if (metadata["checksum_format"] == "adler32") delta.checksum_ = HexAdler32;
   if (index->value("weight_map", json()) != json::object()) {
     LS_ASSIGN_OR_RETURN(delta.frames_, Checkpoint::Open(folder));
   }

@@ -1,9 +1,9 @@
 // The weight deltas that slime and Miles publish.
 //
 // A delta is a folder like a checkpoint's, whose index has `delta_encoding` in its metadata. Each
-// of its tensors is a zstd frame, and the shard's metadata has the XXH3-128 or the Adler-32 of the
-// tensor's new bytes. With "xor" the frame holds old ^ new. With "overwrite" it holds a count, that
-// many positions, and a byte for each; the numbers are little-endian and of 32 bits.
+// of its tensors is a zstd frame, and the shard's metadata has the XXH3-128, BLAKE3 or Adler-32 of
+// the tensor's new bytes. With "xor" the frame holds old ^ new. With "overwrite" it holds a count,
+// that many positions, and a byte for each; the numbers are little-endian and of 32 bits.
 #pragma once
 
 #include <filesystem>

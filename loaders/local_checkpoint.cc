@@ -117,6 +117,9 @@ absl::Status PullLocked(const PublishedWeights& weights, const fs::path& folder,
                         const GoOn& go_on) {
   LS_ASSIGN_OR_RETURN(const std::string held, HeldStamp(folder));
   LS_ASSIGN_OR_RETURN(const Start start, FindStart(weights, held));
+  for (int64_t version = weights.version; version > 0 && version >= start.version; --version) {
+    LS_RETURN_IF_ERROR(weights.check(FolderOf(weights, version)));
+  }
   if (start.whole == nullptr && start.version == weights.version) return absl::OkStatus();
   LS_RETURN_IF_ERROR(go_on());
   LS_RETURN_IF_ERROR(BeginChange(start, folder, go_on));

@@ -12,6 +12,10 @@ struct PublishedWeights {
   std::filesystem::path base;    // version 0
   std::filesystem::path source;  // has weight_v000001 and so on, each a checkpoint or a delta
   int64_t version = 0;
+  // Sees the folder of each published version that the pull relies on, before anything changes.
+  std::function<absl::Status(const std::filesystem::path&)> check = [](const auto&) {
+    return absl::OkStatus();
+  };
 };
 
 // An error from it stops a wait or a pull.

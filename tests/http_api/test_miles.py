@@ -9,6 +9,7 @@ import json
 import shutil
 import zlib
 
+import blake3
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -22,7 +23,10 @@ from tests.http_api.wire import SGLANG, SHORT, Server
 from tests.python.updates import retrained, tensors_of
 
 INDEX = "model.safetensors.index.json"
-CHECKSUMS = {"adler32": lambda data: f"{zlib.adler32(data):08x}"}
+CHECKSUMS = {
+    "adler32": lambda data: f"{zlib.adler32(data):08x}",
+    "blake3": lambda data: blake3.blake3(bytes(data)).hexdigest(),
+}
 NORM = "model.norm.weight"
 
 
@@ -235,23 +239,47 @@ def test_a_damaged_delta_is_named_and_cannot_be_served(
     assert holds(local, trained)
 
 
-def test_adler32_checksums_are_checked(engine, trainer, pull, local, folder, trained):
-    trainer.publish(trained, checksum_format="adler32")
+@pytest.mark.parametrize("kind", CHECKSUMS)
+def test_other_checksums_are_checked(engine, trainer, pull, local, folder, trained, kind):
+    trainer.publish(trained, checksum_format=kind)
     engine.post("/pull_weights", pull())
     assert holds(local, trained)
     name, values = next(iter(trainer.last.items()))
     no_change = {name: zstandard.compress(bytes(len(values)))}
-    trainer.publish(folder, frames=no_change, checksum_format="adler32")
+    trainer.publish(folder, frames=no_change, checksum_format=kind)
     assert "does not match its checksum" in engine.refusal("/pull_weights", pull())[1]
+
+
+def test_blake3_is_right_on_both_sides_of_each_block_and_chunk(engine, trainer, pull, tmp_path):
+    sizes = [edge + step for edge in (1, 64, 1024, 2048, 3072, 7168, 65536) for step in (-1, 0, 1)]
+    random = np.random.default_rng(0)
+    for name in ("whole", "changed"):
+        (tmp_path / name).mkdir()
+        tensors = {str(size): np.frombuffer(random.bytes(size), np.uint8) for size in sizes[1:]}
+        safetensors.numpy.save_file(tensors, tmp_path / name / "model.safetensors")
+    shutil.copytree(tmp_path / "whole", trainer.next_folder())
+    trainer.last = stored_bytes(tmp_path / "whole")
+    trainer.publish(tmp_path / "changed", checksum_format="blake3")
+    engine.post("/pull_weights", pull())
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_version_with_another_config_is_not_pulled(
+    engine, trainer, pull, local, folder, trained, whole
+):
+    engine.post("/pull_weights", pull(0))
+    version = shutil.copytree(trained, trainer.next_folder()) if whole else trainer.publish(trained)
+    config = json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 0.1}
+    (version / "config.json").write_text(json.dumps(config))
+    trainer.publish(folder)
+    assert "rms_norm_eps" in engine.refusal("/pull_weights", pull())[1]
+    assert holds(local, folder)
 
 
 @pytest.mark.parametrize(
     ("oddity", "cause"),
     [
-        (
-            {"checksum_format": "blake3"},
-            "checksum_format",
-        ),
+        ({"checksum_format": "md5"}, "checksum_format"),
         ({"delta_encoding": "add"}, "delta_encoding"),
         ({"base_version": "000007"}, "base_version"),
         ({"frames": {"absent": b"x"}}, "no tensor"),
