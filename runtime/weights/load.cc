@@ -103,6 +103,7 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
             plan.skipped);
   }
   CheckedPass pass(source, plan, store, relay != nullptr, progress, relay);
+  bool as_scanned = !source.sequential();
   for (const LoadPlan::Read& read : plan.reads) {
     if (!pass.Covers(read)) continue;
     const auto write = [&](const WeightStore::Input& input) -> absl::Status {
@@ -117,8 +118,10 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
       return absl::FailedPreconditionError(absl::StrCat(
           *read.name, ": changed while it was read; try again when its writer has finished"));
     }
+    as_scanned &= read.checksum.has_value();
   }
-  return source.Finish();
+  // Those bytes were whole when Scan read them, whatever has become of their files since.
+  return as_scanned ? absl::OkStatus() : source.Finish();
 }
 
 void LoadDummy(WeightStore& store, const LoadProgress& progress) {

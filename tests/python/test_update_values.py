@@ -192,14 +192,14 @@ def wide(checkpoint, serve, tmp_path):
 
 
 @contextlib.contextmanager
-def stopped_in_the_first_reading(process, start):
+def stopped_in_a_reading(process, start, second=False):
     """Gives the future of `start`. If the daemon gets too far before it stops, it tries again."""
 
     def bytes_read():
         return int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
 
     while True:
-        before, call = bytes_read(), start()
+        before, call = bytes_read() + second * HEAD_BYTES, start()
         while bytes_read() < before + (4 << 20):
             assert not call.done() or call.exception() is None
         process.send_signal(signal.SIGSTOP)
@@ -222,12 +222,27 @@ def test_a_file_that_is_rewritten_while_it_is_read_is_refused(wide, tmp_path):
 
     with (
         ThreadPoolExecutor() as pool,
-        stopped_in_the_first_reading(wide.daemon.process, start) as call,
+        stopped_in_a_reading(wide.daemon.process, start) as call,
         path.open("r+b") as file,
     ):
         file.seek(-HEAD_BYTES, os.SEEK_END)
         file.write(b"\1")
     assert re.search("unchanged.*model.safetensors: changed while", str(call.exception()))
+
+
+def test_a_file_that_is_removed_in_the_second_reading_is_served(wide, tmp_path):
+    path, tensors = tmp_path / "model.safetensors", {"lm_head.weight": torch.zeros(ROWS, 78)}
+    save_file(tensors, path)
+
+    def start():
+        return pool.submit(wide.update_weights_from_disk, tmp_path, partial=True)
+
+    with (
+        ThreadPoolExecutor() as pool,
+        stopped_in_a_reading(wide.daemon.process, start, second=True) as call,
+    ):
+        path.unlink()
+    assert call.result() == wide.update_weights(tensors, partial=True)
 
 
 def test_shared_memory_that_is_rewritten_while_it_is_read_is_refused(wide):
@@ -244,6 +259,6 @@ def test_shared_memory_that_is_rewritten_while_it_is_read_is_refused(wide):
         file.truncate(HEAD_BYTES)
         with mmap.mmap(file.fileno(), HEAD_BYTES) as memory:
             memory[0] = 1
-            with stopped_in_the_first_reading(wide.daemon.process, start) as call:
+            with stopped_in_a_reading(wide.daemon.process, start) as call:
                 memory[0] = 2
             assert re.search("nothing is served.*lm_head.weight: changed", str(call.exception()))
