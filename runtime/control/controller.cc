@@ -82,7 +82,8 @@ absl::Status Controller::AwaitIdle(const std::string& holder, int64_t serial,
 
 absl::Status Controller::Resume(const std::string& holder) {
   std::unique_lock lock(mutex_);
-  if (ledger_.partly_updated()) {
+  // The engine would not run either way. A named holder may have nothing to do with the update.
+  if (holder.empty() && ledger_.partly_updated()) {
     return absl::FailedPreconditionError(
         ledger_.open()
             ? absl::StrCat("the weights are partly updated until ", Quoted(*ledger_.open()),
@@ -166,15 +167,20 @@ absl::StatusOr<std::optional<WeightIdentity>> Controller::Record(
     idle_since_ = options_.now();
     return std::nullopt;
   }
-  const bool keeps = update.keep_version && update.version.empty();
-  const WeightIdentity weights = Named(keeps ? ledger_.given_name() : update.version, *hash);
+  const WeightIdentity weights = Named(VersionOf(update), *hash);
   ledger_.CommitLone(changed, weights);
   return weights;
 }
 
+std::string Controller::VersionOf(const WeightUpdate& update) const {
+  return update.keep_version && update.version.empty() ? ledger_.given_name() : update.version;
+}
+
 absl::Status Controller::Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const {
   LS_RETURN_IF_ERROR(CheckName("weight_version", update.version));
-  if (update.transaction.empty()) return ledger_.AdmitLone(slots, update.version, !holds_.empty());
+  if (update.transaction.empty()) {
+    return ledger_.AdmitLone(slots, VersionOf(update), engine_.condition().paused());
+  }
   if (!update.version.empty()) return Invalid("a part has no weight_version; its commit gives one");
   return ledger_.CheckOpen(update.transaction);
 }
@@ -226,19 +232,24 @@ absl::Status Controller::AbortUpdate(const std::string& id, const Abandoned& aba
   });
 }
 
+absl::Status Controller::CheckRelabel(const std::string& version) const {
+  LS_RETURN_IF_ERROR(CheckName("weight_version", version));
+  const State now = state();
+  if (now.open_update) {
+    return absl::AbortedError(absl::StrCat("the update ", Quoted(*now.open_update),
+                                           " is open, and its commit names the weights"));
+  }
+  if (now.weights == nullptr) return absl::FailedPreconditionError("the weights are not whole");
+  return absl::OkStatus();
+}
+
 absl::StatusOr<WeightIdentity> Controller::Relabel(const std::string& version,
                                                    const Abandoned& abandoned) {
-  LS_RETURN_IF_ERROR(CheckName("weight_version", version));
   WeightIdentity named;
-  LS_RETURN_IF_ERROR(InTurn(abandoned, [&] {
+  LS_RETURN_IF_ERROR(InTurn(abandoned, [&]() -> absl::Status {
+    LS_RETURN_IF_ERROR(CheckRelabel(version));
     const std::lock_guard lock(mutex_);
-    if (ledger_.open()) {
-      return absl::AbortedError(absl::StrCat("the update ", Quoted(*ledger_.open()),
-                                             " is open, and its commit names the weights"));
-    }
-    const auto weights = ledger_.weights();
-    if (weights == nullptr) return absl::FailedPreconditionError("the weights are not whole");
-    named = Named(version, weights->hash);
+    named = Named(version, ledger_.weights()->hash);
     ledger_.Relabel(named.version);
     LogInfo("the weights with the hash %s are now called %s", named.hash, Quoted(named.version));
     return absl::OkStatus();

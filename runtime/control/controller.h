@@ -91,6 +91,8 @@ class Controller {
   // OK if requests are accepted, and no silent client keeps them waiting.
   absl::Status Health() const;
   State state() const;
+  // Whether Relabel would succeed now.
+  absl::Status CheckRelabel(const std::string& version) const;
 
  private:
   // Runs `work` in turn, and returns once the engine knows the outcome.
@@ -101,6 +103,7 @@ class Controller {
   absl::Status AwaitIdle(const std::string& holder, int64_t serial, const Abandoned& abandoned);
 
   // These require `mutex_`.
+  std::string VersionOf(const WeightUpdate& update) const;
   absl::Status Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const;
   // Accounts for a write whose outcome is `hash`, which is empty for a part.
   absl::StatusOr<std::optional<WeightIdentity>> Record(const WeightUpdate& update,

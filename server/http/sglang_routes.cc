@@ -127,7 +127,10 @@ absl::Status UpdateWeightVersion(Call& call) {
   request.set_weight_version(call.body().Require<std::string>("new_version"));
   const bool aborts = call.body().Get("abort_all_requests", false);
   LS_RETURN_IF_ERROR(call.body().status());
-  if (aborts) call.engine().AbortAll();  // Inference's Abort would not take the admin key.
+  if (aborts) {
+    LS_RETURN_IF_ERROR(call.api().lifecycle.controller().CheckRelabel(request.weight_version()));
+    call.engine().AbortAll();  // Inference's Abort would not take the admin key.
+  }
   call.Ask<v1::UpdateWeightsResponse>("Control/SetWeightVersion", request, [&call](auto& named) {
     Json reply = Success("updated");
     reply["new_version"] = named.weight_version();

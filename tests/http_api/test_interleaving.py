@@ -173,8 +173,9 @@ class Run:
                 self.note(f"pause in the mode {mode}")
                 assert self.server.metric(STEPS) == steps
         finally:
+            # Only the unnamed holder may be refused, while the weights are partly updated.
             while holder in self.client.info().pause_holders:
-                with self.allowing_conflicts():
+                with contextlib.nullcontext() if holder else self.allowing_conflicts():
                     if dice.random() < 0.5:
                         self.client.resume(holder=holder)
                     else:

@@ -21,6 +21,9 @@ def test_a_new_name_keeps_the_cache_and_aborts_only_on_request(engine, backgroun
     assert (reply["success"], reply["new_version"], version(engine)) == (True, "7", "7")
     meta = engine.post(SGLANG, request_for(SGLANG, **SHORT))["meta_info"]
     assert (meta["cached_tokens"], meta["weight_version"]) == (len(PROMPT) - 1, "7")
+    too_long = {"new_version": "9" * 300, "abort_all_requests": True}
+    assert "the limit is" in engine.refusal("/update_weight_version", too_long)[1]
+    engine.post(SGLANG, request_for(SGLANG, **SHORT))
     assert not call.done()
 
     engine.post("/update_weight_version", {"new_version": "8", "abort_all_requests": True})

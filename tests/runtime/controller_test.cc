@@ -246,8 +246,9 @@ std::string CallBoth(Controlled& real, SimpleController& simple, const std::stri
     return agree("pause", controller.Pause(holder, PauseMode::kKeep, Stays), true);
   }
   if (choice < 20) {
-    if (!simple.partly_updated) simple.holders.erase(holder);
-    return agree("resume", controller.Resume(holder), !simple.partly_updated);
+    const bool ok = !holder.empty() || !simple.partly_updated;
+    if (ok) simple.holders.erase(holder);
+    return agree("resume", controller.Resume(holder), ok);
   }
   if (choice == 20) {
     const bool ok = !simple.open && simple.owed.empty();
@@ -393,8 +394,24 @@ TEST_F(ControllerTest, ANewNameKeepsTheCacheAndStartsASpan) {
 TEST_F(ControllerTest, OneNameIsNotServedForTwoStagesOfAnUpdate) {
   for (int repeat = 0; repeat < 2; ++repeat) ASSERT_TRUE(real.Write({.version = "7"}, {0}).ok());
   EXPECT_THAT(real.Write({.version = "7"}, {1}).status().ToString(), HasSubstr("BeginUpdate"));
+  EXPECT_THAT(real.Write({.keep_version = true}, {1}).status().ToString(),
+              HasSubstr("BeginUpdate"));
   ASSERT_EQ(controller.Pause("", PauseMode::kWait, Stays), absl::OkStatus());
   for (const int group : kAllGroups) EXPECT_TRUE(real.Write({.version = "8"}, {group}).ok());
+}
+
+TEST_F(ControllerTest, APauseThatHasNotTakenEffectLetsNoSecondStageIn) {
+  ASSERT_TRUE(real.Write({.version = "7"}, {0}).ok());
+  real.KeepInFlight(probes.emplace_back(), "other");
+  ASSERT_TRUE(absl::IsCancelled(controller.Pause("waits", PauseMode::kWait, [] { return true; })));
+  // The sample cannot end while the writer has the model.
+  const auto write = [&](Model& model, const AdmitPlan& admit) {
+    real.engine.Set({.flow = Regime::Flow::kDrain, .weights = model.identity});
+    const GroupSource source(model.weights->table(), {1}, {}, Mishap::kNone);
+    return WriteWeights(model, source, {.partial = true, .admit = admit});
+  };
+  EXPECT_THAT(controller.Write({.version = "7"}, write, Stays).status().ToString(),
+              HasSubstr("BeginUpdate"));
 }
 
 TEST_F(ControllerTest, OnlyANameThatAClientGaveIsKept) {
