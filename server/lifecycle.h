@@ -50,6 +50,7 @@ class Lifecycle {
 
   absl::StatusOr<Engine*> engine() const {
     if (phase_ == Phase::kLoading) return absl::UnavailableError("the model is still loading");
+    if (engine_ == nullptr) return absl::UnavailableError("the daemon could not start");
     return engine_;
   }
   // These two require an engine.
