@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kLongestEntry = 1500;
+constexpr int kMostParts = 32;  // Each takes over 100 bytes. The last holds the rest of the name.
 
 // Such as "0-3,7" or "2,4,...,42".
 std::string Ranges(const std::set<int64_t>& numbers) {
@@ -34,7 +35,8 @@ std::string Ranges(const std::set<int64_t>& numbers) {
 }  // namespace
 
 void FoldedNames::Add(const std::string& name, const std::string& note) {
-  const std::vector<std::string> parts = absl::StrSplit(name.substr(0, kLongestEntry), '.');
+  const std::vector<std::string> parts =
+      absl::StrSplit(name.substr(0, kLongestEntry), absl::MaxSplits('.', kMostParts - 1));
   std::vector<std::string> key = parts;
   std::vector<std::pair<size_t, int64_t>> numbers;
   for (size_t i = 0; i < parts.size(); ++i) {
@@ -46,6 +48,7 @@ void FoldedNames::Add(const std::string& name, const std::string& note) {
   }
   key.push_back(note);
 
+  if (groups_.size() == most_groups_ && !index_.contains(key)) return;
   const auto [place, fresh] = index_.emplace(std::move(key), groups_.size());
   if (fresh) groups_.push_back({note, parts, std::vector<std::set<int64_t>>(parts.size())});
   Group& group = groups_[place->second];

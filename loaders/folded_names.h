@@ -22,12 +22,15 @@ class FoldedNames {
     std::string Name() const;
   };
 
-  // Each name once.
+  explicit FoldedNames(size_t most_groups = SIZE_MAX) : most_groups_(most_groups) {}
+
+  // Each name once. One that would need a group too many is left out.
   void Add(const std::string& name, const std::string& note);
   // In the order of their first names.
   const std::vector<Group>& groups() const { return groups_; }
 
  private:
+  size_t most_groups_;
   std::vector<Group> groups_;
   std::map<std::vector<std::string>, size_t> index_;  // by the other parts, and the note
 };

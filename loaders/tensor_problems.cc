@@ -17,14 +17,12 @@ void TensorProblems::Add(const std::string& name, const std::string& problem) {
 absl::Status TensorProblems::status() const {
   if (names_.empty()) return absl::OkStatus();
   std::string message;
-  int64_t unlisted = 0;
+  int64_t unlisted = std::ssize(names_);
   for (const FoldedNames::Group& group : folded_.groups()) {
     const std::string entry = absl::StrCat(group.Name(), ": ", group.note);
-    if (message.size() + entry.size() > kLongestMessage) {
-      unlisted += group.count;
-    } else {
-      absl::StrAppend(&message, message.empty() ? "" : "; ", entry);
-    }
+    if (message.size() + entry.size() > kLongestMessage) continue;
+    absl::StrAppend(&message, message.empty() ? "" : "; ", entry);
+    unlisted -= group.count;
   }
   if (unlisted > 0) {
     absl::StrAppend(&message, "; and ", unlisted, " more, past what a message holds");

@@ -20,7 +20,7 @@ class TensorProblems {
 
  private:
   std::set<std::string> names_;
-  FoldedNames folded_;
+  FoldedNames folded_{/*most_groups=*/1000};  // more than a message holds
 };
 
 }  // namespace lockstep

@@ -3,22 +3,27 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
-set(http batch.cc call.cc errors.cc fields.cc front.cc input.cc json_text.cc loopback.cc
-  reply_format.cc routed_experts.cc sglang_generate.cc sglang_routes.cc target.cc transport.cc
-  vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc weight_transfer.cc)
+# What reads a request's bytes. It needs no engine, and so can be fuzzed.
+add_library(lockstep_http_parsers STATIC http/errors.cc http/fields.cc http/input.cc http/target.cc)
+target_link_libraries(lockstep_http_parsers PUBLIC lockstep_config)
+
+set(http batch.cc call.cc front.cc json_text.cc loopback.cc reply_format.cc routed_experts.cc
+  sglang_generate.cc sglang_routes.cc transport.cc vllm_completions.cc vllm_generate.cc
+  vllm_request.cc vllm_routes.cc weight_transfer.cc)
 list(TRANSFORM http PREPEND http/)
 
 # All of the daemon but its CUDA back end, which is real in lockstepd and emulated in the tests.
 add_library(lockstep_server OBJECT
   address.cc calls.cc cluster.cc control_service.cc credentials.cc device.cc grpc_server.cc health.cc
-  ${http} inference_service.cc loading.cc local_ranks.cc main.cc metrics.cc options.cc
-  rank_facts.cc rank_links.cc replies.cc signals.cc translate.cc update_sources.cc update_stream.cc workers.cc)
+  heap_trimmer.cc ${http} inference_service.cc loading.cc local_ranks.cc main.cc metrics.cc options.cc
+  rank_facts.cc rank_links.cc received.cc replies.cc signals.cc translate.cc update_sources.cc
+  update_stream.cc waiting_output.cc workers.cc)
 target_compile_definitions(lockstep_server PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_server
   PUBLIC lockstep_runtime lockstep_check lockstep_cpu lockstep_proto lockstep_control_proto
     lockstep_health_proto lockstep_ranks_proto gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::core
   PRIVATE absl::cord absl::flat_hash_map absl::flat_hash_set absl::time Boost::headers CLI11::CLI11
-    lockstep_environment nlohmann_json::nlohmann_json)
+    lockstep_environment lockstep_http_parsers nlohmann_json::nlohmann_json)
 
 function(lockstep_daemon name cuda_backend)
   add_executable(${name})

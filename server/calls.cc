@@ -1,6 +1,7 @@
 #include "server/calls.h"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -15,12 +16,6 @@ constexpr int64_t kMessageBytes = 1 << 20;
 // A message as small as this is used again, so that a token allocates next to nothing.
 constexpr int64_t kSpareBytes = 4 << 10;
 
-absl::Status TooMuchOutput(const char* whom, const char* flag, int64_t limit) {
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the output that waits for %s passed %s, %d; ask for less, or stream it and keep reading",
-      whom, flag, limit >> 20));
-}
-
 // No limit refuses the delta that ends an aborted sample, which would lose its tokens.
 bool IsAbort(const Delta& delta) { return delta.finish_reason == FinishReason::kAbort; }
 
@@ -30,14 +25,13 @@ template <typename Reactor>
 class Call : public Reactor, public Sink {
  public:
   explicit Call(CallContext context) : context_(std::move(context)) {}
-  ~Call() override { context_.resources.total_output_bytes -= held_bytes_; }
 
   // `parse(engine)` gives the request, and has `bytes` of text to tokenise.
   template <typename Parse>
   Reactor* Start(size_t bytes, Parse parse) {
     const auto submit = [this, parse]() -> absl::Status {
       LS_ASSIGN_OR_RETURN(Engine * engine, context_.engine);
-      LS_RETURN_IF_ERROR(CheckTotal());
+      LS_RETURN_IF_ERROR(held_.CheckStart());
       if (cancelled_) return absl::CancelledError();
       LS_ASSIGN_OR_RETURN(auto request, parse(*engine));
       LS_ASSIGN_OR_RETURN(ticket_, engine->Submit(std::move(request), *this));
@@ -65,36 +59,29 @@ class Call : public Reactor, public Sink {
   // Refuses output that has to be held all at once, and that no idle daemon could hold.
   absl::Status CheckFits(int64_t bytes) const {
     const CallResources& limits = context_.resources;
-    return CheckReplyFits(bytes, limits.max_output_bytes, limits.max_total_output_bytes);
+    return CheckReplyFits(bytes, limits.max_output_bytes, limits.waiting.limit());
   }
-  int64_t held_bytes() const { return held_bytes_; }
+  int64_t held_bytes() const { return held_.bytes(); }
 
   // Counts output that has not been sent, or with a negative number output that has. When all calls
   // together hold too much, one that holds next to nothing may go on.
   absl::Status Hold(int64_t bytes) {
-    held_bytes_ += bytes;
-    context_.resources.total_output_bytes += bytes;
-    if (const int64_t limit = context_.resources.max_output_bytes; held_bytes_ > limit) {
-      return TooMuchOutput("this client", "--max-output-mb", limit);
+    held_.Resize(held_bytes() + bytes);
+    if (const int64_t limit = context_.resources.max_output_bytes; held_bytes() > limit) {
+      return WaitingOutput::TooMuch("this client", "--max-output-mb", limit);
     }
-    return held_bytes_ > kMessageBytes ? CheckTotal() : absl::OkStatus();
+    return held_.Check();
   }
 
   // Finishing a unary call encodes its reply.
   void FinishUnary(absl::Status status, std::function<void()> fill = [] {}) {
-    workers().HandOff(held_bytes_, [this, status = std::move(status), fill = std::move(fill)] {
+    workers().HandOff(held_bytes(), [this, status = std::move(status), fill = std::move(fill)] {
       if (status.ok()) fill();
       this->Finish(ToGrpc(status));
     });
   }
 
  private:
-  absl::Status CheckTotal() const {
-    const int64_t limit = context_.resources.max_total_output_bytes;
-    if (context_.resources.total_output_bytes <= limit) return absl::OkStatus();
-    return TooMuchOutput("all clients", "--max-total-output-mb", limit);
-  }
-
   void Release() {
     if (--owners_ == 0) delete this;
   }
@@ -103,7 +90,7 @@ class Call : public Reactor, public Sink {
   std::atomic<int> owners_ = 2;  // gRPC, and whoever submits
   std::atomic<Ticket> ticket_ = 0;
   std::atomic<bool> cancelled_ = false;
-  int64_t held_bytes_ = 0;
+  WaitingOutput::Share held_{context_.resources.waiting, context_.reply};
 };
 
 template <typename Reactor>

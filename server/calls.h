@@ -4,26 +4,24 @@
 
 #include <grpcpp/support/server_callback.h>
 
-#include <atomic>
-
 #include "lockstep/v1/inference.pb.h"
 #include "runtime/engine/engine.h"
+#include "server/waiting_output.h"
 #include "server/workers.h"
 
 namespace lockstep {
 
 // What all calls share. It must outlive them.
 struct CallResources {
-  // Output that waits for clients: the limit for one call, that for all, and how much there is.
-  int64_t max_output_bytes = 0;
-  int64_t max_total_output_bytes = 0;
-  std::atomic<int64_t> total_output_bytes = 0;
+  int64_t max_output_bytes = 0;  // that may wait for one call's client
+  WaitingOutput& waiting;
   Workers workers;
 };
 
 struct CallContext {
   absl::StatusOr<Engine*> engine;  // or why the call is refused
   CallResources& resources;
+  std::string reply;  // as in WaitingOutput::Share
 };
 
 grpc::ServerUnaryReactor* StartGenerate(CallContext context, const v1::GenerateRequest& request,

@@ -10,7 +10,9 @@
 #include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
 #include "runtime/control/controller.h"
+#include "runtime/fingerprint.h"
 #include "server/authenticate.h"
+#include "server/checked_service.h"
 #include "server/translate.h"
 #include "server/update_sources.h"
 
@@ -76,23 +78,37 @@ void Fill(const WeightIdentity& weights, v1::UpdateWeightsResponse& response) {
   response.set_weight_hash(weights.hash);
 }
 
-class ControlService final : public v1::Control::Service {
+class ControlService final : public CheckedService<ControlService> {
  public:
   ControlService(Lifecycle& lifecycle, const ServerOptions& options, const Credentials& credentials)
-      : lifecycle_(lifecycle),
+      : CheckedService(v1::Control::service_full_name()),
+        lifecycle_(lifecycle),
         options_(options),
         permission_(ControlPermission(options)),
         key_(credentials.admin_key ? credentials.admin_key : credentials.api_key),
         key_name_(credentials.admin_key ? "admin key" : "API key"),
         patience_(options.update_idle_seconds) {
+    Add("UpdateWeights", &ControlService::UpdateWeights);
+    Add("UpdateWeightsFromDisk", &ControlService::UpdateWeightsFromDisk);
+    Add("BeginUpdate", &ControlService::BeginUpdate);
+    Add("CommitUpdate", &ControlService::CommitUpdate);
+    Add("AbortUpdate", &ControlService::AbortUpdate);
+    Add("PullWeights", &ControlService::PullWeights);
+    Add("JoinBroadcast", &ControlService::JoinBroadcast);
+    Add("SetWeightVersion", &ControlService::SetWeightVersion);
+    Add("ResetPrefixCache", &ControlService::ResetPrefixCache);
+    Add("Pause", &ControlService::Pause);
+    Add("Resume", &ControlService::Resume);
+    Add("Sleep", &ControlService::Sleep);
+    Add("Wake", &ControlService::Wake);
     if (absl::IsPermissionDenied(permission_)) LogWarning("%s", permission_.message());
   }
 
  private:
   using Context = grpc::ServerContext;
 
-  grpc::Status UpdateWeights(Context* context, grpc::ServerReader<v1::UpdateWeightsRequest>* reader,
-                             v1::UpdateWeightsResponse* response) override {
+  grpc::Status UpdateWeights(Context* context, UpdateStream::Reader* reader,
+                             v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       UpdateStream stream(*context, *reader, patience_);
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
@@ -109,7 +125,7 @@ class ControlService final : public v1::Control::Service {
 
   grpc::Status UpdateWeightsFromDisk(Context* context,
                                      const v1::UpdateWeightsFromDiskRequest* request,
-                                     v1::UpdateWeightsResponse* response) override {
+                                     v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       const auto write = [&](Model& model, const AdmitPlan& admit) {
         if (request->path().empty()) return Invalid("path is empty");
@@ -117,23 +133,29 @@ class ControlService final : public v1::Control::Service {
       };
       const WeightUpdate update{request->update_id(), request->weight_version(),
                                 request->keep_weight_version()};
-      return BetweenPulls(request->path(), UntilCancelled(*context), [&]() -> absl::Status {
-        LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
-        if (weights) Fill(*weights, *response);
+      absl::StatusOr<std::optional<WeightIdentity>> weights;
+      const absl::Status opened = BetweenPulls(request->path(), UntilCancelled(*context), [&] {
+        weights = controller.Write(update, write, Gone(*context));
         return absl::OkStatus();
       });
+      if (!opened.ok()) {  // It is a failed update like any other, and ends its transaction.
+        weights = controller.Write(update, [&](auto&&...) { return opened; }, Gone(*context));
+      }
+      LS_RETURN_IF_ERROR(weights.status());
+      if (const std::optional<WeightIdentity>& named = *weights) Fill(*named, *response);
+      return absl::OkStatus();
     });
   }
 
   grpc::Status BeginUpdate(Context* context, const v1::BeginUpdateRequest* request,
-                           v1::BeginUpdateResponse*) override {
+                           v1::BeginUpdateResponse*) {
     return Reply(*context, [&](Controller& controller) {
       return controller.BeginUpdate(request->update_id(), Gone(*context));
     });
   }
 
   grpc::Status CommitUpdate(Context* context, const v1::CommitUpdateRequest* request,
-                            v1::UpdateWeightsResponse* response) override {
+                            v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       UpdateCommit commit{request->weight_version(), request->partial()};
       if (request->has_parts()) commit.parts = request->parts();
@@ -145,24 +167,25 @@ class ControlService final : public v1::Control::Service {
   }
 
   grpc::Status AbortUpdate(Context* context, const v1::AbortUpdateRequest* request,
-                           v1::AbortUpdateResponse*) override {
+                           v1::AbortUpdateResponse*) {
     return Reply(*context, [&](Controller& controller) {
       return controller.AbortUpdate(request->update_id(), Gone(*context));
     });
   }
 
   grpc::Status PullWeights(Context* context, const v1::PullWeightsRequest* request,
-                           v1::PullWeightsResponse*) override {
+                           v1::PullWeightsResponse*) {
     return Reply(*context, [&](Controller&) -> absl::Status {
       LS_RETURN_IF_ERROR(CheckPull(*request, options_.local_checkpoint_dir));
       LS_ASSIGN_OR_RETURN(const auto base, FindModelFolder(options_.model, options_.hub_cache));
-      return PullCheckpoint({base, request->source_dir(), request->target_version()},
+      const auto check = std::bind_front(CheckFolderConfig, std::cref(engine().model()));
+      return PullCheckpoint({base, request->source_dir(), request->target_version(), check},
                             options_.local_checkpoint_dir, UntilCancelled(*context));
     });
   }
 
   grpc::Status JoinBroadcast(Context* context, const v1::JoinBroadcastRequest* request,
-                             v1::JoinBroadcastResponse*) override {
+                             v1::JoinBroadcastResponse*) {
     return Reply(*context, [&](Controller& controller) {
       const int first = request->rank_offset(), size = request->world_size();
       const int ranks = engine().model().group->size();
@@ -180,7 +203,7 @@ class ControlService final : public v1::Control::Service {
   }
 
   grpc::Status SetWeightVersion(Context* context, const v1::SetWeightVersionRequest* request,
-                                v1::UpdateWeightsResponse* response) override {
+                                v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       LS_ASSIGN_OR_RETURN(const WeightIdentity weights,
                           controller.Relabel(request->weight_version(), Gone(*context)));
@@ -190,12 +213,11 @@ class ControlService final : public v1::Control::Service {
   }
 
   grpc::Status ResetPrefixCache(Context* context, const v1::ResetPrefixCacheRequest*,
-                                v1::ResetPrefixCacheResponse*) override {
+                                v1::ResetPrefixCacheResponse*) {
     return Reply(*context, [&](Controller&) { return engine().ForgetCache(); });
   }
 
-  grpc::Status Pause(Context* context, const v1::PauseRequest* request,
-                     v1::PauseResponse*) override {
+  grpc::Status Pause(Context* context, const v1::PauseRequest* request, v1::PauseResponse*) {
     return Reply(*context, [&](Controller& controller) {
       if (!v1::PauseMode_IsValid(request->mode())) {
         return Invalid("mode is %d, which this server does not know",
@@ -206,14 +228,12 @@ class ControlService final : public v1::Control::Service {
     });
   }
 
-  grpc::Status Resume(Context* context, const v1::ResumeRequest* request,
-                      v1::ResumeResponse*) override {
+  grpc::Status Resume(Context* context, const v1::ResumeRequest* request, v1::ResumeResponse*) {
     return Reply(*context,
                  [&](Controller& controller) { return controller.Resume(request->holder()); });
   }
 
-  grpc::Status Sleep(Context* context, const v1::SleepRequest* request,
-                     v1::SleepResponse*) override {
+  grpc::Status Sleep(Context* context, const v1::SleepRequest* request, v1::SleepResponse*) {
     return Reply(*context, [&](Controller& controller) {
       const int level = request->has_level() ? request->level() : 1;
       if (level != 1 && level != 2) return Invalid("level is %d; expected 1 or 2", level);
@@ -221,7 +241,7 @@ class ControlService final : public v1::Control::Service {
     });
   }
 
-  grpc::Status Wake(Context* context, const v1::WakeRequest*, v1::WakeResponse*) override {
+  grpc::Status Wake(Context* context, const v1::WakeRequest*, v1::WakeResponse*) {
     return Reply(*context, [&](Controller& controller) {
       return controller.Maintain(lockstep::Wake, Gone(*context));
     });

@@ -29,7 +29,8 @@ std::shared_ptr<grpc::ServerCredentials> Transport(const std::optional<TlsIdenti
 
 }  // namespace
 
-GrpcServer::GrpcServer(Lifecycle& lifecycle) : lifecycle_(lifecycle) {}
+GrpcServer::GrpcServer(const ServerOptions& options, Lifecycle& lifecycle)
+    : lifecycle_(lifecycle), waiting_output_(int64_t{options.max_total_output_mb} << 20) {}
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const ServerOptions& options,
                                                               const Credentials& credentials,
@@ -38,9 +39,10 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const ServerOption
       !free.ok()) {
     return free;
   }
-  std::unique_ptr<GrpcServer> server(new GrpcServer(lifecycle));
+  std::unique_ptr<GrpcServer> server(new GrpcServer(options, lifecycle));
   server->services_.push_back(MakeHealthService(lifecycle));
-  server->services_.push_back(MakeInferenceService(lifecycle, options, credentials.api_key));
+  server->services_.push_back(
+      MakeInferenceService(lifecycle, options, credentials.api_key, server->waiting_output_));
   server->services_.push_back(MakeControlService(lifecycle, options, credentials));
 
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -52,6 +54,9 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const ServerOption
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kClientPingMilliseconds);
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  // gRPC inflates a message whole before it applies that limit, and 16 MB can hold 16 GB.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   const std::string address = JoinAddress(options.host, options.port);
   builder.AddListeningPort(address, Transport(credentials.tls), &server->port_);
   for (const auto& service : server->services_) builder.RegisterService(service.get());

@@ -5,6 +5,7 @@
 
 #include "server/credentials.h"
 #include "server/lifecycle.h"
+#include "server/waiting_output.h"
 
 namespace grpc {
 class Channel;
@@ -27,11 +28,13 @@ class GrpcServer {
   int port() const { return port_; }
   // To the same services, without a socket.
   std::shared_ptr<grpc::Channel> InProcessChannel() const;
+  WaitingOutput& waiting_output() { return waiting_output_; }
 
  private:
-  explicit GrpcServer(Lifecycle& lifecycle);
+  GrpcServer(const ServerOptions& options, Lifecycle& lifecycle);
 
   Lifecycle& lifecycle_;
+  WaitingOutput waiting_output_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;

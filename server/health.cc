@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "grpc/health/v1/health.grpc.pb.h"
+#include "server/checked_service.h"
 
 namespace lockstep {
 namespace {
@@ -62,13 +63,17 @@ class WatchCall final : public grpc::ServerWriteReactor<Response> {
   bool gone_ = false;
 };
 
-class HealthService final : public grpc::health::v1::Health::CallbackService {
+class HealthService final : public CheckedService<HealthService> {
  public:
-  explicit HealthService(Lifecycle& lifecycle) : lifecycle_(lifecycle) {}
+  explicit HealthService(Lifecycle& lifecycle)
+      : CheckedService(grpc::health::v1::Health::service_full_name()), lifecycle_(lifecycle) {
+    Add("Check", &HealthService::Check);
+    Add("Watch", &HealthService::Watch);
+  }
 
  private:
   grpc::ServerUnaryReactor* Check(grpc::CallbackServerContext* context, const Request* request,
-                                  Response* response) override {
+                                  Response* response) {
     response->set_status(StatusOf(request->service(), lifecycle_));
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     reactor->Finish(response->status() == Response::SERVICE_UNKNOWN
@@ -77,8 +82,7 @@ class HealthService final : public grpc::health::v1::Health::CallbackService {
     return reactor;
   }
 
-  grpc::ServerWriteReactor<Response>* Watch(grpc::CallbackServerContext*,
-                                            const Request* request) override {
+  grpc::ServerWriteReactor<Response>* Watch(grpc::CallbackServerContext*, const Request* request) {
     return new WatchCall(lifecycle_, request->service());
   }
 

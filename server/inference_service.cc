@@ -3,6 +3,8 @@
 #include "lockstep/v1/inference.grpc.pb.h"
 #include "server/authenticate.h"
 #include "server/calls.h"
+#include "server/checked_service.h"
+#include "server/replies.h"
 #include "server/translate.h"
 
 namespace lockstep {
@@ -16,36 +18,69 @@ absl::StatusOr<const Tokenizer*> TokenizerOf(const Engine& engine) {
       "this model has no tokenizer.json, and is served in token ids");
 }
 
-class InferenceService final : public v1::Inference::CallbackService {
+// Its reply counts as waiting until the client has it.
+class QuickCall final : public grpc::ServerUnaryReactor {
+ public:
+  explicit QuickCall(WaitingOutput& waiting) : limit_(waiting.limit()), share_(waiting) {}
+
+  void End(absl::Status status, const google::protobuf::Message& reply) {
+    if (status.ok()) {
+      share_.Resize(static_cast<int64_t>(reply.SpaceUsedLong()));
+      status = CheckReplyFits(share_.bytes(), INT64_MAX, limit_);
+      status.Update(share_.Check());
+    }
+    Finish(ToGrpc(status));
+  }
+
+  void OnDone() override { delete this; }
+
+ private:
+  const int64_t limit_;
+  WaitingOutput::Share share_;
+};
+
+class InferenceService final : public CheckedService<InferenceService> {
  public:
   InferenceService(const Lifecycle& lifecycle, const ServerOptions& options,
-                   std::optional<BearerKey> key)
-      : lifecycle_(lifecycle),
+                   std::optional<BearerKey> key, WaitingOutput& waiting)
+      : CheckedService(v1::Inference::service_full_name()),
+        lifecycle_(lifecycle),
         key_(key),
-        resources_{int64_t{options.max_output_mb} << 20,
-                   int64_t{options.max_total_output_mb} << 20} {}
+        resources_{int64_t{options.max_output_mb} << 20, waiting} {
+    Add("Generate", &InferenceService::Generate);
+    Add("GenerateStream", &InferenceService::GenerateStream);
+    Add("Score", &InferenceService::Score);
+    Add("Abort", &InferenceService::Abort);
+    Add("Tokenize", &InferenceService::Tokenize);
+    Add("Detokenize", &InferenceService::Detokenize);
+    Add("GetServerInfo", &InferenceService::GetServerInfo);
+  }
 
  private:
   using Context = grpc::CallbackServerContext;
   using Reactor = grpc::ServerUnaryReactor;
 
   Reactor* Generate(Context* context, const v1::GenerateRequest* request,
-                    v1::GenerateResponse* response) override {
+                    v1::GenerateResponse* response) {
     return StartGenerate({Admit(*context), resources_}, *request, *response);
   }
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* GenerateStream(
-      Context* context, const v1::GenerateRequest* request) override {
-    return StartGenerateStream({Admit(*context), resources_}, *request);
+      Context* context, const v1::GenerateRequest* request) {
+    std::string reply;
+    const auto& metadata = context->client_metadata();
+    if (const auto found = metadata.find(WaitingOutput::kReplyKey); found != metadata.end()) {
+      reply.assign(found->second.data(), found->second.size());
+    }
+    return StartGenerateStream({Admit(*context), resources_, reply}, *request);
   }
 
-  Reactor* Score(Context* context, const v1::ScoreRequest* request,
-                 v1::ScoreResponse* response) override {
+  Reactor* Score(Context* context, const v1::ScoreRequest* request, v1::ScoreResponse* response) {
     return StartScore({Admit(*context), resources_}, *request, *response);
   }
 
-  Reactor* Abort(Context* context, const v1::AbortRequest* request, v1::AbortResponse*) override {
-    return Reply(context, 0, [=](Engine& engine) {
+  Reactor* Abort(Context* context, const v1::AbortRequest* request, v1::AbortResponse* response) {
+    return Reply(context, *response, 0, [=](Engine& engine) {
       if (!request->all() && request->request_id().empty()) return Invalid("request_id is empty");
       request->all() ? engine.AbortAll() : engine.Abort(request->request_id());
       return absl::OkStatus();
@@ -53,8 +88,8 @@ class InferenceService final : public v1::Inference::CallbackService {
   }
 
   Reactor* Tokenize(Context* context, const v1::TokenizeRequest* request,
-                    v1::TokenizeResponse* response) override {
-    return Reply(context, request->text().size(), [=](Engine& engine) -> absl::Status {
+                    v1::TokenizeResponse* response) {
+    return Reply(context, *response, request->text().size(), [=](Engine& engine) -> absl::Status {
       LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(engine));
       const bool special = !request->has_add_special_tokens() || request->add_special_tokens();
       const auto ids = tokenizer->Encode(request->text(), special);
@@ -64,27 +99,29 @@ class InferenceService final : public v1::Inference::CallbackService {
   }
 
   Reactor* Detokenize(Context* context, const v1::DetokenizeRequest* request,
-                      v1::DetokenizeResponse* response) override {
-    return Reply(context, request->token_ids_size(), [=](Engine& engine) -> absl::Status {
-      LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(engine));
-      const std::span<const int32_t> ids(request->token_ids().data(), request->token_ids().size());
-      const int known = std::max(engine.model().config.vocab_size, tokenizer->size());
-      LS_RETURN_IF_ERROR(ValidateTokens("token_ids", ids, known));
-      size_t bytes = 0;
-      for (const int32_t id : ids) {
-        bytes += tokenizer->Bytes(id, request->skip_special_tokens()).size();
-      }
-      if (bytes > kMaxTextBytes) {
-        return Invalid("token_ids stand for %d bytes; the limit is %d", bytes, kMaxTextBytes);
-      }
-      response->set_text(tokenizer->Decode(ids, request->skip_special_tokens()));
-      return absl::OkStatus();
-    });
+                      v1::DetokenizeResponse* response) {
+    return Reply(
+        context, *response, request->token_ids_size(), [=](Engine& engine) -> absl::Status {
+          LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(engine));
+          const std::span<const int32_t> ids(request->token_ids().data(),
+                                             request->token_ids().size());
+          const int known = std::max(engine.model().config.vocab_size, tokenizer->size());
+          LS_RETURN_IF_ERROR(ValidateTokens("token_ids", ids, known));
+          size_t bytes = 0;
+          for (const int32_t id : ids) {
+            bytes += tokenizer->Bytes(id, request->skip_special_tokens()).size();
+          }
+          if (bytes > kMaxTextBytes) {
+            return Invalid("token_ids stand for %d bytes; the limit is %d", bytes, kMaxTextBytes);
+          }
+          response->set_text(tokenizer->Decode(ids, request->skip_special_tokens()));
+          return absl::OkStatus();
+        });
   }
 
   Reactor* GetServerInfo(Context* context, const v1::GetServerInfoRequest*,
-                         v1::ServerInfo* response) override {
-    return Reply(context, 0, [=, this](Engine& engine) {
+                         v1::ServerInfo* response) {
+    return Reply(context, *response, 0, [=, this](Engine& engine) {
       *response = lifecycle_.info();
       const Engine::Condition condition = engine.condition();
       response->set_paused(condition.paused());
@@ -107,14 +144,15 @@ class InferenceService final : public v1::Inference::CallbackService {
 
   // For the RPCs that do not wait for a step.
   template <typename Answer>
-  Reactor* Reply(Context* context, size_t bytes, Answer answer) {
+  Reactor* Reply(Context* context, const google::protobuf::Message& reply, size_t bytes,
+                 Answer answer) {
     const absl::StatusOr<Engine*> engine = Admit(*context);
-    Reactor* reactor = context->DefaultReactor();
-    resources_.workers.Run(engine.ok() ? bytes : 0, [=] {
-      if (context->IsCancelled()) return reactor->Finish(grpc::Status::CANCELLED);
-      reactor->Finish(ToGrpc(engine.ok() ? answer(**engine) : engine.status()));
+    auto* call = new QuickCall(resources_.waiting);
+    resources_.workers.Run(engine.ok() ? bytes : 0, [=, &reply] {
+      if (context->IsCancelled()) return call->End(absl::CancelledError(), reply);
+      call->End(engine.ok() ? answer(**engine) : engine.status(), reply);
     });
-    return reactor;
+    return call;
   }
 
   const Lifecycle& lifecycle_;
@@ -126,8 +164,9 @@ class InferenceService final : public v1::Inference::CallbackService {
 
 std::unique_ptr<grpc::Service> MakeInferenceService(const Lifecycle& lifecycle,
                                                     const ServerOptions& options,
-                                                    std::optional<BearerKey> key) {
-  return std::make_unique<InferenceService>(lifecycle, options, key);
+                                                    std::optional<BearerKey> key,
+                                                    WaitingOutput& waiting) {
+  return std::make_unique<InferenceService>(lifecycle, options, key, waiting);
 }
 
 }  // namespace lockstep

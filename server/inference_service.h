@@ -4,6 +4,7 @@
 
 #include "server/credentials.h"
 #include "server/lifecycle.h"
+#include "server/waiting_output.h"
 
 namespace grpc {
 class Service;
@@ -14,6 +15,7 @@ namespace lockstep {
 // No call holds more than --max-output-mb that its client has not received.
 std::unique_ptr<grpc::Service> MakeInferenceService(const Lifecycle& lifecycle,
                                                     const ServerOptions& options,
-                                                    std::optional<BearerKey> key);
+                                                    std::optional<BearerKey> key,
+                                                    WaitingOutput& waiting);
 
 }  // namespace lockstep

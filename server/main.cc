@@ -8,6 +8,7 @@
 #include "server/address.h"
 #include "server/cluster.h"
 #include "server/grpc_server.h"
+#include "server/heap_trimmer.h"
 #include "server/http/front.h"
 #include "server/loading.h"
 #include "server/signals.h"
@@ -39,7 +40,8 @@ absl::StatusOr<Ports> Listen(const ServerOptions& options, Lifecycle& lifecycle)
   std::string http;
   if (options.http_port) {
     LS_ASSIGN_OR_RETURN(ports.http, http::Front::Start(options, credentials, lifecycle,
-                                                       ports.grpc->InProcessChannel()));
+                                                       ports.grpc->InProcessChannel(),
+                                                       ports.grpc->waiting_output()));
     http = ", HTTP on " + JoinAddress(options.host, ports.http->port());
   }
   LogInfo("listening: gRPC on %s%s; TLS %s, API key %s",
@@ -48,6 +50,8 @@ absl::StatusOr<Ports> Listen(const ServerOptions& options, Lifecycle& lifecycle)
   for (const std::string& name : options.unknown_variables) {
     LogWarning("the variable %s is not one of ours, and does nothing (see --help)", Quoted(name));
   }
+  LogInfo("output may wait for clients: %d MiB of each call, and %d MiB in all",
+          options.max_output_mb, options.max_total_output_mb);
   return ports;
 }
 
@@ -105,6 +109,7 @@ absl::Status Serve(const ServerOptions& options) {
                                                   [&] { lifecycle.Announce(); }});
   cluster.SetOnFault(std::bind_front(&Engine::Fail, &*engine));
 
+  const HeapTrimmer trimmer;
   WakeOnSignal();
   lifecycle.Serve(*engine, *controller, info);
   LogInfo("serving on %s after %.1f s", JoinAddress(options.host, ports.grpc->port()),

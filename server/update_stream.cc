@@ -9,16 +9,15 @@ namespace lockstep {
 
 using Clock = std::chrono::steady_clock;
 
-UpdateStream::UpdateStream(grpc::ServerContext& call,
-                           grpc::ServerReader<v1::UpdateWeightsRequest>& reader,
-                           std::chrono::seconds patience)
+UpdateStream::UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds patience)
     : call_(call),
       reader_(reader),
       patience_(patience),
       watchdog_([this](const std::stop_token& stop) { Watch(stop); }) {}
 
 absl::StatusOr<v1::Manifest> UpdateStream::ReadManifest() {
-  if (!Receive() || !message_.has_manifest()) {
+  LS_ASSIGN_OR_RETURN(const bool received, Receive());
+  if (!received || !message_.has_manifest()) {
     return Invalid("the first message must be a manifest");
   }
   return std::move(*message_.mutable_manifest());
@@ -50,7 +49,8 @@ absl::Status UpdateStream::Finish(int64_t size) {
 
 absl::Status UpdateStream::AwaitConfirmation() {
   reader_.SendInitialMetadata();
-  if (Receive() && message_.has_chunk()) return Finish(0);
+  LS_ASSIGN_OR_RETURN(const bool received, Receive());
+  if (received && message_.has_chunk()) return Finish(0);
   return absl::DataLossError("the client did not confirm that its buffers stayed as they were");
 }
 
@@ -68,7 +68,8 @@ absl::Status UpdateStream::Reach(int64_t end) {
 
 absl::StatusOr<bool> UpdateStream::NextChunk() {
   chunk_start_ = chunk_end();
-  if (!Receive()) return false;
+  LS_ASSIGN_OR_RETURN(const bool received, Receive());
+  if (!received) return false;
   if (!message_.has_chunk()) return Invalid("every message after the manifest must be a chunk");
   const v1::Chunk& chunk = message_.chunk();
   if (Checksum(std::as_bytes(std::span(chunk.data())), chunk_start_) == chunk.checksum()) {
@@ -78,15 +79,16 @@ absl::StatusOr<bool> UpdateStream::NextChunk() {
       absl::StrFormat("the chunk at byte %d does not match its checksum", chunk_start_));
 }
 
-bool UpdateStream::Receive() {
+absl::StatusOr<bool> UpdateStream::Receive() {
   std::unique_lock lock(mutex_);
   deadline_ = Clock::now() + patience_;
   lock.unlock();
   report_(true);
-  const bool received = reader_.Read(&message_);
+  const bool received = reader_.Read(&received_);
   report_(false);
   lock.lock();
   deadline_.reset();
+  LS_RETURN_IF_ERROR(received_.status);
   return received;
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "lockstep/v1/control.grpc.pb.h"
+#include "server/received.h"
 
 namespace lockstep {
 
@@ -17,8 +18,9 @@ namespace lockstep {
 // engine waits for an update, so a client that keeps a read waiting past `patience` is cancelled.
 class UpdateStream {
  public:
-  UpdateStream(grpc::ServerContext& call, grpc::ServerReader<v1::UpdateWeightsRequest>& reader,
-               std::chrono::seconds patience);
+  using Reader = grpc::ServerReader<Received<v1::UpdateWeightsRequest>>;
+
+  UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds patience);
 
   absl::StatusOr<v1::Manifest> ReadManifest();
   // From now on, `report` learns when each wait for a message begins and ends.
@@ -33,16 +35,17 @@ class UpdateStream {
 
  private:
   // False at the end.
-  bool Receive();
+  absl::StatusOr<bool> Receive();
   absl::StatusOr<bool> NextChunk();
   absl::Status Reach(int64_t end);
   void Watch(const std::stop_token& stop);
   int64_t chunk_end() const { return chunk_start_ + std::ssize(message_.chunk().data()); }
 
   grpc::ServerContext& call_;
-  grpc::ServerReader<v1::UpdateWeightsRequest>& reader_;
+  Reader& reader_;
   const std::chrono::seconds patience_;
-  v1::UpdateWeightsRequest message_;
+  Received<v1::UpdateWeightsRequest> received_;
+  v1::UpdateWeightsRequest& message_ = received_.message;
   int64_t chunk_start_ = 0;
   std::function<void(bool)> report_ = [](bool) {};
 

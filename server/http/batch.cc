@@ -73,6 +73,12 @@ absl::Status CheckBatch(const Call& call, const Batch& batch, const ReplyFormat&
   if (batch.stream && shared.has_prompt_logprobs()) {
     return Invalid("stream: a prompt's log-probs cannot be streamed");
   }
+  // A prompt that is too long is not worth the copies on its way to the engine.
+  for (const v1::GenerateRequest& prompt : batch.prompts) {
+    if (prompt.prompt_token_ids_size() <= call.info().max_model_len()) continue;
+    LS_ASSIGN_OR_RETURN(const GenerateRequest request, FromProto(prompt, call.engine().model()));
+    LS_RETURN_IF_ERROR(Validate(request, LimitsOf(call.engine().model())));
+  }
   // Each prompt gets a copy of the shared fields, before the engine can refuse them.
   constexpr size_t kMaxCopiedBytes = 64 << 20;
   if (shared.SpaceUsedLong() * batch.prompts.size() > kMaxCopiedBytes) {
@@ -133,6 +139,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
     }
     const int64_t bytes = stream_ ? events.size() : bytes_ + format_->Reply({}, counts_).size();
     LS_RETURN_IF_ERROR(CheckReplySize(call_, bytes));
+    if (!stream_) call_.Hold(bytes);
     return std::string(events);
   }
 
@@ -241,8 +248,11 @@ void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
   } else if (!stop.is_null()) {
     fields.Refuse("stop", "expected a string or a short list of strings");
   }
-  for (const int32_t id : fields.Get("stop_token_ids", std::vector<int32_t>())) {
-    sampling.add_stop_token_ids(id);
+  if (const auto ids = fields.Get("stop_token_ids", std::vector<int32_t>());
+      ids.size() > kMaxStopTokens) {
+    fields.Refuse("stop_token_ids", absl::StrCat("the limit is ", kMaxStopTokens, " tokens"));
+  } else {
+    sampling.mutable_stop_token_ids()->Add(ids.begin(), ids.end());
   }
   fields.OnlyOff({"frequency_penalty", "presence_penalty", "logit_bias"});
   fields.Ignore({"spaces_between_special_tokens"});  // Byte-level BPE adds none either way.
@@ -264,7 +274,8 @@ absl::Status RunBatch(Call& call, const Batch& batch, std::unique_ptr<ReplyForma
     v1::GenerateRequest request = batch.shared;
     request.MergeFrom(batch.prompts[i]);
     if (!batch.stream) request.set_min_message_bytes(message_bytes);
-    call.Stream(request, std::bind_front(&BatchRun::Take, run, i), [run] { return run->End(); });
+    call.Stream(std::move(request), std::bind_front(&BatchRun::Take, run, i),
+                [run] { return run->End(); });
   }
   return absl::OkStatus();
 }

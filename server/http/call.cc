@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/http/errors.h"
+#include "server/replies.h"
 
 namespace lockstep::http {
 namespace {
@@ -12,6 +13,12 @@ namespace {
 // A float is widened exactly, and printed with the digits that give that double back.
 std::string Dump(const Json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+// No limit on waiting output refuses such a message, which would lose the sample's tokens.
+bool EndsInAbort(const v1::GenerateResponse& message) {
+  return std::ranges::any_of(message.completions(),
+                             [](const auto& each) { return each.finish_reason() == "abort"; });
 }
 
 }  // namespace
@@ -83,24 +90,38 @@ absl::Status Call::Forward(const char* method, const google::protobuf::Message& 
   return absl::OkStatus();
 }
 
-void Call::Stream(const v1::GenerateRequest& request, Translate translate, Step then) {
+void Call::Stream(v1::GenerateRequest request, Translate translate, Step then) {
   const auto response = std::make_shared<v1::GenerateResponse>();
   const auto forward = [this, response, translate = std::move(translate)](const auto& go_on) {
     const std::lock_guard lock(mutex_);
     if (over_) return go_on();
     absl::StatusOr<std::string> events = translate(*response);
-    if (!events.ok()) Fail(events.status());
-    if (!events.ok() || events->empty()) return go_on();
+    const auto share = std::make_shared<WaitingOutput::Share>(api_.waiting);
+    if (events.ok()) share->Resize(std::ssize(*events));
+    absl::Status status = events.status();
+    if (!EndsInAbort(*response)) {
+      status.Update(reply_share_->Check());
+      status.Update(share->Check());
+    }
+    if (!status.ok()) Fail(status);
+    if (!status.ok() || events->empty()) return go_on();
     streaming_ = true;
-    exchange_->Send(*std::move(events), go_on);
+    exchange_->Send(*std::move(events), [share, go_on] {
+      share->Resize(0);
+      go_on();
+    });
   };
   // The RPC keeps this call, and cannot end until it goes on.
   const auto on_response = [this, response, forward](const std::function<void()>& go_on) {
     api_.workers.HandOff(response->ByteSizeLong(),
                          [self = shared_from_this(), forward, go_on] { forward(go_on); });
   };
-  Begin({"Inference/GenerateStream", "", std::make_shared<v1::GenerateRequest>(request), response,
-         on_response},
+  const bool gathers = request.min_message_bytes() > 0;
+  Begin({.method = "Inference/GenerateStream",
+         .request = std::make_shared<v1::GenerateRequest>(std::move(request)),
+         .response = response,
+         .on_response = on_response,
+         .reply = gathers ? reply_share_->reply() : ""},
         std::move(then), nullptr);
 }
 
@@ -112,8 +133,16 @@ void Call::Later(size_t bytes, Step step) {
 absl::Status Call::Reply(const Json& value) { return ReplyText(Dump(value)); }
 
 absl::Status Call::ReplyText(std::string json) {
+  const bool gathered = reply_share_->bytes() > 0;  // and so checked as it grew
+  Hold(std::ssize(json));
+  if (!gathered) {
+    LS_RETURN_IF_ERROR(CheckReplyFits(std::ssize(json), INT64_MAX, api_.waiting.limit()));
+    LS_RETURN_IF_ERROR(reply_share_->Check());
+  }
   over_ = true;
-  exchange_->Reply({200, std::move(json), "application/json"});
+  exchange_->Reply({.body = std::move(json),
+                    .content_type = "application/json",
+                    .share = std::move(reply_share_)});
   return absl::OkStatus();
 }
 
@@ -131,6 +160,7 @@ void Call::Run(const Step& step) {
 
 void Call::Fail(const absl::Status& status) {
   for (const std::function<void()>& cancel : cancels_) cancel();
+  Hold(0);
   Response error = ErrorResponse(status);
   if (streaming_) return EndStream("data: " + error.body + "\n\n").IgnoreError();
   over_ = true;

@@ -1,6 +1,7 @@
 // One request to a JSON route, from its arrival to its answer.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -31,17 +32,20 @@ struct Transfer {
 // What all calls share.
 struct Api {
   Api(const Lifecycle& lifecycle, const ServerOptions& options,
-      std::shared_ptr<grpc::Channel> channel)
+      std::shared_ptr<grpc::Channel> channel, WaitingOutput& waiting)
       : lifecycle(lifecycle),
         options(options),
         channel(std::move(channel)),
+        waiting(waiting),
         control(ControlPermission(options)) {}
 
   const Lifecycle& lifecycle;
   const ServerOptions& options;
   std::shared_ptr<grpc::Channel> channel;
+  WaitingOutput& waiting;
   absl::Status control;  // why those routes are off, if they are
   Transfer transfer;
+  std::atomic<uint64_t> calls = 0;
   Workers workers;
 };
 
@@ -79,12 +83,14 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status Forward(const char* method, const google::protobuf::Message& request, Json reply);
   // Sends the events, if any, that `translate` makes of each response, as fast as they are read.
   using Translate = std::function<absl::StatusOr<std::string>(const v1::GenerateResponse&)>;
-  void Stream(const v1::GenerateRequest& request, Translate translate, Step then);
+  void Stream(v1::GenerateRequest request, Translate translate, Step then);
+  // For `translate`: so much of a whole reply has been gathered, and counts as waiting output.
+  void Hold(int64_t bytes) { reply_share_->Resize(bytes); }
 
   // Runs a step on a thread that suits work on so many bytes.
   void Later(size_t bytes, Step step);
 
-  // These end the call, and return OK.
+  // These end the call and return OK, unless the reply passes --max-total-output-mb.
   absl::Status Reply(const Json& value);
   absl::Status ReplyText(std::string json);
   absl::Status EndStream(const std::string& events);
@@ -99,6 +105,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Fields body_;
 
   std::mutex mutex_;  // held by each step, and guards the rest
+  std::shared_ptr<WaitingOutput::Share> reply_share_ =
+      std::make_shared<WaitingOutput::Share>(api_.waiting, std::to_string(++api_.calls));
   bool streaming_ = false;
   bool over_ = false;
   std::vector<std::function<void()>> cancels_;

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <array>
 #include <deque>
 #include <sstream>
 #include <utility>  // which Boost 1.74's Asio forgets
@@ -60,22 +61,26 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // These are Exchange's.
-  void Reply(const Response& response) {
+  void Reply(Response response) {
     std::string header = Header(response, response.body.size());
-    Write(std::move(header) + (head_ ? "" : response.body), [this] { Answered(); });
+    if (head_) response.body.clear();
+    Write({std::move(header), std::move(response.body)},
+          [this, share = std::move(response.share)] { Answered(); });
   }
 
-  void Send(const std::string& events, std::function<void()> sent, bool last) {
+  void Send(std::string events, std::function<void()> sent, bool last) {
     keep_alive_ &= chunked_;
-    std::string bytes =
-        std::exchange(streaming_, true) ? "" : Header({.content_type = "text/event-stream"}, {});
-    if (!chunked_) {
-      bytes += events;
-    } else if (!events.empty()) {
-      absl::StrAppend(&bytes, absl::Hex(events.size()), "\r\n", events, "\r\n");
+    std::string before, after;
+    if (!std::exchange(streaming_, true)) {
+      before = Header({.content_type = "text/event-stream"}, {});
     }
-    if (last && chunked_) bytes += "0\r\n\r\n";
-    Write(std::move(bytes), last ? [this] { Answered(); } : std::move(sent));
+    if (chunked_ && !events.empty()) {
+      absl::StrAppend(&before, absl::Hex(events.size()), "\r\n");
+      after = "\r\n";
+    }
+    if (chunked_ && last) after += "0\r\n\r\n";
+    Write({std::move(before), std::move(events), std::move(after)},
+          last ? [this] { Answered(); } : std::move(sent));
   }
 
   void OnGone(std::function<void()> gone) { gone_ ? gone() : void(on_gone_ = std::move(gone)); }
@@ -88,6 +93,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   static constexpr uint64_t kSlowestBytesPerSecond = 256'000;  // A body adds time at this rate.
   static constexpr uint32_t kMaxHeaderBytes = 16 << 10;
   static constexpr uint64_t kMaxBodyBytes = 16 << 20;
+
+  // A body, and the framing before and after it. Joining them would copy the body.
+  using Pieces = std::array<std::string, 3>;
 
   template <typename Operation>
   void WithStream(const Operation& operation) {
@@ -133,7 +141,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     CloseAfter(read_timer_, std::chrono::ceil<std::chrono::seconds>(left),
                parser_->content_length().value_or(0));
     if (!answering_ && boost::beast::iequals(parser_->get()[wire::field::expect], "100-continue")) {
-      Write("HTTP/1.1 100 Continue\r\n\r\n", [] {});
+      Write({"HTTP/1.1 100 Continue\r\n\r\n"}, [] {});
     }
     WithStream([&](auto& stream) {
       wire::async_read(stream, buffer_, *parser_,
@@ -209,13 +217,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return (std::ostringstream() << header.base()).str();
   }
 
-  void Write(std::string bytes, std::function<void()> done) {
+  void Write(Pieces bytes, std::function<void()> done) {
     outbox_.emplace_back(std::move(bytes), std::move(done));
     if (outbox_.size() == 1) WriteNext();
   }
 
   void WriteNext() {
-    CloseAfter(write_timer_, kWriteTime, outbox_.front().first.size());
+    const auto& [before, body, after] = outbox_.front().first;
+    const std::array buffers = {asio::buffer(before), asio::buffer(body), asio::buffer(after)};
+    CloseAfter(write_timer_, kWriteTime, asio::buffer_size(buffers));
     const auto written = [self = shared_from_this()](Error error, size_t) {
       self->write_timer_.cancel();
       if (error) self->Close();
@@ -224,9 +234,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!self->outbox_.empty()) self->WriteNext();
       done();
     };
-    WithStream([&](auto& stream) {
-      asio::async_write(stream, asio::buffer(outbox_.front().first), written);
-    });
+    WithStream([&](auto& stream) { asio::async_write(stream, buffers, written); });
   }
 
   void Answered() {
@@ -255,7 +263,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   bool answering_ = false, streaming_ = false;
   bool head_ = false, chunked_ = false, keep_alive_ = true;
-  std::deque<std::pair<std::string, std::function<void()>>> outbox_;
+  std::deque<std::pair<Pieces, std::function<void()>>> outbox_;
   bool gone_ = false;
   std::function<void()> on_gone_;
 };

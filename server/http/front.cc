@@ -63,9 +63,10 @@ Front::Front(const ServerOptions& options, Credentials credentials)
 absl::StatusOr<std::unique_ptr<Front>> Front::Start(const ServerOptions& options,
                                                     const Credentials& credentials,
                                                     const Lifecycle& lifecycle,
-                                                    std::shared_ptr<grpc::Channel> channel) {
+                                                    std::shared_ptr<grpc::Channel> channel,
+                                                    WaitingOutput& waiting) {
   std::unique_ptr<Front> front(new Front(options, credentials));
-  front->api_ = std::make_unique<Api>(lifecycle, options, std::move(channel));
+  front->api_ = std::make_unique<Api>(lifecycle, options, std::move(channel), waiting);
   LS_ASSIGN_OR_RETURN(front->server_,
                       Server::Start(options.host, options.http_port.value_or(0), credentials.tls,
                                     std::bind_front(&Front::Handle, front.get())));
@@ -101,9 +102,15 @@ void Front::Handle(std::unique_ptr<Exchange> exchange) {
   }
   absl::Status status =
       open ? absl::OkStatus() : Admit(request, route->access, credentials_, *api_);
+  if (status.ok()) CountTransferPart(*api_, request);
   status.Update(CheckQuery(request.query, open ? "" : route->query_keys));
   if (!status.ok()) return refuse(status);
-  if (open) return exchange->Reply((health ? Health : Metrics)(api_->lifecycle));
+  if (open) {  // These count as waiting output too, but a probe is never refused.
+    Response response = (health ? Health : Metrics)(api_->lifecycle);
+    response.share = std::make_shared<WaitingOutput::Share>(api_->waiting);
+    response.share->Resize(std::ssize(response.body));
+    return exchange->Reply(std::move(response));
+  }
   std::make_shared<Call>(*api_, std::move(exchange))->Start(route->run);
 }
 

@@ -20,7 +20,8 @@ class Front {
   static absl::StatusOr<std::unique_ptr<Front>> Start(const ServerOptions& options,
                                                       const Credentials& credentials,
                                                       const Lifecycle& lifecycle,
-                                                      std::shared_ptr<grpc::Channel> channel);
+                                                      std::shared_ptr<grpc::Channel> channel,
+                                                      WaitingOutput& waiting);
   // Gives the last replies a few seconds to reach their clients. Stop the engine first.
   ~Front();
 

@@ -4,6 +4,8 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include "server/waiting_output.h"
+
 namespace lockstep::http {
 namespace {
 
@@ -19,6 +21,7 @@ class Reactor final : public grpc::ClientBidiReactor<Message, Message> {
       if (const auto context = weak.lock()) context->TryCancel();
     };
     if (!rpc_.authorization.empty()) context_->AddMetadata("authorization", rpc_.authorization);
+    if (!rpc_.reply.empty()) context_->AddMetadata(WaitingOutput::kReplyKey, rpc_.reply);
     grpc::TemplatedGenericStub<Message, Message>(channel).PrepareBidiStreamingCall(
         context_.get(), rpc_.method, {}, this);
     StartWriteLast(rpc_.request.get(), {});
@@ -27,6 +30,9 @@ class Reactor final : public grpc::ClientBidiReactor<Message, Message> {
     StartCall();
     return cancel;
   }
+
+  // The call may last for minutes, and the server has its own copy.
+  void OnWriteDone(bool) override { rpc_.request = nullptr; }
 
   void OnReadDone(bool ok) override {
     if (!ok || !rpc_.on_response) return RemoveHold();

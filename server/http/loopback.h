@@ -25,6 +25,7 @@ struct Rpc {
   // For a stream, or null. The next response is read when it calls `go_on`.
   std::function<void(std::function<void()> go_on)> on_response;
   std::function<void(absl::Status)> on_done;
+  std::string reply;  // as in WaitingOutput::Share
 };
 
 // Returns a function that cancels the call. That may outlive it.

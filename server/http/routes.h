@@ -23,6 +23,8 @@ absl::Status Wake(Call& call, const std::vector<std::string>& tags);
 // weight_transfer.cc
 absl::Status InitTransfer(Call& call);
 absl::Status StartTransfer(Call& call);
+// For each admitted request before it is read, so that the finish notices a part that was not.
+void CountTransferPart(Api& api, const Request& request);
 absl::Status TransferPart(Call& call);
 absl::Status FinishTransfer(Call& call);
 

@@ -23,13 +23,19 @@ class PostingExchange final : public Exchange {
   }
 
   void Reply(Response response) override {
-    Post([response = std::move(response)](Connection& to) { to.Reply(response); });
+    Post([response = std::move(response)](Connection& to) mutable {
+      to.Reply(std::move(response));
+    });
   }
   void Send(std::string events, std::function<void()> sent) override {
-    Post([events = std::move(events), sent](Connection& to) { to.Send(events, sent, false); });
+    Post([events = std::move(events), sent](Connection& to) mutable {
+      to.Send(std::move(events), sent, false);
+    });
   }
   void End(std::string events) override {
-    Post([events = std::move(events)](Connection& to) { to.Send(events, nullptr, true); });
+    Post([events = std::move(events)](Connection& to) mutable {
+      to.Send(std::move(events), nullptr, true);
+    });
   }
   void OnGone(std::function<void()> gone) override {
     Post([gone](Connection& to) { to.OnGone(gone); });

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/credentials.h"
 #include "server/http/target.h"
+#include "server/waiting_output.h"
 
 namespace lockstep::http {
 
@@ -25,7 +26,8 @@ struct Response {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
-  std::string allow;  // with 405, the methods that would do
+  std::string allow;                            // with 405, the methods that would do
+  std::shared_ptr<WaitingOutput::Share> share;  // kept until the body has left; may be null
 };
 
 // One request and the way to answer it, from any thread. An answer is one Reply, or any number of

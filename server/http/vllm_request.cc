@@ -88,7 +88,9 @@ void PromptLogProbs::Add(const Shape& shape, const Prompt& prompt,
     std::string entries =
         RankedEntry(own, Finite(scores.logprobs(row)), scores.ranks(row), shape.Spell(own));
     for (int rank = 1; const auto& [token, logprob] : Top(scores, row, *shape.prompt_logprobs)) {
-      if (token != own) entries += "," + RankedEntry(token, logprob, rank, shape.Spell(token));
+      if (token != own) {
+        absl::StrAppend(&entries, ",", RankedEntry(token, logprob, rank, shape.Spell(token)));
+      }
       ++rank;
     }
     positions_.Add("{", entries, "}");

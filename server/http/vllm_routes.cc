@@ -3,6 +3,7 @@
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "lockstep/v1/control.pb.h"
+#include "server/http/json_text.h"
 #include "server/http/routes.h"
 
 namespace lockstep::http {
@@ -27,9 +28,13 @@ absl::Status Tokenize(Call& call) {
   request.set_add_special_tokens(body.Get("add_special_tokens", true));
   LS_RETURN_IF_ERROR(body.status());
   call.Ask<v1::TokenizeResponse>("Inference/Tokenize", std::move(request), [&call](auto& response) {
-    return call.Reply({{"tokens", response.token_ids()},
-                       {"count", response.token_ids_size()},
-                       {"max_model_len", call.info().max_model_len()}});
+    JsonList tokens;
+    for (const int32_t id : response.token_ids()) tokens.Add(id);
+    JsonObject reply;
+    reply.AddText("tokens", tokens.text()).Add("count", response.token_ids_size());
+    reply.Add("max_model_len", call.info().max_model_len());
+    v1::TokenizeResponse().Swap(&response);  // It is as large as the text.
+    return call.ReplyText(std::string(reply.text()));
   });
   return absl::OkStatus();
 }

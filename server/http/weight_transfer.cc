@@ -75,10 +75,15 @@ absl::Status StartTransfer(Call& call) {
   return call.Forward("Control/BeginUpdate", request, Done("started"));
 }
 
+void CountTransferPart(Api& api, const Request& request) {
+  if (request.path != "/update_weights") return;
+  const std::lock_guard lock(api.transfer.mutex);
+  ++api.transfer.parts;
+}
+
 absl::Status TransferPart(Call& call) {
   Transfer& transfer = call.api().transfer;
   const std::lock_guard lock(transfer.mutex);
-  ++transfer.parts;
   const Fields info = call.body().Section("update_info");
   const auto names = info.Require<std::vector<std::string>>("names");
   const auto types = info.Require<std::vector<std::string>>("dtype_names");

@@ -131,7 +131,8 @@ def test_metrics_count_what_was_served(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("sent", "status"),
     [
-        (b"GET /health?verbose HTTP/1.1\r\n\r\n", b"200"),
+        (b"GET /health? HTTP/1.1\r\n\r\n", b"200"),
+        (b"GET /health?verbose HTTP/1.1\r\n\r\n", b"400"),
         (b"GET /nothing HTTP/1.1\r\n\r\n", b"404"),
         (b"POST /metrics HTTP/1.1\r\nContent-Length: 0\r\n\r\n", b"405"),
         (b"GET /health HTTP/1.1\r\nA: " + b"a" * 20000 + b"\r\n\r\n", b"431"),

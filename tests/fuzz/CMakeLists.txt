@@ -1,15 +1,16 @@
 # Every build compiles the targets. Only the one with ASan has libFuzzer to link them with.
-foreach(part fuzz_input aoa_fuzz config_fuzz delta_fuzz safetensors_fuzz tokenizer_fuzz)
+foreach(part fuzz_input aoa_fuzz config_fuzz delta_fuzz http_fuzz safetensors_fuzz tokenizer_fuzz)
   add_library(lockstep_${part} OBJECT ${part}.cc)
   target_link_libraries(lockstep_${part} PUBLIC lockstep_loaders)
   target_compile_options(lockstep_${part} PRIVATE -O1)
 endforeach()
 target_link_libraries(lockstep_delta_fuzz PUBLIC PkgConfig::ZSTD ZLIB::ZLIB)
+target_link_libraries(lockstep_http_fuzz PUBLIC lockstep_http_parsers)
 if(NOT LOCKSTEP_SANITIZE STREQUAL address)
   return()
 endif()
 
-foreach(name aoa_fuzz config_fuzz delta_fuzz safetensors_fuzz tokenizer_fuzz)
+foreach(name aoa_fuzz config_fuzz delta_fuzz http_fuzz safetensors_fuzz tokenizer_fuzz)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE lockstep_${name} lockstep_fuzz_input)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
@@ -17,6 +18,6 @@ endforeach()
 target_link_libraries(config_fuzz PRIVATE lockstep_runtime)
 
 # Coverage, for the readers alone: it would slow the kernels.
-foreach(readers lockstep_config lockstep_loaders lockstep_model_config)
+foreach(readers lockstep_config lockstep_http_parsers lockstep_loaders lockstep_model_config)
   target_compile_options(${readers} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Fuzzes the readers under ASan and UBSan, and stops at the first finding.
 #
-#   tests/fuzz/run.sh [SECONDS [safetensors] [config] [tokenizer] [aoa] [delta]]
+#   tests/fuzz/run.sh [SECONDS [safetensors] [config] [tokenizer] [aoa] [delta] [http]]
 #
 # SECONDS is for each reader, 180 by default. The corpus grows in build-address/fuzz. A finding is
 # saved beside it, and build-address/tests/bin/READER_fuzz FILE repeats it.
@@ -10,7 +10,7 @@ cd "$(dirname "$0")/../.."
 
 seconds=${1:-180}
 readers=("${@:2}")
-((${#readers[@]} > 0)) || readers=(safetensors config tokenizer aoa delta)
+((${#readers[@]} > 0)) || readers=(safetensors config tokenizer aoa delta http)
 
 # shellcheck source=tests/sanitized_build.sh
 source tests/sanitized_build.sh

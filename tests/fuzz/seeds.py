@@ -138,7 +138,7 @@ def delta():
         frame = zstandard.compress(change)
         entry = {"dtype": "U8", "shape": [len(frame)], "data_offsets": [0, len(frame)]}
         header = json.dumps({"__metadata__": {"w": "0"}, "w": entry}).encode()
-        for checksum in ("adler32", "xxh3-128"):
+        for checksum in ("adler32", "blake3", "xxh3-128"):
             metadata = {
                 "delta_encoding": encoding,
                 "compression_format": "zstd",
@@ -149,7 +149,16 @@ def delta():
                 yield {"metadata": metadata, "weight_map": {"w": "shard"}}, rest
 
 
-for seeds in (safetensors, config, tokenizer, aoa, delta):
+def http():
+    """After the body come the target and, after another NUL, the Host header."""
+    sampling = {"n": 2, "top_p": 0.5, "seed": 2**63, "stop": ["\n", "é", '"'], "ignore_eos": True}
+    yield {"input_ids": [1, -2], "sampling_params": sampling}, b"/generate\0localhost:8000"
+    yield {"shapes": [[2, 3], []], "a": None, "b": 1e300}, b"/pause?mode=%6Beep\0[::1]:80"
+    yield {"response_format": {"type": "text"}}, b"/a%2Fb?tags=a+b&tags&format=json\x00127.0.0.1"
+    yield {"text": "\x01\U0001f600", "x": {"y": {}}}, b"/?&=&\0Rollout."
+
+
+for seeds in (safetensors, config, tokenizer, aoa, delta, http):
     folder = Path(sys.argv[1]) / seeds.__name__
     folder.mkdir(parents=True, exist_ok=True)
     for number, (value, rest) in enumerate(seeds()):

@@ -1,5 +1,8 @@
 """The limits count a request as a whole and its reply as it is sent, and bound real memory."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.http_api.wire import (
@@ -9,6 +12,7 @@ from tests.http_api.wire import (
     SGLANG,
     SHORT,
     SURFACES,
+    TOKENS,
     Server,
     request_for,
 )
@@ -78,6 +82,28 @@ def test_a_batch_ends_as_soon_as_its_kept_sets_pass_the_limit(small):
     assert 0 < small.metric("generation_tokens_total") - before < 40 * 400
 
 
+def test_a_reply_that_passes_the_total_with_what_is_on_its_way_never_fits(folder):
+    with Server(folder, "--enable-rl", "--max-total-output-mb=4") as engine:
+        for n, tokens in [(4096, 2), (48, 120), (64, 120)]:
+            body = request_for(TOKENS, n=n, max_tokens=tokens, top_p=0.999, ignore_eos=True)
+            assert_never_fits(engine, TOKENS, body, "--max-total-output-mb")
+            engine.wait_until_idle()
+
+
 def test_kept_sets_that_nobody_asked_for_take_no_room(small):
     body = request_for(COMPLETIONS, **SHORT | {"n": 8, "max_tokens": 400, "top_p": 0.99})
     assert len(small.post(COMPLETIONS, body)["choices"]) == 8
+
+
+@pytest.mark.parametrize("surface", SURFACES)
+def test_a_reply_takes_about_three_times_its_size_at_most(folder, surface, sanitized):
+    def peak():
+        status = Path(f"/proc/{engine.process.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10
+
+    sampling = SHORT | {"n": 64, "max_tokens": 60}
+    with Server(folder) as engine:
+        engine.ok("POST", surface, json=with_top(surface, 0, **sampling))
+        before = peak()
+        size = len(engine.ok("POST", surface, json=with_top(surface, 128, **sampling)).content)
+        assert sanitized or peak() - before < 3.5 * size

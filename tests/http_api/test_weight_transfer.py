@@ -184,6 +184,10 @@ def test_a_part_that_could_not_be_read_fails_the_finish(engine):
     assert "dtype_names" in engine.refusal("/update_weights", {"update_info": {"names": ["a"]}})[1]
     message = engine.refusal("/finish_weight_update", {"weight_version": "7"})[1]
     assert "1 parts were sent, and 0 were written" in message
+    for path, data in [("/update_weights", b"{"), ("/update_weights?packed=1", b"{}")]:
+        engine.post("/start_weight_update", {})
+        assert engine.send("POST", path, data=data).status_code == 400
+        assert "1 parts were sent" in engine.refusal("/finish_weight_update", {})[1]
     assert (version(engine), engine.drawn(COMPLETIONS, **BRIEF)) == ("initial", before)
 
 

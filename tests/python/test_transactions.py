@@ -83,6 +83,49 @@ def test_a_transaction_refills_weights_that_a_sleep_has_dropped(old, new, halves
     assert fingerprint(client) == fingerprint(cold)
 
 
+def test_a_part_that_never_reaches_the_weights_fails_its_transaction(old, halves, serve):
+    client = serve(old, "--enable-rl")
+    before = fingerprint(client)
+
+    def by_async_client(method, argument, update_id):
+        async def send():
+            async with lockstep.AsyncClient(client.daemon.address) as other:
+                await getattr(other, method)(argument, update_id=update_id)
+
+        asyncio.run(send())
+
+    def by_client(method, argument, update_id):
+        getattr(client, method)(argument, update_id=update_id)
+
+    def by_grpc(_, path, update_id):
+        client._call("Control.UpdateWeightsFromDisk", path=path, update_id=update_id)
+
+    not_finite = {name: tensor * float("nan") for name, tensor in halves[0].items()}
+    parts = [("update_weights", each) for each in (not_finite, [1])]
+    parts += [("update_weights_from_disk", None)]
+    for send, method, argument in [
+        *((send, *part) for send in (by_client, by_async_client) for part in parts),
+        (by_grpc, "", "a\0b"),
+    ]:
+        update_id = client.begin_update()
+        with pytest.raises((lockstep.LockstepError, TypeError, ValueError)):
+            send(method, argument, update_id)
+        with pytest.raises(lockstep.LockstepError, match="is not open"):
+            client.commit_update(update_id, 7, partial=True)
+    assert fingerprint(client) == before
+
+
+def test_a_named_holder_resumes_in_the_middle_of_anothers_transaction(old, halves, serve):
+    client = serve(old, "--enable-rl")
+    client.pause("keep", holder="evaluator")
+    update_id, call = client.begin_update(), queued_request(client.daemon)
+    client.update_weights(halves[0], update_id=update_id)
+    client.resume(holder="evaluator")
+    client.update_weights(halves[1], update_id=update_id)
+    weights = client.commit_update(update_id)
+    assert call.result().completions[0].weight_versions[0].weight_hash == weights.hash
+
+
 def test_an_abandoned_transaction_that_wrote_nothing_lets_the_old_weights_serve(old, serve):
     client = serve(old, "--enable-rl", "--update-idle-seconds=1")
     before = fingerprint(client)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import uuid
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
@@ -8,7 +9,7 @@ import grpc
 
 from lockstep import _prompts, _updates
 from lockstep._client import Client
-from lockstep._errors import translated_errors
+from lockstep._errors import LockstepError, translated_errors
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
@@ -107,7 +108,8 @@ class AsyncClient(BaseClient):
         If a tensor changes between this call and the end of the update, the update fails. So the
         checksums are taken here, and not in the coroutine, which a task may begin much later.
         """
-        snapshot = _updates.snapshot_of(named_tensors)
+        with Client(**vars(self._endpoint)) as client, client._aborting_on_error(update_id):
+            snapshot = _updates.snapshot_of(named_tensors)
 
         def update() -> Weights:
             with Client(**vars(self._endpoint)) as client:
@@ -129,8 +131,14 @@ class AsyncClient(BaseClient):
         partial: bool = False,
         update_id: str = "",
     ) -> Weights:
-        fields = update_fields(version, partial, update_id)
-        reply = await self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
+        try:
+            fields = update_fields(version, partial, update_id) | {"path": os.fspath(path)}
+            reply = await self._call("Control.UpdateWeightsFromDisk", **fields)
+        except Exception:
+            if update_id:
+                with contextlib.suppress(LockstepError):
+                    await self.abort_update(update_id)
+            raise
         return Weights(reply.weight_version, reply.weight_hash)
 
     async def begin_update(self) -> str:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import queue
 import uuid
@@ -7,7 +8,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from lockstep import _prompts, _updates
-from lockstep._errors import translated_errors
+from lockstep._errors import LockstepError, translated_errors
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
@@ -113,13 +114,14 @@ class Client(BaseClient):
         rank 0 sends, and all return or raise alike. "nccl" is for a daemon on other GPUs, and the
         other transports for one on this host; see docs/updates.md.
         """
-        return _updates.update(
-            lambda messages: self._start("Control.UpdateWeights", messages),
-            named_tensors,
-            update_fields(version, partial, update_id),
-            transport,
-            self._nccl_sender,
-        )
+        with self._aborting_on_error(update_id):
+            return _updates.update(
+                lambda messages: self._start("Control.UpdateWeights", messages),
+                named_tensors,
+                update_fields(version, partial, update_id),
+                transport,
+                self._nccl_sender,
+            )
 
     def update_weights_from_disk(
         self,
@@ -130,8 +132,9 @@ class Client(BaseClient):
         update_id: str = "",
     ) -> Weights:
         """`path` is a safetensors folder as the daemon sees it."""
-        fields = update_fields(version, partial, update_id)
-        reply = self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
+        with self._aborting_on_error(update_id):
+            fields = update_fields(version, partial, update_id)
+            reply = self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
         return Weights(reply.weight_version, reply.weight_hash)
 
     def begin_update(self) -> str:
@@ -163,6 +166,17 @@ class Client(BaseClient):
 
     def wake(self) -> None:
         self._call("Control.Wake")
+
+    @contextlib.contextmanager
+    def _aborting_on_error(self, update_id: str) -> Iterator[None]:
+        """The daemon cannot know of a part that failed before it got there."""
+        try:
+            yield
+        except Exception:
+            if update_id:
+                with contextlib.suppress(LockstepError):
+                    self.abort_update(update_id)
+            raise
 
     def _nccl_sender(self) -> Any:
         from lockstep.torch._broadcast import Sender

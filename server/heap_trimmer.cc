@@ -1,0 +1,27 @@
+#include "server/heap_trimmer.h"
+
+#include <malloc.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+namespace lockstep {
+
+HeapTrimmer::HeapTrimmer() {
+  // The buffers that steps and updates use over and over are smaller, and so stay in the arenas.
+  constexpr int kLargeBytes = 4 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargeBytes);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
+  thread_ = std::jthread([](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::condition_variable_any alarm;
+    std::unique_lock lock(mutex);
+    while (!alarm.wait_for(lock, stop, std::chrono::seconds(1),
+                           [&] { return stop.stop_requested(); })) {
+      malloc_trim(0);
+    }
+  });
+}
+
+}  // namespace lockstep
