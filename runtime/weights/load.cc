@@ -121,7 +121,8 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
     as_scanned &= read.checksum.has_value();
   }
   // Those bytes were whole when Scan read them, whatever has become of their files since.
-  return as_scanned ? absl::OkStatus() : source.Finish();
+  const absl::Status end = source.Finish();
+  return as_scanned && !absl::IsCancelled(end) ? absl::OkStatus() : end;
 }
 
 void LoadDummy(WeightStore& store, const LoadProgress& progress) {
