@@ -19,6 +19,8 @@ add_library(lockstep_server OBJECT
   rank_facts.cc rank_links.cc received.cc replies.cc signals.cc translate.cc update_sources.cc
   update_stream.cc waiting_output.cc workers.cc)
 target_compile_definitions(lockstep_server PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+# Clang 18 mangles absl::Cord's templates in a new way, which an Abseil from GCC does not have.
+target_compile_options(lockstep_server PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fclang-abi-compat=17>)
 target_link_libraries(lockstep_server
   PUBLIC lockstep_runtime lockstep_check lockstep_cpu lockstep_proto lockstep_control_proto
     lockstep_health_proto lockstep_ranks_proto gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::core

@@ -25,3 +25,8 @@ lockstep_daemon(lockstepd-emulated lockstep_cuda_emulated)
 lockstep_shared_library(lockstep_shared_emulated lockstep-emulated lockstep_cuda_emulated)
 set_target_properties(lockstep_shared_emulated
   PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
+
+if(LOCKSTEP_SANITIZE STREQUAL thread)
+  target_sources(lockstepd PRIVATE grpc_tsan.cc)
+  target_sources(lockstep PRIVATE grpc_tsan.cc)
+endif()

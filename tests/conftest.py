@@ -19,7 +19,9 @@ PRETRAINED = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sanitized", action="store_true", help="the daemon is built with ASan")
+    parser.addoption(
+        "--sanitized", action="store_true", help="the daemon is built with ASan or TSan"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -53,7 +55,7 @@ def pretrained(sanitized):
     from huggingface_hub import snapshot_download
 
     if sanitized:
-        pytest.skip("the pretrained model is too slow under ASan")
+        pytest.skip("the pretrained model is too slow under a sanitizer")
     snapshot_download(PRETRAINED, allow_patterns=["*.json", "*.safetensors"])
     return PRETRAINED
 
