@@ -2,7 +2,10 @@
 
 import pytest
 
+import lockstep
+from tests.harness.daemon import wait_until
 from tests.http_api.wire import ENDLESS, PROMPT, SGLANG, SHORT, Server, request_for
+from tests.python.updates import tensors_of
 
 
 @pytest.fixture
@@ -30,6 +33,18 @@ def test_a_new_name_keeps_the_cache_and_aborts_only_on_request(engine, backgroun
     meta = call.result()["meta_info"]
     assert (meta["finish_reason"]["type"], meta["weight_version"]) == ("abort", "7")
     assert "new_version" in engine.refusal("/update_weight_version", {})[1]
+
+
+def test_a_pause_that_is_still_waiting_lets_no_second_stage_in(engine, trained, background):
+    first, second, *_ = tensors_of(trained).items()
+    call = engine.under_way(lambda: background(engine.post, SGLANG, request_for(SGLANG, **ENDLESS)))
+    background(engine.post, "/pause?mode=wait", {"holder": "other"})
+    with lockstep.Client(engine.address) as client:
+        wait_until(lambda: client.info().pause_holders)
+        client.update_weights([first], 7, partial=True)
+        with pytest.raises(lockstep.LockstepError, match="is being served already"):
+            client.update_weights([second], 7, partial=True)
+    assert not call.done()
 
 
 def test_sglangs_update_from_disk_keeps_a_name_that_it_is_not_given(engine, folder, trained):

@@ -400,20 +400,6 @@ TEST_F(ControllerTest, OneNameIsNotServedForTwoStagesOfAnUpdate) {
   for (const int group : kAllGroups) EXPECT_TRUE(real.Write({.version = "8"}, {group}).ok());
 }
 
-TEST_F(ControllerTest, APauseThatHasNotTakenEffectLetsNoSecondStageIn) {
-  ASSERT_TRUE(real.Write({.version = "7"}, {0}).ok());
-  real.KeepInFlight(probes.emplace_back(), "other");
-  ASSERT_TRUE(absl::IsCancelled(controller.Pause("waits", PauseMode::kWait, [] { return true; })));
-  // The sample cannot end while the writer has the model.
-  const auto write = [&](Model& model, const AdmitPlan& admit) {
-    real.engine.Set({.flow = Regime::Flow::kDrain, .weights = model.identity});
-    const GroupSource source(model.weights->table(), {1}, {}, Mishap::kNone);
-    return WriteWeights(model, source, {.partial = true, .admit = admit});
-  };
-  EXPECT_THAT(controller.Write({.version = "7"}, write, Stays).status().ToString(),
-              HasSubstr("BeginUpdate"));
-}
-
 TEST_F(ControllerTest, OnlyANameThatAClientGaveIsKept) {
   const auto kept = [&](int value) {
     return *real.Write({.keep_version = true}, kAllGroups, {value}).value();
