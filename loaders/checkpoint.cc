@@ -21,8 +21,9 @@ namespace fs = std::filesystem;
 // What the shards of one save share: "00003" for "model-00001-of-00003.safetensors". It is empty
 // for a name of any other form.
 std::string ShardCountIn(absl::string_view name) {
-  if (!absl::ConsumePrefix(&name, "model") || !absl::ConsumeSuffix(&name, ".safetensors"))
+  if (!absl::ConsumePrefix(&name, "model") || !absl::ConsumeSuffix(&name, ".safetensors")) {
     return "";
+  }
   const size_t of = name.rfind("-of-");
   if (of == absl::string_view::npos) return "";
   const std::string count(name.substr(of + 4));

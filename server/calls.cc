@@ -125,7 +125,7 @@ class UnaryCall final : public GeneratingCall<grpc::ServerUnaryReactor> {
 
   absl::Status Deliver(const Delta& delta) override {
     builder_.Add(delta, prompt_);
-    const absl::Status room = Hold(BytesOf(delta));
+    absl::Status room = Hold(BytesOf(delta));
     if (IsAbort(delta)) return absl::OkStatus();
     LS_RETURN_IF_ERROR(CheckFits(held_bytes()));
     return room;

@@ -15,7 +15,9 @@ namespace lockstep {
 // as Received. The constructor of `Self` adds each method, and a refused request never reaches it.
 template <typename Self>
 class CheckedService : public grpc::Service {
- protected:
+ private:
+  friend Self;
+
   explicit CheckedService(std::string full_name) : full_name_(std::move(full_name)) {}
 
   // Unary, by callback.
@@ -77,7 +79,6 @@ class CheckedService : public grpc::Service {
                                                                                            self()));
   }
 
- private:
   using Kind = grpc::internal::RpcMethod::RpcType;
 
   Self* self() { return static_cast<Self*>(this); }

@@ -134,7 +134,7 @@ class ControlService final : public CheckedService<ControlService> {
       const WeightUpdate update{request->update_id(), request->weight_version(),
                                 request->keep_weight_version()};
       absl::StatusOr<std::optional<WeightIdentity>> weights;
-      const absl::Status opened = BetweenPulls(request->path(), UntilCancelled(*context), [&] {
+      absl::Status opened = BetweenPulls(request->path(), UntilCancelled(*context), [&] {
         weights = controller.Write(update, write, Gone(*context));
         return absl::OkStatus();
       });

@@ -12,7 +12,8 @@ void WaitingOutput::Share::Resize(int64_t bytes) {
   std::unique_lock lock(total_.mutex_, std::defer_lock);
   if (!reply_.empty()) {
     lock.lock();
-    if ((total_.replies_[reply_] += growth) == 0) total_.replies_.erase(reply_);
+    const int64_t held = total_.replies_[reply_] += growth;
+    if (held == 0) total_.replies_.erase(reply_);
   }
   total_.bytes_ += growth;
 }

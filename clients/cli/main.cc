@@ -231,8 +231,9 @@ int Main(int argc, char** argv) {
 
   const Format format = json ? Format::kJson : Format::kText;
   if (convert) return ExitCode(Convert(conversion, json));
-  if (const absl::Status misspelt = CheckEndpointVariables(); !misspelt.ok())
+  if (const absl::Status misspelt = CheckEndpointVariables(); !misspelt.ok()) {
     return ExitCode(misspelt);
+  }
   const absl::StatusOr<Client> client = Client::Connect(endpoint);
   const absl::Status status = !client.ok() ? client.status()
                               : generate   ? Generate(*client, input, request, format)

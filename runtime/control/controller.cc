@@ -157,7 +157,7 @@ absl::StatusOr<std::optional<WeightIdentity>> Controller::Record(
     if (ledger_.open() == update.transaction) {
       FailTransaction(absl::StrCat("a part failed: ", hash.status().message()));
     }
-    const absl::Status failure = WithAftermath(hash.status());
+    absl::Status failure = WithAftermath(hash.status());
     LogWarning("update %s failed: %s", Quoted(lone ? update.version : update.transaction),
                failure.message());
     return failure;
@@ -167,7 +167,7 @@ absl::StatusOr<std::optional<WeightIdentity>> Controller::Record(
     idle_since_ = options_.now();
     return std::nullopt;
   }
-  const WeightIdentity weights = Named(VersionOf(update), *hash);
+  WeightIdentity weights = Named(VersionOf(update), *hash);
   ledger_.CommitLone(changed, weights);
   return weights;
 }

@@ -141,8 +141,9 @@ class SglangSample final : public Sample {
     }
     kept_.Write(meta);
     if (finished() || !shape_.stream) {
-      if (const absl::Cord routes = routes_.text(); !routes.empty())
+      if (const absl::Cord routes = routes_.text(); !routes.empty()) {
         meta.AddText("routed_experts", routes);
+      }
     }
     return meta.text();
   }

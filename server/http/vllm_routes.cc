@@ -69,8 +69,9 @@ absl::Status PauseByQuery(Call& call) {
   static const std::map<std::string, v1::PauseMode> kModes = {{"abort", v1::PAUSE_MODE_ABORT},
                                                               {"wait", v1::PAUSE_MODE_WAIT},
                                                               {"keep", v1::PAUSE_MODE_KEEP}};
-  if (!kModes.contains(mode))
+  if (!kModes.contains(mode)) {
     return Invalid("mode is %s; expected abort, wait or keep", Quoted(mode));
+  }
   v1::PauseRequest request;
   request.set_mode(kModes.at(mode));
   request.set_holder(call.body().Get<std::string>("holder", ""));

@@ -24,8 +24,9 @@ using testing::HasSubstr;
 constexpr int kGroups = 3;
 using Groups = std::set<int>;
 using GroupValues = std::array<int, kGroups>;
-const Groups kAllGroups = {0, 1, 2};
 constexpr std::chrono::hours kIdleLimit(1);
+
+Groups AllGroups() { return {0, 1, 2}; }
 
 enum class Mishap : uint8_t { kNone, kRefused, kTorn };
 
@@ -169,7 +170,7 @@ struct SimpleController {
              Mishap mishap) {
     const bool lone = update.transaction.empty();
     const bool admitted =
-        lone ? groups == kAllGroups || (!open && std::ranges::includes(groups, owed))
+        lone ? groups == AllGroups() || (!open && std::ranges::includes(groups, owed))
              : open == update.transaction;
     if (!admitted) return false;
     if (lone ? mishap != Mishap::kRefused : mishap != Mishap::kNone) Fail();
@@ -209,7 +210,7 @@ std::string CallBoth(Controlled& real, SimpleController& simple, const std::stri
 
   const int choice = below(24);
   if (choice < 9) {
-    Groups groups = below(3) == 0 ? kAllGroups : Groups{below(kGroups), below(kGroups)};
+    Groups groups = below(3) == 0 ? AllGroups() : Groups{below(kGroups), below(kGroups)};
     const GroupValues values = {below(2), below(2), below(2)};
     const Mishap mishap = below(5) > 0 ? Mishap::kNone : static_cast<Mishap>(1 + below(2));
     const bool part = below(8) < (simple.open ? 7 : 1);
@@ -225,7 +226,7 @@ std::string CallBoth(Controlled& real, SimpleController& simple, const std::stri
   if (choice < 14) {
     const bool partial = below(2) == 0;
     const bool ok =
-        simple.open == id && simple.owed.empty() && (partial || simple.written == kAllGroups);
+        simple.open == id && simple.owed.empty() && (partial || simple.written == AllGroups());
     if (ok) simple.Commit(version);
     return agree("commit", controller.CommitUpdate(id, {version, partial}, Stays).status(), ok);
   }
@@ -259,7 +260,7 @@ std::string CallBoth(Controlled& real, SimpleController& simple, const std::stri
     const bool discard = below(3) == 0;
     if (discard) {
       simple.Fail();
-      simple.owed = kAllGroups;
+      simple.owed = AllGroups();
       simple.partly_updated = false;
     }
     simple.asleep = true;
@@ -282,7 +283,7 @@ class ControllerTest : public testing::Test {
 std::pair<std::string, std::vector<float>> ColdStart(const GroupValues& values) {
   Probe probe;
   Controlled cold;
-  const std::string hash = cold.Write({}, kAllGroups, values).value()->hash;
+  const std::string hash = cold.Write({}, AllGroups(), values).value()->hash;
   EXPECT_EQ(cold.Submit(probe), absl::OkStatus());
   probe.end.wait();
   return {hash, probe.logprobs};
@@ -293,7 +294,7 @@ TEST_F(ControllerTest, RandomCallsAgreeWithASimpleModelAndNoStepRunsOnUncommitte
   std::map<GroupValues, std::pair<std::string, std::vector<float>>> cold;
   std::map<std::string, int> seen;
   SimpleController simple{.version = "start"};
-  ASSERT_TRUE(real.Write({.version = "start"}, kAllGroups).ok());
+  ASSERT_TRUE(real.Write({.version = "start"}, AllGroups()).ok());
 
   for (int turn = 0; turn < 4000 && !HasFailure(); ++turn) {
     const double steps = real.engine.stats().step_tokens.sum;
@@ -330,8 +331,9 @@ TEST_F(ControllerTest, RandomCallsAgreeWithASimpleModelAndNoStepRunsOnUncommitte
   for (const char* call : {"part", "lone update", "commit", "resume", "relabel"}) {
     EXPECT_GT(std::min(seen[call], seen[absl::StrCat(call, " fails")]), 10) << call;
   }
-  for (const char* call : {"abort", "timeout", "sleep", "discard"})
+  for (const char* call : {"abort", "timeout", "sleep", "discard"}) {
     EXPECT_GT(seen[call], 10) << call;
+  }
 }
 
 TEST_F(ControllerTest, AWaitOutlastsAnotherHoldersPauseAndATransaction) {
@@ -397,12 +399,12 @@ TEST_F(ControllerTest, OneNameIsNotServedForTwoStagesOfAnUpdate) {
   EXPECT_THAT(real.Write({.keep_version = true}, {1}).status().ToString(),
               HasSubstr("BeginUpdate"));
   ASSERT_EQ(controller.Pause("", PauseMode::kWait, Stays), absl::OkStatus());
-  for (const int group : kAllGroups) EXPECT_TRUE(real.Write({.version = "8"}, {group}).ok());
+  for (const int group : AllGroups()) EXPECT_TRUE(real.Write({.version = "8"}, {group}).ok());
 }
 
 TEST_F(ControllerTest, OnlyANameThatAClientGaveIsKept) {
   const auto kept = [&](int value) {
-    return *real.Write({.keep_version = true}, kAllGroups, {value}).value();
+    return *real.Write({.keep_version = true}, AllGroups(), {value}).value();
   };
   for (const int value : {0, 1}) {
     const WeightIdentity weights = kept(value);
@@ -414,17 +416,17 @@ TEST_F(ControllerTest, OnlyANameThatAClientGaveIsKept) {
 
 TEST_F(ControllerTest, ACommitMayBeRepeatedUntilOtherWeightsAreServed) {
   ASSERT_EQ(controller.BeginUpdate("x", Stays), absl::OkStatus());
-  ASSERT_TRUE(real.Write({"x"}, kAllGroups).ok());
+  ASSERT_TRUE(real.Write({"x"}, AllGroups()).ok());
   const WeightIdentity first = controller.CommitUpdate("x", {"7"}, Stays).value();
   EXPECT_EQ(controller.CommitUpdate("x", {"7"}, Stays).value(), first);
   EXPECT_FALSE(controller.CommitUpdate("x", {"8"}, Stays).ok());
-  ASSERT_TRUE(real.Write({.version = "9"}, kAllGroups, {1}).ok());
+  ASSERT_TRUE(real.Write({.version = "9"}, AllGroups(), {1}).ok());
   EXPECT_FALSE(controller.CommitUpdate("x", {"7"}, Stays).ok());
 }
 
 TEST_F(ControllerTest, EachPartRestartsTheIdleLimitAndSilenceShowsInTheHealthFirst) {
   ASSERT_EQ(controller.BeginUpdate("x", Stays), absl::OkStatus());
-  for (const int group : kAllGroups) {
+  for (const int group : AllGroups()) {
     EXPECT_EQ(controller.Health(), absl::OkStatus());
     real.Elapse(std::chrono::minutes(40));
     EXPECT_THAT(controller.Health().ToString(), HasSubstr("silent client"));
