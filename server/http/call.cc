@@ -62,17 +62,16 @@ std::string Call::WeightVersion() const {
   return weights != nullptr ? weights->version : "";
 }
 
-void Call::Begin(Rpc rpc, Step then, std::function<void(const absl::Status&)> always) {
+void Call::Begin(Rpc rpc, Step then) {
   // Where there are keys it has matched one. Otherwise it may hold bytes that gRPC would abort on.
   if (std::ranges::all_of(request().authorization, absl::ascii_isprint)) {
     rpc.authorization = request().authorization;
   }
-  rpc.on_done = [self = shared_from_this(), response = rpc.response, then = std::move(then),
-                 always = std::move(always)](const absl::Status& status) mutable {
+  rpc.on_done = [self = shared_from_this(), response = rpc.response,
+                 then = std::move(then)](const absl::Status& status) mutable {
     Workers& workers = self->api_.workers;
     workers.HandOff(response->ByteSizeLong(),
-                    [self = std::move(self), then = std::move(then), always, status] {
-                      if (always) always(status);
+                    [self = std::move(self), then = std::move(then), status] {
                       self->Run([&] { return status.ok() ? then() : status; });
                     });
   };
@@ -84,9 +83,8 @@ absl::Status Call::Forward(const char* method, const google::protobuf::Message& 
   LS_RETURN_IF_ERROR(body_.status());
   const std::shared_ptr<google::protobuf::Message> copy(request.New());
   copy->CopyFrom(request);
-  Begin(
-      {method, "", copy, std::make_shared<google::protobuf::Empty>()},
-      [this, reply = std::move(reply)] { return Reply(reply); }, nullptr);
+  Begin({method, "", copy, std::make_shared<google::protobuf::Empty>()},
+        [this, reply = std::move(reply)] { return Reply(reply); });
   return absl::OkStatus();
 }
 
@@ -122,7 +120,7 @@ void Call::Stream(v1::GenerateRequest request, Translate translate, Step then) {
          .response = response,
          .on_response = on_response,
          .reply = gathers ? reply_share_->reply() : ""},
-        std::move(then), nullptr);
+        std::move(then));
 }
 
 void Call::Later(size_t bytes, Step step) {

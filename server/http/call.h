@@ -70,14 +70,12 @@ class Call : public std::enable_shared_from_this<Call> {
   // Empty while the weights are not whole.
   std::string WeightVersion() const;
 
-  // Calls a method of the daemon. `always`, if given, sees its outcome even if the client has gone.
+  // Calls a method of the daemon.
   template <typename Response, typename Message>
-  void Ask(const char* method, Message request, std::function<absl::Status(Response&)> then,
-           std::function<void(const absl::Status&)> always = nullptr) {
+  void Ask(const char* method, Message request, std::function<absl::Status(Response&)> then) {
     const auto response = std::make_shared<Response>();
-    Begin(
-        {method, "", std::make_shared<Message>(std::move(request)), response},
-        [response, then = std::move(then)] { return then(*response); }, std::move(always));
+    Begin({method, "", std::make_shared<Message>(std::move(request)), response},
+          [response, then = std::move(then)] { return then(*response); });
   }
   // The same for a method whose response does not matter. Then it replies with `reply`.
   absl::Status Forward(const char* method, const google::protobuf::Message& request, Json reply);
@@ -96,7 +94,7 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status EndStream(const std::string& events);
 
  private:
-  void Begin(Rpc rpc, Step then, std::function<void(const absl::Status&)> always);
+  void Begin(Rpc rpc, Step then);
   void Run(const Step& step);
   void Fail(const absl::Status& status);
 

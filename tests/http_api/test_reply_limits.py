@@ -1,10 +1,8 @@
 """The limits count a request as a whole and its reply as it is sent, and bound real memory."""
 
-import re
-from pathlib import Path
-
 import pytest
 
+from tests.bench import memory
 from tests.http_api.wire import (
     COMPLETIONS,
     ENDLESS,
@@ -97,13 +95,9 @@ def test_kept_sets_that_nobody_asked_for_take_no_room(small):
 
 @pytest.mark.parametrize("surface", SURFACES)
 def test_a_reply_takes_about_three_times_its_size_at_most(folder, surface, sanitized):
-    def peak():
-        status = Path(f"/proc/{engine.process.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10
-
     sampling = SHORT | {"n": 64, "max_tokens": 60}
     with Server(folder) as engine:
         engine.ok("POST", surface, json=with_top(surface, 0, **sampling))
-        before = peak()
+        before = memory.resident(engine.process.pid, "VmHWM")
         size = len(engine.ok("POST", surface, json=with_top(surface, 128, **sampling)).content)
-        assert sanitized or peak() - before < 3.5 * size
+        assert sanitized or memory.resident(engine.process.pid, "VmHWM") - before < 3.5 * size

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import grpc
 import pytest
@@ -12,6 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from lockstep import _api
+from tests.bench import memory
 from tests.harness.daemon import PATIENCE, wait_until
 from tests.http_api.wire import COMPLETIONS, SGLANG, SHORT, TOKENS, request_for
 
@@ -22,18 +22,15 @@ MANIFEST_ENTRIES = 1 << 18
 @pytest.fixture
 def within_bounds(server, sanitized):
     """Runs a request, checks the daemon's memory around it, and returns its outcome."""
-    process = Path(f"/proc/{server.process.pid}")
-
-    def resident(key):
-        return int(re.findall(rf"{key}:\s*(\d+)", (process / "status").read_text())[0]) << 10
+    pid = server.process.pid
 
     def run(request, size=SIZE, times=10):
-        (process / "clear_refs").write_text("5")  # The peak starts again from here.
-        before = resident("VmRSS")
+        memory.peak(pid)  # The peak starts again from here.
+        before = memory.resident(pid)
         outcome = request()
         if not sanitized:
-            assert resident("VmHWM") - before < times * size
-            wait_until(lambda: resident("VmRSS") - before < 3 * SIZE)
+            assert memory.peak(pid) - before < times * size
+            wait_until(lambda: memory.resident(pid) - before < 3 * SIZE)
         return outcome
 
     return run

@@ -5,13 +5,13 @@ import pickle
 import re
 import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import lockstep
+from tests.bench import memory
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import bits, random_tokens
 from tests.loaders.conversions import MAPPINGS, assert_same, converted, load, save, write_config
@@ -205,10 +205,9 @@ def test_a_stream_is_held_only_as_long_as_it_must_be(serve, checkpoint, tmp_path
     statements = [f"top, bottom -> {EMBEDDING}, axis=0", f"{EMBEDDING} -> lm_head.weight"]
     flags = ("--enable-rl", "--load-format=dummy", "--num-kv-blocks=8", "--max-num-seqs=1")
     client = serve(folder, *flags, "--aoa-config", write_config(tmp_path, statements))
-    process = Path(f"/proc/{client.daemon.process.pid}")
 
     def peak():
-        return int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]) << 10
+        return memory.resident(client.daemon.process.pid, "VmHWM")
 
     def cut(*sizes):
         return {name: np.zeros((size, 84), np.float32) for name, size in sizes}
