@@ -12,12 +12,6 @@ namespace {
 
 constexpr size_t kMaxTextBytes = 16 << 20;  // as much as Tokenize can be sent
 
-absl::StatusOr<const Tokenizer*> TokenizerOf(const Engine& engine) {
-  if (engine.model().tokenizer != nullptr) return engine.model().tokenizer.get();
-  return absl::FailedPreconditionError(
-      "this model has no tokenizer.json, and is served in token ids");
-}
-
 // Its reply counts as waiting until the client has it.
 class QuickCall final : public grpc::ServerUnaryReactor {
  public:
@@ -161,6 +155,12 @@ class InferenceService final : public CheckedService<InferenceService> {
 };
 
 }  // namespace
+
+absl::StatusOr<const Tokenizer*> TokenizerOf(const Engine& engine) {
+  if (engine.model().tokenizer != nullptr) return engine.model().tokenizer.get();
+  return absl::FailedPreconditionError(
+      "this model has no tokenizer.json, and is served in token ids");
+}
 
 std::unique_ptr<grpc::Service> MakeInferenceService(const Lifecycle& lifecycle,
                                                     const ServerOptions& options,

@@ -12,6 +12,9 @@ class Service;
 
 namespace lockstep {
 
+// Or why the model has none.
+absl::StatusOr<const Tokenizer*> TokenizerOf(const Engine& engine);
+
 // No call holds more than --max-output-mb that its client has not received.
 std::unique_ptr<grpc::Service> MakeInferenceService(const Lifecycle& lifecycle,
                                                     const ServerOptions& options,

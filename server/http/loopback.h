@@ -1,4 +1,4 @@
-// Calls to the daemon's own gRPC services, inside the process. HTTP routes reach the engine through
+// Calls to the daemon's own gRPC services, inside the process. HTTP routes run their jobs through
 // these alone, so keys, limits, cancellation and results are gRPC's by construction.
 #pragma once
 

@@ -5,6 +5,7 @@
 #include "lockstep/v1/control.pb.h"
 #include "server/http/json_text.h"
 #include "server/http/routes.h"
+#include "server/inference_service.h"
 
 namespace lockstep::http {
 namespace {
@@ -23,20 +24,21 @@ absl::Status Tokenize(Call& call) {
   LS_RETURN_IF_ERROR(CheckModel(call));
   const Fields& body = call.body();
   body.OnlyOff({"messages", "return_token_strs"});
-  v1::TokenizeRequest request;
-  request.set_text(body.Require<std::string>("prompt"));
-  request.set_add_special_tokens(body.Get("add_special_tokens", true));
+  const auto text = body.Require<std::string>("prompt");
+  const bool special = body.Get("add_special_tokens", true);
   LS_RETURN_IF_ERROR(body.status());
-  call.Ask<v1::TokenizeResponse>("Inference/Tokenize", std::move(request), [&call](auto& response) {
+  // It needs no step, and the RPC would make three more copies of the ids.
+  LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(call.engine()));
+  JsonObject reply;
+  {
+    const auto ids = tokenizer->Encode(text, special);
+    LS_RETURN_IF_ERROR(WithContext(ids.status(), "text"));
     JsonList tokens;
-    for (const int32_t id : response.token_ids()) tokens.Add(id);
-    JsonObject reply;
-    reply.AddText("tokens", tokens.text()).Add("count", response.token_ids_size());
-    reply.Add("max_model_len", call.info().max_model_len());
-    v1::TokenizeResponse().Swap(&response);  // It is as large as the text.
-    return call.ReplyText(std::string(reply.text()));
-  });
-  return absl::OkStatus();
+    for (const int32_t id : *ids) tokens.Add(id);
+    reply.AddText("tokens", tokens.text()).Add("count", ids->size());
+  }
+  reply.Add("max_model_len", call.info().max_model_len());
+  return call.ReplyText(std::string(reply.text()));
 }
 
 absl::Status Detokenize(Call& call) {
