@@ -134,7 +134,10 @@ class Daemon:
         )
 
         pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
-        return pool.FindServiceByName(SERVICE).methods_by_name
+        service = pool.FindServiceByName(SERVICE)
+        # A class that is collected while another thread asks for it crashes the process.
+        self._classes = message_factory.GetMessageClassesForFiles([service.file.name], pool)
+        return service.methods_by_name
 
     def get(self, path: str) -> tuple[int, str]:
         scheme = "https" if self.ca_file else "http"
@@ -171,8 +174,8 @@ class Daemon:
     ) -> Any:
         """Starts an RPC. Returns its future, or an iterator over a stream."""
         method = self.methods[name]
-        request = message_factory.GetMessageClass(method.input_type)
-        response = message_factory.GetMessageClass(method.output_type)
+        request = self._classes[method.input_type.full_name]
+        response = self._classes[method.output_type.full_name]
         wiring = (f"/{SERVICE}/{name}", request.SerializeToString, response.FromString)
         channel = channel or self.channel
         begin = (

@@ -1,7 +1,6 @@
 """The gRPC API, built from its descriptors, and how to reach a daemon."""
 
 import dataclasses
-import functools
 import os
 from importlib import resources
 from pathlib import Path
@@ -11,18 +10,22 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 
-@functools.cache
-def _pool() -> Any:
+def _load() -> tuple[Any, dict[str, Any]]:
     pool = descriptor_pool.DescriptorPool()
     packed = resources.files("lockstep").joinpath("api.binpb").read_bytes()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(packed).file:
+    files = descriptor_pb2.FileDescriptorSet.FromString(packed).file
+    for file in files:
         pool.Add(file)
-    return pool
+    return pool, message_factory.GetMessageClassesForFiles([file.name for file in files], pool)
+
+
+# Every class is held for good. protobuf keeps no reference to one, yet hands it to another thread
+# while the garbage collector is taking it apart, and using it then crashes the process.
+_POOL, _CLASSES = _load()
 
 
 def message(name: str, **fields: Any) -> Any:
-    descriptor = _pool().FindMessageTypeByName(f"lockstep.v1.{name}")
-    return message_factory.GetMessageClass(descriptor)(**fields)
+    return _CLASSES[f"lockstep.v1.{name}"](**fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +53,9 @@ class Endpoint:
     def call(self, channel: Any, name: str, request: Any) -> Any:
         """Starts an RPC such as "Inference.Score". A stream of requests is one of encoded bytes."""
         service, _, rpc = name.partition(".")
-        method = _pool().FindServiceByName(f"lockstep.v1.{service}").methods_by_name[rpc]
+        method = _POOL.FindServiceByName(f"lockstep.v1.{service}").methods_by_name[rpc]
         path = f"/lockstep.v1.{service}/{rpc}"
-        decode = message_factory.GetMessageClass(method.output_type).FromString
+        decode = _CLASSES[method.output_type.full_name].FromString
         if method.client_streaming:
             start = channel.stream_unary(path, None, decode)
         else:

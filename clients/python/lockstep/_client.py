@@ -1,6 +1,7 @@
 import contextlib
 import os
 import queue
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, Unpack
@@ -20,6 +21,8 @@ from lockstep._requests import (
     update_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
+
+_CONNECTING = threading.Lock()  # No client holds it, so that an unused one can be pickled.
 
 
 class Client(BaseClient):
@@ -188,8 +191,9 @@ class Client(BaseClient):
         return self._sender
 
     def _start(self, name: str, request: Any) -> Any:
-        self._channel = self._channel or self._endpoint.connect(grpc)
-        return self._endpoint.call(self._channel, name, request)
+        with _CONNECTING:
+            channel = self._channel = self._channel or self._endpoint.connect(grpc)
+        return self._endpoint.call(channel, name, request)
 
     def _call(self, name: str, **fields: Any) -> Any:
         return self._call_all(name, [fields])[0]
