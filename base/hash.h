@@ -9,6 +9,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+
+#include "absl/strings/escaping.h"
 
 #if __has_include(<xxh_x86dispatch.h>) && defined(__x86_64__)
 #include <xxh_x86dispatch.h>  // It points the names below at the widest vectors that the CPU has.
@@ -18,6 +21,10 @@ namespace lockstep {
 
 inline uint64_t Checksum(std::span<const std::byte> bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+inline std::string HexDigest(std::span<const unsigned char> digest) {
+  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
 }
 
 // The 128-bit hash of everything that is added.

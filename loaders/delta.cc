@@ -65,16 +65,12 @@ std::string HexAdler32(const Bytes& bytes) {
                          adler32_z(1, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
-std::string HexBlake3(const Bytes& bytes) {
-  const auto digest = Blake3(bytes);
-  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
-}
+std::string HexBlake3(const Bytes& bytes) { return HexDigest(Blake3(bytes)); }
 
 std::string HexXxh3(const Bytes& bytes) {
   Hasher hasher;
   hasher.Add(bytes);
-  const auto digest = hasher.Digest();
-  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
+  return HexDigest(hasher.Digest());
 }
 
 }  // namespace

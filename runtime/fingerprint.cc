@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/escaping.h"
 #include "base/hash.h"
 #include "loaders/json_file.h"
 #include "runtime/models/model_numerics.h"
@@ -29,8 +28,7 @@ std::string NumericsFingerprint(const ModelConfig& config, Precision precision) 
   const std::string numerics = DescribeNumerics(config, precision);
   Hasher hasher;
   hasher.Add(std::as_bytes(std::span(numerics)));
-  const auto digest = hasher.Digest();
-  return absl::BytesToHexString(std::string(digest.begin(), digest.end()));
+  return HexDigest(hasher.Digest());
 }
 
 absl::Status CheckFolderConfig(const Model& model, const std::filesystem::path& folder) {

@@ -4,7 +4,6 @@
 #include "server/authenticate.h"
 #include "server/calls.h"
 #include "server/checked_service.h"
-#include "server/replies.h"
 #include "server/translate.h"
 
 namespace lockstep {
@@ -15,13 +14,12 @@ constexpr size_t kMaxTextBytes = 16 << 20;  // as much as Tokenize can be sent
 // Its reply counts as waiting until the client has it.
 class QuickCall final : public grpc::ServerUnaryReactor {
  public:
-  explicit QuickCall(WaitingOutput& waiting) : limit_(waiting.limit()), share_(waiting) {}
+  explicit QuickCall(WaitingOutput& waiting) : share_(waiting) {}
 
   void End(absl::Status status, const google::protobuf::Message& reply) {
     if (status.ok()) {
       share_.Resize(static_cast<int64_t>(reply.SpaceUsedLong()));
-      status = CheckReplyFits(share_.bytes(), INT64_MAX, limit_);
-      status.Update(share_.Check());
+      status = share_.CheckWhole();
     }
     Finish(ToGrpc(status));
   }
@@ -29,7 +27,6 @@ class QuickCall final : public grpc::ServerUnaryReactor {
   void OnDone() override { delete this; }
 
  private:
-  const int64_t limit_;
   WaitingOutput::Share share_;
 };
 

@@ -33,6 +33,11 @@ absl::Status WaitingOutput::Share::Check() const {
   return bytes_ > kNextToNothing ? CheckStart() : absl::OkStatus();
 }
 
+absl::Status WaitingOutput::Share::CheckWhole() const {
+  LS_RETURN_IF_ERROR(CheckReplyFits(bytes_, INT64_MAX, total_.limit_));
+  return Check();
+}
+
 absl::Status WaitingOutput::TooMuch(const char* whom, const char* flag, int64_t limit) {
   return absl::ResourceExhaustedError(absl::StrFormat(
       "the output that waits for %s passed %s, %d; ask for less, or stream it and keep reading",

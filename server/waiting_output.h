@@ -34,6 +34,8 @@ class WaitingOutput {
     absl::Status CheckStart() const;
     // Whether the call may keep what it has grown to. One that holds next to nothing always may.
     absl::Status Check() const;
+    // The same for a reply that was made at once, and may be too large by itself.
+    absl::Status CheckWhole() const;
 
    private:
     WaitingOutput& total_;

@@ -235,8 +235,7 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
     hasher.Add(std::as_bytes(std::span(name)));
     hasher.Add(std::as_bytes(std::span(*digest)));
   }
-  const Digest whole = hasher.Digest();
-  return absl::BytesToHexString(std::string(whole.begin(), whole.end()));
+  return HexDigest(hasher.Digest());
 }
 
 absl::Status WeightStore::Park(Group& group) {

@@ -5,7 +5,6 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "server/http/errors.h"
-#include "server/replies.h"
 
 namespace lockstep::http {
 namespace {
@@ -133,10 +132,7 @@ absl::Status Call::Reply(const Json& value) { return ReplyText(Dump(value)); }
 absl::Status Call::ReplyText(std::string json) {
   const bool gathered = reply_share_->bytes() > 0;  // and so checked as it grew
   Hold(std::ssize(json));
-  if (!gathered) {
-    LS_RETURN_IF_ERROR(CheckReplyFits(std::ssize(json), INT64_MAX, api_.waiting.limit()));
-    LS_RETURN_IF_ERROR(reply_share_->Check());
-  }
+  if (!gathered) LS_RETURN_IF_ERROR(reply_share_->CheckWhole());
   over_ = true;
   exchange_->Reply({.body = std::move(json),
                     .content_type = "application/json",

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from lockstep import _api
+from lockstep import _api, _updates
 from tests.bench import memory
 from tests.harness.daemon import PATIENCE, wait_until
 from tests.http_api.wire import COMPLETIONS, SGLANG, SHORT, TOKENS, request_for
@@ -97,10 +97,7 @@ def test_a_long_text_is_tokenized(server, within_bounds, unit):
 
 def field(number, payload):
     """A length-delimited field, in protobuf's encoding."""
-    size, length = len(payload), b""
-    while size >= 0x80:
-        size, length = size >> 7, length + bytes([size & 0x7F | 0x80])
-    return bytes([number << 3 | 2]) + length + bytes([size]) + payload
+    return _updates._field(number, len(payload)) + payload
 
 
 def send_bytes(server, method, *messages, **options):
