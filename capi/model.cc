@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "capi/internal.h"
-#include "runtime/models/model_numerics.h"
+#include "runtime/spec/numerics.h"
 
 namespace lockstep::capi {
 namespace {

@@ -1,6 +1,6 @@
-add_library(lockstep_model_config STATIC models/decoder_config.cc models/deepseek_families.cc
-  models/families.cc models/model_config.cc models/model_numerics.cc models/quantization_config.cc
-  models/rope.cc)
+add_library(lockstep_model_config STATIC spec/read_decoder.cc spec/read_mla.cc
+  spec/family.cc spec/model_spec.cc spec/numerics.cc spec/quantization_config.cc
+  spec/rope.cc)
 target_link_libraries(lockstep_model_config PUBLIC lockstep_kernels lockstep_config)
 if(SKBUILD)
   return()
@@ -13,16 +13,16 @@ add_library(lockstep_runtime STATIC
   control/controller.cc
   control/pause_holds.cc
   control/update_ledger.cc
-  dry_run/footprint.cc
-  dry_run/report.cc
+  executor/footprint.cc
+  executor/dry_run.cc
   engine/batcher.cc
   engine/batchers.cc
   engine/engine.cc
-  engine/graph_padding.cc
-  engine/page_pool.cc
+  executor/graph_padding.cc
+  cache/block_pool.cc
   engine/random.cc
   engine/route_store.cc
-  engine/runner.cc
+  executor/runner.cc
   engine/sample_task.cc
   engine/sample_text.cc
   engine/scheduler.cc
@@ -30,28 +30,28 @@ add_library(lockstep_runtime STATIC
   engine/scorer.cc
   engine/stop_strings.cc
   engine/validation.cc
-  engine/window_pages.cc
-  fingerprint.cc
-  host_limits.cc
-  kernel_tuning.cc
-  maintenance.cc
-  model.cc
-  models/forward.cc
-  models/grouped_attention.cc
-  models/hyper_streams.cc
-  models/kv_cache.cc
-  models/latent_attention.cc
-  models/windowed_attention.cc
-  parallel/broadcast_source.cc
+  cache/sliding_window_group.cc
+  executor/fingerprint.cc
+  executor/host_limits.cc
+  executor/kernel_tuning.cc
+  executor/maintenance.cc
+  executor/model.cc
+  models/decoder.cc
+  models/layers/gqa.cc
+  models/layers/hyper_connections.cc
+  cache/kv_cache.cc
+  models/layers/mla.cc
+  models/layers/compressed_attention.cc
+  weights/broadcast_source.cc
   parallel/connect.cc
   parallel/expert_exchange.cc
-  parallel/follower.cc
+  executor/follower.cc
   parallel/gloo_collectives.cc
   parallel/group.cc
-  parallel/relay.cc
-  parallel/steps.cc
-  pool_size.cc
-  text_files.cc
+  weights/relay.cc
+  executor/steps.cc
+  executor/memory_plan.cc
+  executor/text_files.cc
   weights/attention_tensors.cc
   weights/deepseek_v4_names.cc
   weights/finite.cc

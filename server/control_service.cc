@@ -10,7 +10,7 @@
 #include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
 #include "runtime/control/controller.h"
-#include "runtime/fingerprint.h"
+#include "runtime/executor/fingerprint.h"
 #include "server/authenticate.h"
 #include "server/checked_service.h"
 #include "server/translate.h"

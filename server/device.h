@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "kernels/backend.h"
-#include "runtime/models/model_config.h"
+#include "runtime/spec/model_spec.h"
 #include "server/options.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 #include "server/cluster.h"
 #include "server/options.h"
 

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "runtime/control/controller.h"
-#include "runtime/parallel/follower.h"
+#include "runtime/executor/follower.h"
 #include "server/address.h"
 #include "server/cluster.h"
 #include "server/grpc_server.h"

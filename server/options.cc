@@ -12,7 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/environment.h"
 #include "base/status.h"
-#include "runtime/host_limits.h"
+#include "runtime/executor/host_limits.h"
 
 namespace lockstep {
 namespace {

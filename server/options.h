@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "runtime/engine/request.h"
-#include "runtime/model_options.h"
+#include "runtime/executor/model_options.h"
 
 namespace lockstep {
 

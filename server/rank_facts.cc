@@ -6,7 +6,7 @@
 #include "base/hash.h"
 #include "loaders/aoa/note.h"
 #include "loaders/input_file.h"
-#include "runtime/models/model_numerics.h"
+#include "runtime/spec/numerics.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 #include "server/device.h"
 
 namespace lockstep {

@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "lockstep/v1/inference.pb.h"
 #include "runtime/engine/request.h"
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 #include "server/translate.h"
 
-#include "runtime/fingerprint.h"
-#include "runtime/models/model_numerics.h"
+#include "runtime/executor/fingerprint.h"
+#include "runtime/spec/numerics.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "lockstep/v1/inference.pb.h"
 #include "runtime/engine/request.h"
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 #include "server/options.h"
 
 namespace lockstep {

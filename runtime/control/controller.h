@@ -13,7 +13,7 @@
 #include "runtime/control/pause_holds.h"
 #include "runtime/control/update_ledger.h"
 #include "runtime/engine/engine.h"
-#include "runtime/maintenance.h"
+#include "runtime/executor/maintenance.h"
 
 namespace lockstep {
 

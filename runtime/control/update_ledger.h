@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "runtime/weight_identity.h"
+#include "runtime/weights/weight_identity.h"
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 #include "runtime/engine/queue_budget.h"
 #include "runtime/engine/stats.h"
 #include "runtime/engine/task.h"
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "runtime/engine/random.h"
-#include "runtime/parallel/steps.h"
+#include "runtime/executor/steps.h"
 
 namespace lockstep {
 namespace {

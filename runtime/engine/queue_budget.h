@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/status.h"
-#include "runtime/model_options.h"
+#include "runtime/executor/model_options.h"
 
 namespace lockstep {
 

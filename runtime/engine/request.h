@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "runtime/weight_identity.h"
+#include "runtime/weights/weight_identity.h"
 
 namespace lockstep {
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "runtime/engine/scheduler.h"
-#include "runtime/engine/step.h"
-#include "runtime/models/model_config.h"
+#include "runtime/executor/step.h"
+#include "runtime/spec/model_spec.h"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/engine/page_pool.h"
-#include "runtime/engine/window_pages.h"
+#include "runtime/cache/block_pool.h"
+#include "runtime/cache/sliding_window_group.h"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 #include "absl/status/status.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/scheduler.h"
-#include "runtime/engine/step.h"
+#include "runtime/executor/step.h"
 
 namespace lockstep {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/status.h"
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 
 namespace lockstep {
 namespace {

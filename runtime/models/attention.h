@@ -3,10 +3,10 @@
 
 #include <memory>
 
-#include "runtime/arena.h"
-#include "runtime/models/kv_cache.h"
-#include "runtime/models/model_config.h"
-#include "runtime/precision.h"
+#include "kernels/arena.h"
+#include "runtime/cache/kv_cache.h"
+#include "runtime/spec/model_spec.h"
+#include "runtime/spec/precision.h"
 #include "runtime/weights/weights.h"
 
 namespace lockstep {

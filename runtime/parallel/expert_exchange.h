@@ -9,7 +9,7 @@
 
 #include <vector>
 
-#include "runtime/arena.h"
+#include "kernels/arena.h"
 #include "runtime/parallel/expert_split.h"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "runtime/models/model_config.h"
+#include "runtime/spec/model_spec.h"
 
 namespace lockstep {
 

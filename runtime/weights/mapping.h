@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "loaders/aoa/program.h"
-#include "runtime/model_options.h"
+#include "runtime/executor/model_options.h"
 #include "runtime/weights/load_plan.h"
 
 namespace lockstep {

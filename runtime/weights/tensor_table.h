@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "runtime/arena.h"
-#include "runtime/models/model_config.h"
+#include "kernels/arena.h"
 #include "runtime/parallel/expert_split.h"
-#include "runtime/precision.h"
+#include "runtime/spec/model_spec.h"
+#include "runtime/spec/precision.h"
 #include "runtime/weights/stored_type.h"
 #include "runtime/weights/weights.h"
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "runtime/models/model_config.h"
+#include "runtime/spec/model_spec.h"
 #include "server/http/json_text.h"
 
 namespace lockstep::http {

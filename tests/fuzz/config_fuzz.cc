@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/check.h"
-#include "runtime/models/model_config.h"
+#include "runtime/spec/model_spec.h"
 #include "tests/fuzz/fuzz_input.h"
 
 namespace lockstep::fuzz {

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "runtime/model.h"
+#include "runtime/executor/model.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "runtime/host_limits.h"
+#include "runtime/executor/host_limits.h"
 
 #include "tests/loaders/scratch_folder.h"
 

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/reference/reference.h"
-#include "runtime/dry_run/footprint.h"
+#include "runtime/executor/footprint.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-"""The forward methods that align puts in place. They follow runtime/models/forward.cc.
+"""The forward methods that align puts in place. They follow runtime/models/decoder.cc.
 
 Decoder layers and MoE blocks run their own, which only add and scale: torch rounds those as we do.
 Modules still call their children, so hooks, FSDP and checkpointing see what they always saw.

@@ -1,4 +1,4 @@
-"""The forward methods of latent attention. They follow runtime/models/latent_attention.cc."""
+"""The forward methods of latent attention. They follow runtime/models/layers/mla.cc."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The forward methods of hyper-connections. They follow runtime/models/hyper_streams.cc.
+"""The forward methods of hyper-connections. They follow runtime/models/layers/hyper_connections.cc.
 
 Between layers the streams are [rows, columns, streams, width], as in transformers.
 """

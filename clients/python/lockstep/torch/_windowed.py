@@ -1,4 +1,4 @@
-"""The forward methods of DeepSeek-V4's attention, after runtime/models/windowed_attention.cc."""
+"""The forward methods of DeepSeek-V4's attention, after runtime/models/layers/compressed_attention.cc."""
 
 import functools
 from typing import Any

@@ -1,0 +1,144 @@
+#include "runtime/executor/dry_run.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_split.h"
+#include "loaders/folded_names.h"
+#include "runtime/weights/tensor_match.h"
+
+namespace lockstep {
+namespace {
+
+using Row = std::vector<std::string>;
+
+std::string Columns(const std::vector<Row>& rows) {
+  std::vector<int> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max<int>(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      absl::StrAppendFormat(&text, "  %-*s", i + 1 < row.size() ? widths[i] : 0, row[i]);
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string Size(int64_t bytes) {
+  return absl::StrFormat("%9.3f GB", static_cast<double>(bytes) * 1e-9);
+}
+
+std::string TypeOf(const Slot& slot) {
+  if (slot.role == Slot::Role::kExpertIds) return "I64";
+  return slot.rounding == DType::kBf16 ? "BF16" : "F32";
+}
+
+// Each tensor under its usual name.
+std::string ListTensors(const TensorTable& table) {
+  FoldedNames folded;
+  std::set<std::string_view> listed;
+  const auto add = [&](const std::string& name, const std::vector<Extent>& shape,
+                       const std::string& type) {
+    folded.Add(name, absl::StrCat(ShapeText(shape), "\t", type));
+  };
+  for (const Slot& slot : table.slots) {
+    if (!listed.insert(slot.name).second) continue;
+    if (slot.kept_quantized()) {
+      const QuantizedForm form = QuantizedFormOf(slot.name, table);
+      const bool mxfp4 = slot.stored.encoding == Encoding::kE2m1;
+      add(slot.name, form.codes, mxfp4 ? "I8" : "F8_E4M3");
+      add(form.scale_name, form.scales, mxfp4 ? "F8_E8M0" : "F32");
+    } else {
+      add(slot.name, table.entries.at(slot.name).shape,
+          TypeOf(slot) + (slot.stored.enabled() ? " *" : ""));
+    }
+  }
+  std::vector<Row> rows;
+  for (const FoldedNames::Group& group : folded.groups()) {
+    rows.push_back(absl::StrSplit(absl::StrCat(group.Name(), "\t", group.note), '\t'));
+  }
+  return Columns(rows);
+}
+
+std::string DescribeModel(const ModelConfig& config, const TensorTable& table) {
+  int64_t parameters = 0;
+  for (const Slot& slot : table.slots) {
+    if (slot.role != Slot::Role::kExpertIds) parameters += slot.size();
+  }
+  std::string text = absl::StrFormat(
+      "%s: %d layers, %d parameters (%.1f billion)\n\nTensors, with the types that they are served "
+      "in\n%s",
+      config.model_type, config.layers(), parameters, static_cast<double>(parameters) * 1e-9,
+      ListTensors(table));
+  const QuantizationConfig& quantization = config.quantization;
+  if (quantization.matrices.enabled()) {
+    absl::StrAppend(&text,
+                    "  * It may come quantised, with its scales: ", NameOf(quantization.matrices));
+    if (quantization.experts != quantization.matrices) {
+      absl::StrAppend(&text, ", or ", NameOf(quantization.experts), " for a routed expert");
+    }
+    text += ".\n";
+  }
+  return text;
+}
+
+std::string DescribeMemory(const ModelConfig& config, const ModelOptions& options,
+                           const Deployment& deployment, const Footprint& need) {
+  const int page = options.block_size;
+  const int pages = need.pools.pages;
+  const int64_t pool = need.page * pages;
+  std::string experts = "no routed experts";
+  if (config.moe_layers() > 0) {
+    experts = absl::StrFormat("%d of each layer's %d experts", need.experts, config.moe.experts);
+  }
+  if (config.quantization.kept_layers() > 0) {
+    absl::StrAppend(&experts, ", in ", NameOf(config.quantization.experts));
+  }
+  std::vector<Row> rows = {
+      {"weights", Size(need.weights), experts},
+      {"activations", Size(need.activations),
+       absl::StrFormat("--max-num-batched-tokens %d, --max-model-len %d", need.max_tokens,
+                       need.max_model_len)},
+      {"KV pool", Size(pool),
+       absl::StrFormat("%d bytes a token, for %s", need.page / page,
+                       options.num_kv_blocks ? absl::StrCat("--num-kv-blocks ", pages)
+                                             : "one sequence of that length")}};
+  if (need.window_pool > 0) {
+    rows.push_back({"window pool", Size(need.window_pool),
+                    absl::StrCat("--max-num-seqs ", options.max_num_seqs, ", --num-cached-windows ",
+                                 need.pools.cached_windows)});
+  }
+  rows.push_back({"total", Size(need.weights + need.activations + pool + need.window_pool)});
+  return absl::StrFormat("Memory of a rank, with %d on %s\n%s", deployment.ranks.value_or(1),
+                         deployment.gpu ? "GPUs" : "CPUs", Columns(rows));
+}
+
+}  // namespace
+
+bool HasWeights(const std::filesystem::path& folder) {
+  std::error_code unreadable;  // Reading config.json will report it.
+  return std::ranges::any_of(
+      std::filesystem::directory_iterator(folder, unreadable),
+      [](const auto& file) { return file.path().extension() == ".safetensors"; });
+}
+
+absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
+                          const Deployment& deployment, const Backend& packing, std::ostream& out) {
+  LS_ASSIGN_OR_RETURN(const Footprint need,
+                      MeasureFootprint(files.config, options, deployment, packing));
+  out << DescribeModel(files.config, need.table) << '\n'
+      << DescribeMemory(files.config, options, deployment, need) << '\n'
+      << std::flush;
+  if (files.checkpoint == nullptr) {
+    out << "No weights were checked.\n";
+    return absl::OkStatus();
+  }
+  LS_RETURN_IF_ERROR(files.planned.status());
+  out << absl::StrFormat("The checkpoint's %d tensors fit; %d of them would be skipped.\n",
+                         files.planned->source->tensors().size(), files.planned->plan.skipped);
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,19 @@
+// What --dry-run prints.
+#pragma once
+
+#include <ostream>
+
+#include "runtime/executor/footprint.h"
+#include "runtime/executor/model.h"
+
+namespace lockstep {
+
+// An index whose shards have not been downloaded does not count.
+bool HasWeights(const std::filesystem::path& folder);
+
+// Writes the tensors that the model takes and the memory that a rank needs. Then, if there is a
+// checkpoint, it fails where loading would before it read a weight.
+absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
+                          const Deployment& deployment, const Backend& packing, std::ostream& out);
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "kernels/tuning.h"
+#include "runtime/spec/precision.h"
+
+namespace lockstep {
+
+struct MappingOptions {
+  enum class When : uint8_t { kAuto, kAlways, kUpdates };
+
+  std::string config;  // empty: there is no mapping
+  When when = When::kAuto;
+  int tp_degree = 1;
+};
+
+// Messages name these by their flags. What is unset gets a default that suits the device.
+struct ModelOptions {
+  Precision precision;  // as asked for; ModelFiles has the one that is served
+  // --moe-gate-fp32 was not given, so a model that has an fp32 gate keeps it.
+  bool gate_follows_model = true;
+  bool dummy_weights = false;
+  bool dequantize = false;
+  MappingOptions mapping;
+  std::optional<int> max_model_len;
+  int max_num_seqs = 256;
+  std::optional<int> max_num_batched_tokens;
+  int block_size = 16;
+  std::optional<int> num_kv_blocks;
+  std::optional<int> cached_windows;
+  double gpu_memory_utilization = 0.9;
+  bool autotune = true;
+  KernelChoices kernel_choices;
+  bool profile_kernels = false;
+};
+
+struct EngineOptions {
+  bool prefix_caching = true;
+  // Of the requests that have been accepted and have not ended. A prompt counts once for any n.
+  int max_queued_seqs = 1 << 18;
+  int max_queued_tokens = 1 << 28;
+};
+
+}  // namespace lockstep
