@@ -52,14 +52,15 @@ int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, 
                   const int32_t* positions, const float* table, int32_t fp32,
                   lockstep_rope_form form, lockstep_matrix out) {
   Call call(device, "rope");
-  const RopeArgs args{call.Activation(x),
-                      head_dim,
-                      rotary_dim,
-                      positions,
-                      table,
-                      fp32 != 0,
-                      call.Activation(out),
-                      {form.first, form.adjacent != 0, form.narrow_table != 0, form.inverse != 0}};
+  const RopeArgs args{
+      call.Activation(x),
+      head_dim,
+      rotary_dim,
+      positions,
+      table,
+      fp32 != 0,
+      call.Activation(out),
+      {form.first, form.adjacent != 0, form.narrow_table != 0, form.inverse != 0}};
   call.RequireShape(args.x, args.out);
   call.RequireHeads(args.x, head_dim);
   call.Require(rotary_dim > 0 && rotary_dim % 2 == 0 && form.first >= 0 &&
@@ -142,7 +143,7 @@ int lockstep_gate(lockstep_device* device, lockstep_matrix x, const float* weigh
   Call call(device, "gate");
   call.Require(x.rows == out.rows, "x and out differ in rows");
   call.RequireVectors(weight, x.cols, x.cols);
-  return call.Run(&Ops::Gate, {call.Activation(x), weight, call.Logits(out)});
+  return call.Run(&Ops::RouterLogits, {call.Activation(x), weight, call.Logits(out)});
 }
 
 int lockstep_route(lockstep_device* device, lockstep_matrix logits, const float* bias,

@@ -20,7 +20,7 @@
 
 namespace lockstep {
 
-// How a bf16 dot product is added up: the one thing in which back ends may differ.
+// How a bf16 dot product is added up: the one thing in which backends may differ.
 enum class Arithmetic : uint8_t { kFma, kAmpere, kHopper, kUnknown };
 
 constexpr const char* NameOf(Arithmetic arithmetic) {
@@ -28,7 +28,7 @@ constexpr const char* NameOf(Arithmetic arithmetic) {
   return kNames[static_cast<int>(arithmetic)];
 }
 
-// The shapes that a back end's ops accept. The defaults accept everything.
+// The shapes that a backend's ops accept. The defaults accept everything.
 struct ShapeLimits {
   // Divides the width and the stride of every activation, and the input width of every weight.
   // Vocabularies and expert counts are exempt, and so are the logits over them.
@@ -45,7 +45,7 @@ struct DeviceMemory {
   size_t free = 0;
 };
 
-// Owns device memory, and must not outlive its back end.
+// Owns device memory, and must not outlive its backend.
 using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
 
 // Device memory as another process on the host may name it.
@@ -62,8 +62,8 @@ struct ImportedBuffer {
 // An AttentionBatch whose arrays are the host's, with the heads of its layers.
 struct HostAttentionBatch {
   std::span<const AttentionSequence> sequences;
-  std::span<const int32_t> page_rows;
-  int page_size = 0;
+  std::span<const int32_t> block_table;
+  int block_size = 0;
   int heads = 0;
   int kv_heads = 0;
 };
@@ -74,10 +74,10 @@ struct KernelTime {
 };
 using KernelTimes = std::map<std::string, KernelTime>;  // by the kernel's name
 
-// A point in a back end's queue of work.
+// A point in a backend's queue of work.
 using Fence = uint64_t;
 
-// One thread at a time may use a back end. Copies are ordered with the ops.
+// One thread at a time may use a backend. Copies are ordered with the ops.
 class Backend : public Ops {
  public:
   // For people: "AVX2, 16 threads".
@@ -108,7 +108,7 @@ class Backend : public Ops {
   virtual void Upload(void* device, const void* host, size_t bytes) = 0;
   // `host` is filled by the time Synchronize returns, or Await for a later fence.
   virtual void Download(void* host, const void* device, size_t bytes) = 0;
-  // Waits for all work. Reports the first device error, after which the back end is unusable.
+  // Waits for all work. Reports the first device error, after which the backend is unusable.
   virtual absl::Status Synchronize() = 0;
   // The same error if it is known already, without waiting.
   virtual absl::Status Fault() const = 0;
@@ -120,7 +120,7 @@ class Backend : public Ops {
   virtual absl::Status Await(Fence fence) = 0;
   // Returns a cheaper way to issue the ops that `ops` does, with the same arguments: a CUDA graph.
   // `ops` may also exchange, may call nothing else, and may be kept. The result must not outlive
-  // the back end, and is empty if memory is short.
+  // the backend, and is empty if memory is short.
   virtual std::function<void()> Record(std::function<void()> ops) = 0;
 
   // CUDA's interprocess handles. A failure here is not one of the device.
@@ -128,7 +128,7 @@ class Backend : public Ops {
   virtual absl::StatusOr<ImportedBuffer> Import(const std::string& handle) = 0;
 
   // One rank makes the id, and all join with it. A failure here is not one of the device either.
-  // The group must not outlive the back end, nor be outlived by a recording of its exchanges.
+  // The group must not outlive the backend, nor be outlived by a recording of its exchanges.
   virtual absl::StatusOr<std::string> NewNcclId() = 0;
   virtual absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(const NcclOptions& options) = 0;
 

@@ -1,4 +1,4 @@
-// Moves bytes between the back ends of several processes, and never adds them.
+// Moves bytes between the backends of several processes, and never adds them.
 #pragma once
 
 #include <chrono>
@@ -17,7 +17,7 @@ struct Transfer {
   size_t bytes = 0;
 };
 
-// Transfers are ordered with the back end's ops. After the first failure they do nothing.
+// Transfers are ordered with the backend's ops. After the first failure they do nothing.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -33,7 +33,7 @@ enum class Element : uint8_t { kByte, kBf16, kF16, kF32 };
 
 class NcclGroup : public Collectives {
  public:
-  // From rank 0, in place. It waits, within the group's patience.
+  // From rank 0, in place. It waits, within the group's timeout.
   virtual absl::Status Broadcast(void* data, size_t bytes, Element element) = 0;
 };
 
@@ -43,7 +43,7 @@ struct NcclOptions {
   std::string id;
   int rank = 0;
   int size = 0;
-  std::chrono::seconds patience{};
+  std::chrono::seconds timeout{};
   std::function<bool()> give_up;  // may be null; asked again and again during a wait
   // Exchanges can be recorded. NCCL's own calls then block, and the caller must bound them.
   bool for_graphs = false;

@@ -40,8 +40,8 @@ void Ops::ProjectQkv(const ProjectQkvArgs& args) {
   PrepareQkv(args.prepare);
 }
 
-void Ops::GateRoute(const GateRouteArgs& args) {
-  Gate(args.gate);
+void Ops::FusedRouter(const FusedRouterArgs& args) {
+  RouterLogits(args.gate);
   Route(args.route);
   if (args.dispatch.num_experts > 0) Dispatch(args.dispatch);
 }

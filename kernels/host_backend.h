@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// The memory side of a back end that runs on the host, and has finished an op when it returns.
+// The memory side of a backend that runs on the host, and has finished an op when it returns.
 class HostBackend : public Backend {
  public:
   ShapeLimits Limits() const override { return {}; }

@@ -1,4 +1,4 @@
-// The scalar arithmetic that every back end shares, on the host and on a GPU.
+// The scalar arithmetic that every backend shares, on the host and on a GPU.
 //
 // Everything here is built from IEEE operations that round once, so it gives the same bits
 // wherever it is compiled, provided that the compiler contracts nothing. A change that moves any

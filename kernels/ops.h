@@ -6,7 +6,7 @@
 // These hold for every op:
 //  - An output row depends on its own inputs alone, never on how many rows there are.
 //  - Zero rows are legal.
-//  - Pointers are the back end's memory. Outputs overlap no input, except where stated.
+//  - Pointers are the backend's memory. Outputs overlap no input, except where stated.
 //  - Per-channel vectors (biases, norm weights) are fp32, holding values already rounded to the
 //    activation type where the model rounds them.
 //  - Shapes are the caller's responsibility (ShapeLimits in backend.h). Nothing is allocated.
@@ -75,10 +75,10 @@ struct LayerNormArgs {
 
 // How the families' rotations differ.
 struct RopeForm {
-  int first = 0;              // of a head's rotated channels; it is even
-  bool adjacent = false;      // pairs 2i with 2i + 1, and not i with i + rotary_dim / 2
-  bool narrow_table = false;  // cos and sin take B even where the rest is fp32
-  bool inverse = false;       // negates sin
+  int first = 0;                // of a head's rotated channels; it is even
+  bool interleaved = false;     // pairs 2i with 2i + 1, and not i with i + rotary_dim / 2
+  bool downcast_table = false;  // cos and sin take B even where the rest is fp32
+  bool inverse = false;         // negates sin
 };
 
 // Rotates `rotary_dim` channels of each head, and copies the rest. `out` may be `x`, or be bf16
@@ -153,7 +153,7 @@ struct GatedMatMulArgs {
 
 // The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every back
 // end. x and `out` may each have either type.
-struct GateArgs {
+struct RouterLogitsArgs {
   Matrix x;
   const float* weight = nullptr;  // [out.cols, x.cols]
   Matrix out;
@@ -229,16 +229,16 @@ struct AttentionSequence {
   int32_t first_query = 0;  // a row of q; the sequences cover q's rows in order, with no gaps
   int32_t num_queries = 0;  // one or more
   int32_t num_keys = 0;
-  int32_t first_page = 0;  // an index into AttentionBatch::page_rows
+  int32_t first_block = 0;  // an index into AttentionBatch::block_table
 };
 
-// The key at position p is row page_rows[first_page + p / page_size] + p % page_size of K and V.
-// Contiguous K and V are thus one page a sequence, with any page_size of max_keys or more.
+// The key at position p is row block_table[first_block + p / block_size] + p % block_size of K and
+// V. Contiguous K and V are thus one page a sequence, with any block_size of max_keys or more.
 struct AttentionBatch {
   const AttentionSequence* sequences = nullptr;
   int num_sequences = 0;
-  const int32_t* page_rows = nullptr;
-  int page_size = 0;
+  const int32_t* block_table = nullptr;
+  int block_size = 0;
   // Upper bounds over the sequences. They size the work and never change a result.
   int max_queries = 0;
   int max_keys = 0;
@@ -363,8 +363,8 @@ struct ProjectQkvArgs {
 };
 
 // Gate, then Route, then Dispatch. Each takes the results of the one before.
-struct GateRouteArgs {
-  GateArgs gate;
+struct FusedRouterArgs {
+  RouterLogitsArgs gate;
   RouteArgs route;
   DispatchArgs dispatch;  // to all of the experts; absent if num_experts is 0
 };
@@ -395,7 +395,7 @@ class Ops {
   virtual void WriteStreams(const WriteStreamsArgs& args) = 0;
 
   // A dropless mixture of experts is Gate, Route, Dispatch, two grouped products and Combine.
-  virtual void Gate(const GateArgs& args) = 0;
+  virtual void RouterLogits(const RouterLogitsArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Dispatch(const DispatchArgs& args) = 0;
   virtual void LookUp(const LookUpArgs& args) = 0;
@@ -406,12 +406,12 @@ class Ops {
   virtual void LogProbs(const LogProbsArgs& args) = 0;
   virtual void Feed(const FeedArgs& args) = 0;
 
-  // fused_ops.cc defines these by the ops above. A back end that pays for each launch fuses them,
+  // fused_ops.cc defines these by the ops above. A backend that pays for each launch fuses them,
   // and keeps every rounding point.
   virtual void AddNorm(const AddNormArgs& args);
   virtual void PrepareQkv(const PrepareQkvArgs& args);
   virtual void ProjectQkv(const ProjectQkvArgs& args);
-  virtual void GateRoute(const GateRouteArgs& args);
+  virtual void FusedRouter(const FusedRouterArgs& args);
   virtual void BlockMatMul(const BlockMatMulArgs& args);
 
   // A sublayer's result, as AddNormArgs describes it. It is `dense` itself, or lies in `room`.

@@ -10,18 +10,18 @@ namespace lockstep {
 
 // Where the rows of a batch stand in their sequences.
 struct Places {
-  const int32_t* positions = nullptr;    // [tokens]
-  const int32_t* first_pages = nullptr;  // [tokens]: an index into PagedRows::page_rows
-  int page_size = 0;
+  const int32_t* positions = nullptr;     // [tokens]
+  const int32_t* first_blocks = nullptr;  // [tokens]: an index into PagedRows::block_table
+  int block_size = 0;
   int max_length = 0;  // exceeds every position; it sizes the work and never changes a result
 };
 
 // A cache with one entry for every `ratio` tokens. An entry lives in the page of its last token, so
 // a page holds nothing that depends on what follows it. Rows that no query sees may hold anything,
-// and so may their pages' `page_rows`.
+// and so may their pages' `block_table`.
 struct PagedRows {
   Matrix rows;  // absent if it has no columns
-  const int32_t* page_rows = nullptr;
+  const int32_t* block_table = nullptr;
   int ratio = 1;
   // Divides `ratio`, and the page size too unless each sequence has one page.
   int tokens_per_row = 1;
@@ -32,8 +32,8 @@ struct PagedRows {
   // The row of an entry of the sequence that `token` belongs to.
   LS_HOST_DEVICE int RowOf(const Places& places, int token, int entry) const {
     const int last = entry * ratio + ratio - 1;
-    const int page = page_rows[places.first_pages[token] + last / places.page_size];
-    return (page + last % places.page_size) / tokens_per_row;
+    const int page = block_table[places.first_blocks[token] + last / places.block_size];
+    return (page + last % places.block_size) / tokens_per_row;
   }
 };
 

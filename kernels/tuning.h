@@ -1,4 +1,4 @@
-// What a back end needs to know to choose its fastest kernels for a model. No choice moves a bit.
+// What a backend needs to know to choose its fastest kernels for a model. No choice moves a bit.
 #pragma once
 
 #include <climits>

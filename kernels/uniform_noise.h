@@ -1,4 +1,4 @@
-// Random weights as a pure function of their place, so that every back end makes the same ones.
+// Random weights as a pure function of their place, so that every backend makes the same ones.
 #pragma once
 
 #include <cstdint>

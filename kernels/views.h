@@ -1,4 +1,4 @@
-// Typed, non-owning views of a back end's memory. Only that back end may dereference them.
+// Typed, non-owning views of a backend's memory. Only that backend may dereference them.
 #pragma once
 
 #include <cstddef>
@@ -68,7 +68,7 @@ struct Weight {
   int rows = 0;
   int cols = 0;
   int64_t group_stride = 0;  // in elements
-  // False: each matrix is plain row-major, as a trainer holds it. True: it has the back end's own
+  // False: each matrix is plain row-major, as a trainer holds it. True: it has the backend's own
   // layout (Backend::PackedSize). Both give the same bits.
   bool packed = false;
   // A quantised weight is packed and stands for bf16, in whose elements `group_stride` counts. Only

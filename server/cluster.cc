@@ -40,7 +40,7 @@ absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
 
   Group::Options group{.rank = ranks.rank(),
                        .size = *ranks.size,
-                       .patience = std::chrono::seconds(ranks.timeout_seconds)};
+                       .timeout = std::chrono::seconds(ranks.timeout_seconds)};
   LS_ASSIGN_OR_RETURN(group.links, links_->Join());
   LS_ASSIGN_OR_RETURN(group.address, OwnAddressTowards(ranks.master_address, "--master-addr"));
   group.watchdog = std::make_shared<Watchdog>([this] {

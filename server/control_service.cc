@@ -87,7 +87,7 @@ class ControlService final : public CheckedService<ControlService> {
         permission_(ControlPermission(options)),
         key_(credentials.admin_key ? credentials.admin_key : credentials.api_key),
         key_name_(credentials.admin_key ? "admin key" : "API key"),
-        patience_(options.update_idle_seconds) {
+        timeout_(options.update_idle_seconds) {
     Add("UpdateWeights", &ControlService::UpdateWeights);
     Add("UpdateWeightsFromDisk", &ControlService::UpdateWeightsFromDisk);
     Add("BeginUpdate", &ControlService::BeginUpdate);
@@ -110,7 +110,7 @@ class ControlService final : public CheckedService<ControlService> {
   grpc::Status UpdateWeights(Context* context, UpdateStream::Reader* reader,
                              v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
-      UpdateStream stream(*context, *reader, patience_);
+      UpdateStream stream(*context, *reader, timeout_);
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
       const auto write = [&](Model& model, const AdmitPlan& admit) {
         stream.ReportWaits(std::bind_front(&Controller::AwaitClient, &controller));
@@ -196,7 +196,7 @@ class ControlService final : public CheckedService<ControlService> {
             first, size, ranks, kMostBroadcastRanks);
       }
       const auto join = [&](Model& model) {
-        return lockstep::JoinBroadcast(model, request->nccl_unique_id(), first, size, patience_);
+        return lockstep::JoinBroadcast(model, request->nccl_unique_id(), first, size, timeout_);
       };
       return controller.Maintain(join, Gone(*context));
     });
@@ -265,7 +265,7 @@ class ControlService final : public CheckedService<ControlService> {
   const absl::Status permission_;
   const std::optional<BearerKey> key_;
   const char* const key_name_;
-  const std::chrono::seconds patience_;
+  const std::chrono::seconds timeout_;
 };
 
 }  // namespace

@@ -13,10 +13,10 @@ struct Device {
   Arithmetic arithmetic = Arithmetic::kUnknown;  // at the precision that was asked for
 };
 
-// Chooses a back end, runs its self-check, and logs what was chosen and why.
+// Chooses a backend, runs its self-check, and logs what was chosen and why.
 absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfig& config);
 
-// For a dry run: a back end that sizes packed weights as a kind of device does, and opens none.
+// For a dry run: a backend that sizes packed weights as a kind of device does, and opens none.
 struct StandIn {
   std::unique_ptr<Backend> backend;
   bool gpu = false;

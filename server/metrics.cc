@@ -80,9 +80,9 @@ std::string FormatMetrics(const EngineStats& stats, const Controller::State& con
   AddControlState(control, out);
   out.Gauge("num_requests_running", stats.running, "Sequences that hold pages.");
   out.Gauge("num_requests_waiting", stats.waiting, "Sequences in the queue.");
-  out.Gauge("kv_cache_usage_perc", static_cast<double>(stats.held_pages) / stats.pages,
+  out.Gauge("kv_cache_usage_perc", static_cast<double>(stats.held_blocks) / stats.blocks,
             "The share of the KV pool that sequences hold, from 0 to 1.");
-  out.Gauge("kv_cache_cached_perc", static_cast<double>(stats.cached_pages) / stats.pages,
+  out.Gauge("kv_cache_cached_perc", static_cast<double>(stats.cached_blocks) / stats.blocks,
             "The share that only the prefix cache holds, and gives up on demand.");
   out.Gauge("kv_cache_held_bytes", static_cast<double>(stats.held_bytes),
             "What sequences hold of the KV pool and of any window pool.");

@@ -146,8 +146,8 @@ v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithm
   info.set_max_model_len(model.max_model_len);
   info.set_max_num_seqs(model.scheduling.max_sequences);
   info.set_max_num_batched_tokens(model.scheduling.max_tokens);
-  info.set_block_size(model.scheduling.page_size);
-  info.set_num_kv_blocks(model.scheduling.pages);
+  info.set_block_size(model.scheduling.block_size);
+  info.set_num_kv_blocks(model.scheduling.blocks);
   info.set_expert_parallel_size(model.group->size());
   info.set_prefix_caching(options.engine.prefix_caching);
   return info;

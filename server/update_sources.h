@@ -11,7 +11,7 @@ namespace lockstep {
 
 // The tensors of a manifest, wherever it says that their bytes are. Those of a broadcast are only
 // listed, and cannot be read from here. Faults of single tensors go to `problems`. The stream and
-// the back end must outlive the source.
+// the backend must outlive the source.
 absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& manifest,
                                                            UpdateStream& stream, Backend& backend,
                                                            TensorProblems& problems);

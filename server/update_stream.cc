@@ -9,10 +9,10 @@ namespace lockstep {
 
 using Clock = std::chrono::steady_clock;
 
-UpdateStream::UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds patience)
+UpdateStream::UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds timeout)
     : call_(call),
       reader_(reader),
-      patience_(patience),
+      timeout_(timeout),
       watchdog_([this](const std::stop_token& stop) { Watch(stop); }) {}
 
 absl::StatusOr<v1::Manifest> UpdateStream::ReadManifest() {
@@ -81,7 +81,7 @@ absl::StatusOr<bool> UpdateStream::NextChunk() {
 
 absl::StatusOr<bool> UpdateStream::Receive() {
   std::unique_lock lock(mutex_);
-  deadline_ = Clock::now() + patience_;
+  deadline_ = Clock::now() + timeout_;
   lock.unlock();
   report_(true);
   const bool received = reader_.Read(&received_);
@@ -96,8 +96,7 @@ void UpdateStream::Watch(const std::stop_token& stop) {
   std::condition_variable_any alarm;
   std::unique_lock lock(mutex_);
   while (!stop.stop_requested() && !timed_out_) {
-    alarm.wait_until(lock, stop, deadline_.value_or(Clock::now() + patience_),
-                     [] { return false; });
+    alarm.wait_until(lock, stop, deadline_.value_or(Clock::now() + timeout_), [] { return false; });
     timed_out_ = deadline_ && Clock::now() >= *deadline_;
   }
   if (timed_out_) call_.TryCancel();

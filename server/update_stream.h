@@ -15,12 +15,12 @@
 namespace lockstep {
 
 // The messages of one UpdateWeights call. No byte leaves before its chunk's checksum has held. The
-// engine waits for an update, so a client that keeps a read waiting past `patience` is cancelled.
+// engine waits for an update, so a client that keeps a read waiting past `timeout` is cancelled.
 class UpdateStream {
  public:
   using Reader = grpc::ServerReader<Received<v1::UpdateWeightsRequest>>;
 
-  UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds patience);
+  UpdateStream(grpc::ServerContext& call, Reader& reader, std::chrono::seconds timeout);
 
   absl::StatusOr<v1::Manifest> ReadManifest();
   // From now on, `report` learns when each wait for a message begins and ends.
@@ -43,7 +43,7 @@ class UpdateStream {
 
   grpc::ServerContext& call_;
   Reader& reader_;
-  const std::chrono::seconds patience_;
+  const std::chrono::seconds timeout_;
   Received<v1::UpdateWeightsRequest> received_;
   v1::UpdateWeightsRequest& message_ = received_.message;
   int64_t chunk_start_ = 0;

@@ -52,23 +52,23 @@ struct Batch {
           {first - rows.first, end - first, visible, static_cast<int>(pages.size())});
       max_queries = std::max(max_queries, end - first);
       max_keys = std::max(max_keys, visible);
-      AddPages(spec, s, visible, spec.page_size > 0 ? spec.page_size : visible);
+      AddPages(spec, s, visible, spec.block_size > 0 ? spec.block_size : visible);
     }
   }
 
-  // A sequence's own pages lie in descending order, so that no two are adjacent by luck.
-  void AddPages(const AttentionSpec& spec, int sequence, int keys, int page_size) {
-    const int count = (keys + page_size - 1) / page_size;
+  // A sequence's own pages lie in descending order, so that no two are interleaved by luck.
+  void AddPages(const AttentionSpec& spec, int sequence, int keys, int block_size) {
+    const int count = (keys + block_size - 1) / block_size;
     pages.resize(pages.size() + count);
     for (int page = count - 1; page >= 0; --page) {
-      const int first = page * page_size;
+      const int first = page * block_size;
       const int owner =
-          spec.page_size > 0 ? OwnerOf(spec, sequence, first + page_size - 1) : sequence;
+          spec.block_size > 0 ? OwnerOf(spec, sequence, first + block_size - 1) : sequence;
       const auto [place, is_new] =
           placed.try_emplace({owner, page}, static_cast<int>(slots.size()));
-      if (is_new) slots.resize(slots.size() + page_size);
+      if (is_new) slots.resize(slots.size() + block_size);
       pages.end()[page - count] = place->second;
-      for (int p = first; p < std::min(first + page_size, keys); ++p) {
+      for (int p = first; p < std::min(first + block_size, keys); ++p) {
         slots[place->second + p - first] = {sequence, p};
       }
     }
@@ -114,8 +114,8 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     const int cols = spec.heads * spec.head_dim;
     const Matrix out = rig.Output(rows.count, cols, spec.dtype);
     float* log_sum_exp = rig.OutputArray<float>(rows.count * spec.heads);
-    const int page_size = spec.page_size > 0 ? spec.page_size : 1 << 30;
-    const HostAttentionBatch host{batch.sequences, batch.pages, page_size, spec.heads,
+    const int block_size = spec.block_size > 0 ? spec.block_size : 1 << 30;
+    const HostAttentionBatch host{batch.sequences, batch.pages, block_size, spec.heads,
                                   spec.kv_heads};
     const void* plan = spec.planned ? rig.backend().PlanAttention(host) : nullptr;
     rig.backend().Attention({.q = rig.Input(rows, cols, spec.dtype, Noise(kQueries)),
@@ -125,8 +125,8 @@ OpCase AttentionCase(const AttentionSpec& spec) {
                              .scale = ScaleOf(spec),
                              .batch = {.sequences = rig.Array(batch.sequences),
                                        .num_sequences = static_cast<int>(batch.sequences.size()),
-                                       .page_rows = rig.Array(batch.pages),
-                                       .page_size = page_size,
+                                       .block_table = rig.Array(batch.pages),
+                                       .block_size = block_size,
                                        .max_queries = batch.max_queries,
                                        .max_keys = batch.max_keys,
                                        .plan = plan},
@@ -149,7 +149,7 @@ OpCase AttentionCase(const AttentionSpec& spec) {
 
   OpCase op{
       .name = absl::StrFormat("Attention %s %d/%d heads of %d, pages of %d,", NameOf(spec.dtype),
-                              spec.heads, spec.kv_heads, spec.head_dim, spec.page_size),
+                              spec.heads, spec.kv_heads, spec.head_dim, spec.block_size),
       .run = run,
       .head_dim = spec.head_dim,
       .exact = exact};

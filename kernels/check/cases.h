@@ -71,7 +71,7 @@ struct AttentionSpec {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int page_size = 0;  // 0: contiguous K and V
+  int block_size = 0;  // 0: contiguous K and V
   DType dtype = DType::kBf16;
   float sharpness = 1;  // the spread of the scaled scores
   // For each sequence, or empty: the leading keys and values that it has in common with the one
@@ -141,7 +141,7 @@ OpCase ShareCase(RowsSpec spec, int top_k, int experts, int first, int count);
 OpCase CombineCase(RowsSpec spec, int top_k, int experts);
 
 // The arguments of four of those, for some of the rows.
-GateArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out);
+RouterLogitsArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out);
 RouteArgs RouteOf(Rig& rig, const Matrix& logits, Flavor bias, RoutingRule rule, DType rounding);
 // Has the experts chosen by a table.
 void AddTable(Rig& rig, RowRange rows, RouteArgs& args);
@@ -163,8 +163,8 @@ struct QkvSpec {
 OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier);
 OpCase PrepareQkvCase(RowsSpec q, const QkvSpec& spec);
 OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs);
-OpCase GateRouteCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table = false);
-// GateRoute with its Dispatch.
+OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table = false);
+// FusedRouter with its Dispatch.
 OpCase GateDispatchCase(RowsSpec x, int experts, RoutingRule rule);
 
 // sampling_cases.cc

@@ -109,12 +109,12 @@ OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs) {
   return {name, q.rows, run, {q.cols, inputs}, spec.head_dim};
 }
 
-OpCase GateRouteCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table) {
+OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    const GateArgs gate = NoisyGate(rig, x, rows, experts, logits);
+    const RouterLogitsArgs gate = NoisyGate(rig, x, rows, experts, logits);
     RouteArgs route = RouteOf(rig, gate.out, Flavor::kSmooth, rule, logits);
     if (table) AddTable(rig, rows, route);
-    rig.backend().GateRoute({gate, route});
+    rig.backend().FusedRouter({gate, route});
     rig.Collect(gate.out);
     rig.Collect(route.expert_ids, rows.count * rule.top_k);
     rig.Collect(route.weights, rows.count * rule.top_k);
@@ -127,11 +127,11 @@ OpCase GateRouteCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bo
 OpCase GateDispatchCase(RowsSpec x, int experts, RoutingRule rule) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const int slots = rows.count * rule.top_k;
-    const GateArgs gate = NoisyGate(rig, x, rows, experts, DType::kF32);
+    const RouterLogitsArgs gate = NoisyGate(rig, x, rows, experts, DType::kF32);
     const RouteArgs route = RouteOf(rig, gate.out, Flavor::kSmooth, rule, DType::kF32);
     const DispatchArgs dispatch =
         DispatchOf(rig, route.expert_ids, rows.count, rule.top_k, experts);
-    rig.backend().GateRoute({gate, route, dispatch});
+    rig.backend().FusedRouter({gate, route, dispatch});
     rig.Collect(route.expert_ids, slots);
     Collect(rig, dispatch);
   };

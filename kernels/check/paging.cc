@@ -10,20 +10,21 @@ namespace {
 
 constexpr int kWholeSequence = 1 << 30;
 
-int PageSize(const Paging& paging) {
-  return paging.page_size > 0 ? paging.page_size : kWholeSequence;
+int BlockSize(const Paging& paging) {
+  return paging.block_size > 0 ? paging.block_size : kWholeSequence;
 }
 
 // Also the number of all pages, for one past the last sequence.
 int FirstPage(const Paging& paging, int sequence) {
   int pages = 0;
-  for (int s = 0; s < sequence; ++s) pages += 1 + (paging.sequences[s].keys - 1) / PageSize(paging);
+  for (int s = 0; s < sequence; ++s)
+    pages += 1 + (paging.sequences[s].keys - 1) / BlockSize(paging);
   return pages;
 }
 
 // Where each page starts, in tokens, and then where the last ends.
 std::vector<int32_t> PageStarts(const Paging& paging) {
-  if (paging.page_size == 0) {
+  if (paging.block_size == 0) {
     std::vector<int32_t> starts = {3};
     for (const Sequence& sequence : paging.sequences) {
       starts.push_back(starts.back() + sequence.keys);
@@ -32,7 +33,7 @@ std::vector<int32_t> PageStarts(const Paging& paging) {
   }
   const int pages = FirstPage(paging, static_cast<int>(paging.sequences.size()));
   std::vector<int32_t> starts(pages + 1);
-  for (int page = 0; page <= pages; ++page) starts[page] = page * paging.page_size;
+  for (int page = 0; page <= pages; ++page) starts[page] = page * paging.block_size;
   for (int page = 1; page < pages; ++page) {
     std::swap(starts[page], starts[Hash(80, page, 0) % (page + 1)]);
   }
@@ -54,7 +55,7 @@ Paging::Token Paging::At(int row) const {
 }
 
 std::string Paging::Name() const {
-  std::string name = page_size > 0 ? absl::StrFormat("pages of %d,", page_size) : "contiguous,";
+  std::string name = block_size > 0 ? absl::StrFormat("pages of %d,", block_size) : "contiguous,";
   if (max_length > 0) absl::StrAppendFormat(&name, " up to %d,", max_length);
   for (const auto& [queries, keys] : sequences) {
     absl::StrAppendFormat(&name, " %d:%d", queries, keys);
@@ -67,35 +68,35 @@ Places Paging::PlacesOf(Rig& rig, RowRange rows) const {
   for (int i = 0; i < rows.count; ++i) length = std::max(length, At(rows.first + i).position + 1);
   return {
       .positions = rig.Array(rows, [&](int row) { return At(row).position; }),
-      .first_pages = rig.Array(rows, [&](int row) { return FirstPage(*this, At(row).sequence); }),
-      .page_size = PageSize(*this),
+      .first_blocks = rig.Array(rows, [&](int row) { return FirstPage(*this, At(row).sequence); }),
+      .block_size = BlockSize(*this),
       .max_length = length};
 }
 
 PagedRows Paging::Cache(Rig& rig, RowRange rows, const Seen& seen, int ratio, int cols, DType dtype,
                         const Values& values) const {
-  const int tokens_per_row = page_size > 0 ? std::gcd(page_size, ratio) : ratio;
+  const int tokens_per_row = block_size > 0 ? std::gcd(block_size, ratio) : ratio;
   const std::vector<int32_t> starts = PageStarts(*this);
-  std::vector<int32_t> page_rows(starts.size() - 1);
-  for (int page = 0; page < std::ssize(page_rows); ++page) {
-    page_rows[page] = page % 2 == 0 ? 1'000'000'000 : -1'000'000'000;
+  std::vector<int32_t> block_table(starts.size() - 1);
+  for (int page = 0; page < std::ssize(block_table); ++page) {
+    block_table[page] = page % 2 == 0 ? 1'000'000'000 : -1'000'000'000;
   }
   std::vector<int> held(starts.back() / tokens_per_row + 1, kNoRow);
   for (int row = rows.first; row < rows.first + rows.count; ++row) {
     const int sequence = At(row).sequence;
-    const int first_page = FirstPage(*this, sequence);
+    const int first_block = FirstPage(*this, sequence);
     for (const int entry : seen(row)) {
       const int last = (entry + 1) * ratio - 1;
-      const int page = first_page + last / PageSize(*this);
-      page_rows[page] = starts[page];
-      held[(starts[page] + last % PageSize(*this)) / tokens_per_row] = Entry(sequence, entry);
+      const int page = first_block + last / BlockSize(*this);
+      block_table[page] = starts[page];
+      held[(starts[page] + last % BlockSize(*this)) / tokens_per_row] = Entry(sequence, entry);
     }
   }
   const auto value = [&](int row, int col) {
     return held[row] == kNoRow ? NAN : values(held[row], col);
   };
   return {.rows = rig.Input({0, static_cast<int>(held.size())}, cols, dtype, value),
-          .page_rows = rig.Array(page_rows),
+          .block_table = rig.Array(block_table),
           .ratio = ratio,
           .tokens_per_row = tokens_per_row};
 }

@@ -1,4 +1,4 @@
-// Sets up one run of an op on a back end, in a way that exposes stray reads and writes.
+// Sets up one run of an op on a backend, in a way that exposes stray reads and writes.
 #pragma once
 
 #include <cstdint>

@@ -32,7 +32,7 @@ Values Logits(Flavor flavor, Scoring scoring) {
 
 }  // namespace
 
-GateArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out) {
+RouterLogitsArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out) {
   const Values weight = Noise(41, 0.1f);
   return {NoisyInput(rig, spec, rows, 42),
           rig.Array({0, experts * spec.cols}, [&](int i) { return weight(0, i); }),
@@ -87,8 +87,8 @@ CombineArgs NoisyCombine(Rig& rig, RowsSpec spec, RowRange rows, int top_k, int 
 
 OpCase GateCase(RowsSpec spec, int experts, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    const GateArgs args = NoisyGate(rig, spec, rows, experts, out);
-    rig.backend().Gate(args);
+    const RouterLogitsArgs args = NoisyGate(rig, spec, rows, experts, out);
+    rig.backend().RouterLogits(args);
     rig.Collect(args.out);
   };
   const std::string name =

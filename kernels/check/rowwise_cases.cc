@@ -157,7 +157,7 @@ OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType ou
   };
   const std::string name = absl::StrFormat(
       "%s rotating %d of %d from %d%s%s%s%s to %s", Describe("Rope", spec), rotary_dim, head_dim,
-      form.first, form.adjacent ? " adjacent" : "", form.narrow_table ? " narrow table" : "",
+      form.first, form.interleaved ? " adjacent" : "", form.downcast_table ? " narrow table" : "",
       form.inverse ? " inverse" : "", fp32 ? " in fp32" : "", NameOf(out));
   return {name, spec.rows, run, {spec.cols, head_dim}};
 }

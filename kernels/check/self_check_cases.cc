@@ -52,7 +52,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       CombineCase(rows, 3, 9),
       AddNormCase({3, 1056, dtype}, /*dense=*/true, /*top_k=*/3, 0.22f),
       PrepareQkvCase(rows, {.kv_heads = 1, .head_dim = 64, .rotary_dim = 32, .norm = true}),
-      GateRouteCase({9, 64, dtype}, 20, DType::kF32, {Scoring::kSoftmax, 4}),
+      FusedRouterCase({9, 64, dtype}, 20, DType::kF32, {Scoring::kSoftmax, 4}),
       GateDispatchCase({35, 16, dtype}, 9, {Scoring::kSoftmax, 3}),
       SampleCase(logits, /*keep=*/true),
       LogProbsCase(logits, /*top=*/3),

@@ -49,14 +49,15 @@ struct CausalBlock {
   void Find(KeyTile& tile) const {
     const AttentionBatch& batch = args->batch;
     const int col = first_head * args->head_dim;
-    int page = sequence->first_page + tile.first / batch.page_size;
-    for (int j = 0, slot = tile.first % batch.page_size; j < tile.count; ++j, ++slot) {
-      if (slot == batch.page_size) {
+    int page = sequence->first_block + tile.first / batch.block_size;
+    for (int j = 0, slot = tile.first % batch.block_size; j < tile.count; ++j, ++slot) {
+      if (slot == batch.block_size) {
         ++page;
         slot = 0;
       }
-      tile.keys[j] = static_cast<const char*>(args->k.Address(batch.page_rows[page] + slot, col));
-      tile.values[j] = static_cast<const char*>(args->v.Address(batch.page_rows[page] + slot, col));
+      tile.keys[j] = static_cast<const char*>(args->k.Address(batch.block_table[page] + slot, col));
+      tile.values[j] =
+          static_cast<const char*>(args->v.Address(batch.block_table[page] + slot, col));
     }
   }
 

@@ -1,4 +1,4 @@
-// The CPU back end. It equals ReferenceBackend(Arithmetic::kFma) bit for bit, on every SIMD target
+// The CPU backend. It equals ReferenceBackend(Arithmetic::kFma) bit for bit, on every SIMD target
 // and with any number of threads.
 #pragma once
 
@@ -19,7 +19,7 @@ struct CpuOptions {
 // Every SIMD target that this machine can run, best first. The last is always "portable".
 std::vector<std::string> CpuTargets();
 
-// The layout of a packed weight depends on the target, so only the back end that wrote one may
+// The layout of a packed weight depends on the target, so only the backend that wrote one may
 // read it.
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const CpuOptions& options);
 

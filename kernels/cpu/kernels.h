@@ -49,7 +49,7 @@ void ReadStreams(Context& context, const ReadStreamsArgs& args);
 void WriteStreams(Context& context, const WriteStreamsArgs& args);
 
 // routing.cc
-void Gate(Context& context, const GateArgs& args);
+void RouterLogits(Context& context, const RouterLogitsArgs& args);
 void Route(Context& context, const RouteArgs& args);
 void Dispatch(const DispatchArgs& args);
 void Combine(Context& context, const CombineArgs& args);

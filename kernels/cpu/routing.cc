@@ -156,7 +156,7 @@ int NextSlot(const int32_t* experts, int top_k, int expert) {
 
 }  // namespace
 
-void Gate(Context& context, const GateArgs& args) {
+void RouterLogits(Context& context, const RouterLogitsArgs& args) {
   const int depth = args.x.cols;
   const int expert_blocks = CeilDiv(args.out.cols, kGateExperts);
   const auto layout = [&](Arena& arena) { return arena.Take<float>(depth); };

@@ -41,7 +41,7 @@ struct Angles {
 
 void LoadAngles(const RopeArgs& args, int row, const Angles& angles) {
   const RopeForm& form = args.form;
-  const DType dtype = args.fp32 && !form.narrow_table ? DType::kF32 : args.out.dtype;
+  const DType dtype = args.fp32 && !form.downcast_table ? DType::kF32 : args.out.dtype;
   const int half = args.rotary_dim / 2;
   const Row table(args.table + int64_t{args.positions[row]} * args.rotary_dim);
   ForEachVector(half, [&](int i, int n) {
@@ -49,7 +49,7 @@ void LoadAngles(const RopeArgs& args, int row, const Angles& angles) {
     Store(RoundTo(dtype, table.Get(i, n)), angles.cos + i);
     Store(form.inverse ? Neg(sin) : sin, angles.sin + i);
   });
-  if (!form.adjacent) return;
+  if (!form.interleaved) return;
   for (int i = half - 1; i >= 0; --i) {
     const float sin = angles.sin[i];
     angles.cos[2 * i] = angles.cos[2 * i + 1] = angles.cos[i];
@@ -60,7 +60,7 @@ void LoadAngles(const RopeArgs& args, int row, const Angles& angles) {
 
 void Rotate(const RopeArgs& args, const Angles& angles, Row x, Row out) {
   const DType inner = args.fp32 ? DType::kF32 : args.out.dtype;
-  if (args.form.adjacent) {
+  if (args.form.interleaved) {
     ForEachVector(args.rotary_dim, [=](int i, int n) {
       const Vec own = x.Get(i, n);
       out.Set(i, n,

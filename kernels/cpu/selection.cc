@@ -174,7 +174,7 @@ int PlanWave(const SelectArgs& args, const Wave& wave, const Plan& plan) {
   for (int t = 0; t < wave.tokens; keys += plan.ranks[t++].count) {
     plan.ranks[t] = {keys, Contenders(args, wave.first_token + t)};
   }
-  const int32_t* sequences = args.places.first_pages + wave.first_token;
+  const int32_t* sequences = args.places.first_blocks + wave.first_token;
   int tasks = 0;
   for (int first = 0, end = 0; first < wave.tokens; first = end) {
     int entries = 0;

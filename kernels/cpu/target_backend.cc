@@ -44,7 +44,7 @@ class TargetBackend final : public HostBackend {
   void GatedMatMul(const GatedMatMulArgs& args) override { target::GatedMatMul(context_, args); }
   void BlockMatMul(const BlockMatMulArgs& args) override { target::BlockMatMul(context_, args); }
   void Attention(const AttentionArgs& args) override { target::Attention(context_, args); }
-  void Gate(const GateArgs& args) override { target::Gate(context_, args); }
+  void RouterLogits(const RouterLogitsArgs& args) override { target::RouterLogits(context_, args); }
   void Route(const RouteArgs& args) override { target::Route(context_, args); }
   void Dispatch(const DispatchArgs& args) override { target::Dispatch(args); }
   void Combine(const CombineArgs& args) override { target::Combine(context_, args); }

@@ -183,12 +183,12 @@ __global__ void __launch_bounds__(kTileThreads, 2) AttentionBf16Kernel(Params pa
   const int end_key = LastPosition(work.sequence, params.group, work.first_row, kBlockRows) + 1;
 
   // Pages are looked up a tile ahead, so that no copy waits for the table.
-  PagedTile next(args.batch, {work.sequence.first_page, 0, end_key});
+  PagedTile next(args.batch, {work.sequence.first_block, 0, end_key});
   const auto start = [&](typename Shared<kDim>::Stage& stage, int key) {
     next.Start(stage.k, args.k, work.kv_head, args.head_dim);
     next.Start(stage.v, args.v, work.kv_head, args.head_dim);
     CommitCopies();
-    next = PagedTile(args.batch, {work.sequence.first_page, key + kKeyTile, end_key});
+    next = PagedTile(args.batch, {work.sequence.first_block, key + kKeyTile, end_key});
   };
   start(shared.stages[0], 0);
   WarpRows<kDim> rows(params, work);

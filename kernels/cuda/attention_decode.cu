@@ -63,7 +63,8 @@ struct Work {
 class Tiles {
  public:
   explicit __device__ __forceinline__ Tiles(const Work& work)
-      : work_(work), range_{work.members[0].first_page, work.item.first_key, work.item.shared_end} {
+      : work_(work),
+        range_{work.members[0].first_block, work.item.first_key, work.item.shared_end} {
     SkipFinished();
   }
 
@@ -85,7 +86,8 @@ class Tiles {
   __device__ __forceinline__ void SkipFinished() {
     while (done() && member_ + 1 < work_.item.members) {
       const DecodeMember& member = work_.members[++member_];
-      range_ = {member.first_page, work_.item.shared_end, min(member.num_keys, work_.item.end_key)};
+      range_ = {member.first_block, work_.item.shared_end,
+                min(member.num_keys, work_.item.end_key)};
     }
   }
 

@@ -141,11 +141,11 @@ __global__ void __launch_bounds__(kWarpSize) AttentionF32Kernel(AttentionArgs ar
   const int keys = sequence.num_keys - sequence.num_queries + (token - sequence.first_query) + 1;
   const Query query{static_cast<const Quad*>(args.q.Address(token, head * dim)), dim, dim,
                     args.scale, keys};
-  const int32_t* page_rows = args.batch.page_rows + sequence.first_page;
+  const int32_t* block_table = args.batch.block_table + sequence.first_block;
   const int kv_col = head / (args.q.cols / args.k.cols) * dim;
 
   Sums<kMaxHeadDim> total = Attend<kMaxHeadDim>(query, [&](int key) {
-    const int row = page_rows[key / args.batch.page_size] + key % args.batch.page_size;
+    const int row = block_table[key / args.batch.block_size] + key % args.batch.block_size;
     return KeyValue{static_cast<const Quad*>(args.k.Address(row, kv_col)),
                     static_cast<const Quad*>(args.v.Address(row, kv_col))};
   });

@@ -1,4 +1,4 @@
-// The CUDA back end. Its bf16 products have the arithmetic of the card's tensor cores.
+// The CUDA backend. Its bf16 products have the arithmetic of the card's tensor cores.
 #pragma once
 
 #include <memory>

@@ -25,9 +25,9 @@ std::vector<Decode> SortedDecodes(const HostAttentionBatch& batch) {
   std::vector<Decode> decodes;
   for (const AttentionSequence& sequence : batch.sequences) {
     if (sequence.num_queries != 1) continue;
-    const int pages = 1 + (sequence.num_keys - 1) / batch.page_size;
-    decodes.push_back({{sequence.first_query, sequence.num_keys, sequence.first_page},
-                       batch.page_rows.subspan(sequence.first_page, pages)});
+    const int pages = 1 + (sequence.num_keys - 1) / batch.block_size;
+    decodes.push_back({{sequence.first_query, sequence.num_keys, sequence.first_block},
+                       batch.block_table.subspan(sequence.first_block, pages)});
   }
   std::ranges::stable_sort(decodes, std::ranges::lexicographical_compare, &Decode::pages);
   for (size_t i = 1; i < decodes.size(); ++i) {
@@ -35,7 +35,7 @@ std::vector<Decode> SortedDecodes(const HostAttentionBatch& batch) {
     const int64_t pages =
         std::ranges::mismatch(before.pages, decodes[i].pages).in1 - before.pages.begin();
     decodes[i].common_keys = static_cast<int>(std::min<int64_t>(
-        {pages * batch.page_size, before.member.num_keys, decodes[i].member.num_keys}));
+        {pages * batch.block_size, before.member.num_keys, decodes[i].member.num_keys}));
   }
   return decodes;
 }

@@ -28,7 +28,7 @@ inline constexpr int32_t kNoSlot = -1;
 struct DecodeMember {
   int32_t token = 0;  // its row of q
   int32_t num_keys = 0;
-  int32_t first_page = 0;
+  int32_t first_block = 0;
   // Where its spans' results lie in the workspace, one after another. With kNoSlot, one item has
   // all of its keys. If those are several spans, it is that item's only member.
   int32_t first_slot = kNoSlot;

@@ -1,4 +1,4 @@
-// All that the back end asks of the CUDA runtime: one card and one stream on it.
+// All that the backend asks of the CUDA runtime: one card and one stream on it.
 //
 // cudart_device.cc, cublaslt.cc and nccl_api.cc are the real thing. The emulator replaces them and
 // ptx.cuh alone.

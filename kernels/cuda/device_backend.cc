@@ -232,7 +232,7 @@ class DeviceBackend final : public Backend {
   void ReadStreams(const ReadStreamsArgs& args) override { cuda::ReadStreams(stream_, args); }
   void WriteStreams(const WriteStreamsArgs& args) override { cuda::WriteStreams(stream_, args); }
 
-  void Gate(const GateArgs& args) override { cuda::Gate(stream_, args); }
+  void RouterLogits(const RouterLogitsArgs& args) override { cuda::RouterLogits(stream_, args); }
   void Route(const RouteArgs& args) override { cuda::Route(stream_, args); }
   void Dispatch(const DispatchArgs& args) override { cuda::Dispatch(stream_, args); }
   void LookUp(const LookUpArgs& args) override { cuda::LookUp(stream_, args); }
@@ -248,7 +248,7 @@ class DeviceBackend final : public Backend {
   void ProjectQkv(const ProjectQkvArgs& args) override {
     gemms_.Run(ProductOf(args.projection), args.prepare);
   }
-  void GateRoute(const GateRouteArgs& args) override { cuda::GateRoute(stream_, args); }
+  void FusedRouter(const FusedRouterArgs& args) override { cuda::FusedRouter(stream_, args); }
   void BlockMatMul(const BlockMatMulArgs& args) override {
     gemms_.Run({.x = args.x,
                 .weight = args.weight,

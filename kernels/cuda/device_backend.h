@@ -8,7 +8,7 @@
 
 namespace lockstep::cuda {
 
-// The back end on a card that is already open, real or emulated.
+// The backend on a card that is already open, real or emulated.
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Device> device);
 
 }  // namespace lockstep::cuda

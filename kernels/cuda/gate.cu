@@ -20,7 +20,7 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 
 struct Params {
-  GateRouteArgs args;
+  FusedRouterArgs args;
   uint32_t* arrivals;  // for each tile of tokens, and then for all; null: logits alone
   bool dispatches;
   int prefetched_lines;
@@ -28,7 +28,7 @@ struct Params {
 
 // A warp computes kTokens x kExperts logits. A block's warps share their tokens, through L1.
 template <typename T, int kTokens, int kExperts>
-__device__ __forceinline__ void ComputeLogits(const GateArgs& args) {
+__device__ __forceinline__ void ComputeLogits(const RouterLogitsArgs& args) {
   static_assert(kTokens * kExperts <= kWarpSize, "a lane keeps the total of one logit");
   const int first_token = static_cast<int>(blockIdx.x) * kTokens;
   const int first_expert = (static_cast<int>(blockIdx.y) * kWarps + Warp()) * kExperts;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 4) GateKernel(Params params) {
 // A block for each logit. The few logits of a long row, such as those of hyper-connections, would
 // leave most of the card idle behind one warp each.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads) LongGateKernel(GateArgs args) {
+__global__ void __launch_bounds__(kMaxThreads) LongGateKernel(RouterLogitsArgs args) {
   AwaitEarlierKernels();
   const int token = static_cast<int>(blockIdx.x);
   const int expert = static_cast<int>(blockIdx.y);
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads) LongGateKernel(GateArgs args) {
 }
 
 template <int kTokens, int kExperts>
-LaunchShape GridOf(const GateArgs& args) {
+LaunchShape GridOf(const RouterLogitsArgs& args) {
   return {.blocks = CeilDiv(args.x.rows, kTokens),
           .blocks_y = CeilDiv(args.out.cols, kWarps * kExperts),
           .threads = kThreads};
@@ -127,7 +127,7 @@ LaunchShape GridOf(const GateArgs& args) {
 enum class Stage : uint8_t { kLogits, kRoutes, kRows };
 
 template <typename T>
-Stage Launch(Stream& stream, const GateRouteArgs& args) {
+Stage Launch(Stream& stream, const FusedRouterArgs& args) {
   // Tiles reuse their loads, but only many tokens fill the card with them.
   LaunchShape shape = GridOf<8, 4>(args.gate);
   const bool tiled =
@@ -162,16 +162,16 @@ Stage Launch(Stream& stream, const GateRouteArgs& args) {
   return dispatches ? Stage::kRows : routes ? Stage::kRoutes : Stage::kLogits;
 }
 
-Stage Launch(Stream& stream, const GateRouteArgs& args) {
+Stage Launch(Stream& stream, const FusedRouterArgs& args) {
   return args.gate.x.dtype == DType::kBf16 ? Launch<Bf16>(stream, args)
                                            : Launch<float>(stream, args);
 }
 
 }  // namespace
 
-void Gate(Stream& stream, const GateArgs& args) { Launch(stream, {.gate = args}); }
+void RouterLogits(Stream& stream, const RouterLogitsArgs& args) { Launch(stream, {.gate = args}); }
 
-void GateRoute(Stream& stream, const GateRouteArgs& args) {
+void FusedRouter(Stream& stream, const FusedRouterArgs& args) {
   // Without tokens nothing is launched, and the offsets must still be written.
   const Stage reached = args.gate.x.rows > 0 ? Launch(stream, args) : Stage::kRoutes;
   if (reached < Stage::kRoutes) Route(stream, args.route);

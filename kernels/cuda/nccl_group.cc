@@ -100,11 +100,11 @@ class Group final : public NcclGroup {
   }
 
   void Poll(const char* action, Result result, const std::function<Result()>& ask) {
-    const auto deadline = std::chrono::steady_clock::now() + options_.patience;
+    const auto deadline = std::chrono::steady_clock::now() + options_.timeout;
     while (result == Result::kInProgress && (result = ask()) == Result::kInProgress) {
       if (options_.give_up && options_.give_up()) return Fail(action, "it was given up");
       if (std::chrono::steady_clock::now() > deadline) {
-        return Fail(action, absl::StrCat("no answer in ", options_.patience.count(), " s"));
+        return Fail(action, absl::StrCat("no answer in ", options_.timeout.count(), " s"));
       }
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }

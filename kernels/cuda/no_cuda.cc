@@ -1,4 +1,4 @@
-// Stands in for the back end in a build without nvcc.
+// Stands in for the backend in a build without nvcc.
 
 #include "kernels/cuda/cuda_backend.h"
 

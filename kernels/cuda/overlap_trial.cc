@@ -100,12 +100,12 @@ class TrialLayer {
   }
 
   void MixExperts() {
-    backend_.GateRoute({{x_, router_, logits_},
-                        {.logits = logits_,
-                         .rule = {Scoring::kSoftmax, kTopK, /*normalize=*/true},
-                         .expert_ids = expert_ids_,
-                         .weights = route_weights_},
-                        {expert_ids_, kTokens, kTopK, kExperts, offsets_, sources_, slot_rows_}});
+    backend_.FusedRouter({{x_, router_, logits_},
+                          {.logits = logits_,
+                           .rule = {Scoring::kSoftmax, kTopK, /*normalize=*/true},
+                           .expert_ids = expert_ids_,
+                           .weights = route_weights_},
+                          {expert_ids_, kTokens, kTopK, kExperts, offsets_, sources_, slot_rows_}});
     backend_.GatedMatMul(
         {.x = x_, .gate = gate_, .up = up_, .groups = {offsets_, sources_}, .out = inner_});
     backend_.MatMul({.x = inner_, .weight = down_, .groups = {offsets_}, .out = expert_rows_});

@@ -13,7 +13,7 @@ struct OverlapTrial {
 
 // Only hardware can show that kernels which start early really wait for their input. So this runs
 // the MoE layers of a decode step with plain launches, and then as a graph with programmatic
-// dependent launch, several times over. `stream` is the back end's, and is left without overlap.
+// dependent launch, several times over. `stream` is the backend's, and is left without overlap.
 absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream);
 
 }  // namespace lockstep::cuda

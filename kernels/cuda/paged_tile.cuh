@@ -10,7 +10,7 @@ namespace lockstep::cuda {
 
 // The positions of a sequence from `first` on, up to a tile of them and short of `end`.
 struct KeyRange {
-  int first_page = 0;
+  int first_block = 0;
   int first = 0;
   int end = 0;
 };
@@ -21,12 +21,12 @@ class PagedTile {
   __device__ __forceinline__ PagedTile(const AttentionBatch& batch, const KeyRange& range)
       : keys_(range.end - range.first) {
     if (keys_ <= 0) return;
-    const auto page_size = static_cast<uint32_t>(batch.page_size);
+    const auto block_size = static_cast<uint32_t>(batch.block_size);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto key = static_cast<uint32_t>(range.first + min(RowOf(pass), keys_ - 1));
-      page_row_[pass] = batch.page_rows[range.first_page + key / page_size];
-      in_page_[pass] = static_cast<int>(key % page_size);
+      page_row_[pass] = batch.block_table[range.first_block + key / block_size];
+      in_page_[pass] = static_cast<int>(key % block_size);
     }
   }
 

@@ -39,14 +39,14 @@ __device__ __forceinline__ void RotateQuad(const RopeArgs& args, int row, int fi
   const Quad sin = LoadQuad(angles + half, pair, half);
 
   const int end = first + args.rotary_dim;
-  const int low_col = first + (form.adjacent ? 2 * pair : pair);
-  const int low_end = form.adjacent ? end : first + half;
-  const int high_col = low_col + (form.adjacent ? kQuad : half);
+  const int low_col = first + (form.interleaved ? 2 * pair : pair);
+  const int low_end = form.interleaved ? end : first + half;
+  const int high_col = low_col + (form.interleaved ? kQuad : half);
   Quad low = LoadQuad(args.x, row, low_col, low_end);
   Quad high = LoadQuad(args.x, row, high_col, end);
 
   const DType inner = args.fp32 ? DType::kF32 : args.out.dtype;
-  const DType table = form.narrow_table ? args.out.dtype : inner;
+  const DType table = form.downcast_table ? args.out.dtype : inner;
   const auto times = [&](float x, float factor) {
     return RoundTo(inner, x * RoundTo(table, factor));
   };
@@ -56,7 +56,7 @@ __device__ __forceinline__ void RotateQuad(const RopeArgs& args, int row, int fi
     b = times(b, cos[i]) + times(a, sine);
     a = new_a;
   };
-  if (form.adjacent) {
+  if (form.interleaved) {
 #pragma unroll
     for (int i = 0; i < kQuad / 2; ++i) {
       rotate(low[2 * i], low[2 * i + 1], i);

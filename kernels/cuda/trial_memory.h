@@ -8,7 +8,7 @@
 namespace lockstep::cuda {
 
 // The operands of a trial at start-up. They last as long as this does, which must not outlive the
-// back end or its stream. After a failed allocation, the results point nowhere.
+// backend or its stream. After a failed allocation, the results point nowhere.
 class TrialMemory {
  public:
   TrialMemory(Backend& backend, Stream& stream) : backend_(backend), stream_(stream) {}

@@ -15,7 +15,7 @@ struct Tuned {
   std::vector<std::string> log;
 };
 
-// `stream` is the back end's, and is left with overlap if that was admitted. Fails if the device
+// `stream` is the backend's, and is left with overlap if that was admitted. Fails if the device
 // does, or if two of our own tiles disagree.
 absl::StatusOr<Tuned> Tune(Backend& backend, Stream& stream, const TuningRequest& request);
 

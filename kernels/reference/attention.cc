@@ -114,9 +114,9 @@ void ReferenceBackend::Attention(const AttentionArgs& args) {
     for (int head = 0; head < heads; ++head) {
       std::vector<const void*> keys, values;
       for (int p = 0; p < sequence.num_keys; ++p) {
-        const int page = batch.page_rows[sequence.first_page + p / batch.page_size];
-        keys.push_back(args.k.Address(page + p % batch.page_size, head / heads_per_kv * dim));
-        values.push_back(args.v.Address(page + p % batch.page_size, head / heads_per_kv * dim));
+        const int page = batch.block_table[sequence.first_block + p / batch.block_size];
+        keys.push_back(args.k.Address(page + p % batch.block_size, head / heads_per_kv * dim));
+        values.push_back(args.v.Address(page + p % batch.block_size, head / heads_per_kv * dim));
       }
       for (int i = 0; i < sequence.num_queries; ++i) {
         const int row = sequence.first_query + i;

@@ -1,4 +1,4 @@
-// The specification of every op, as short scalar code. Other back ends must give its bits.
+// The specification of every op, as short scalar code. Other backends must give its bits.
 #pragma once
 
 #include "kernels/host_backend.h"
@@ -47,7 +47,7 @@ class ReferenceBackend : public HostBackend {
   void WriteStreams(const WriteStreamsArgs& args) override;
 
   // routing.cc
-  void Gate(const GateArgs& args) override;
+  void RouterLogits(const RouterLogitsArgs& args) override;
   void Route(const RouteArgs& args) override;
   void Dispatch(const DispatchArgs& args) override;
   void Combine(const CombineArgs& args) override;

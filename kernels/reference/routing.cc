@@ -86,7 +86,7 @@ Choice ChooseBySqrtSoftplus(std::span<const float> logits, const RouteArgs& args
 
 }  // namespace
 
-void ReferenceBackend::Gate(const GateArgs& args) {
+void ReferenceBackend::RouterLogits(const RouterLogitsArgs& args) {
   for (int row = 0; row < args.x.rows; ++row) {
     const std::vector<float> x = reference::RowOf(args.x, row);
     for (int expert = 0; expert < args.out.cols; ++expert) {

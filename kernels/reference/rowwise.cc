@@ -69,7 +69,7 @@ void ReferenceBackend::LayerNorm(const LayerNormArgs& args) {
 void ReferenceBackend::Rope(const RopeArgs& args) {
   const RopeForm& form = args.form;
   const DType inner = args.fp32 ? DType::kF32 : args.out.dtype;
-  const DType table = form.narrow_table ? args.out.dtype : inner;
+  const DType table = form.downcast_table ? args.out.dtype : inner;
   const auto times = [&](float x, float factor) {
     return RoundTo(inner, x * RoundTo(table, factor));
   };
@@ -82,8 +82,8 @@ void ReferenceBackend::Rope(const RopeArgs& args) {
       for (int i = 0; i < half; ++i) {
         const float cos = angles[i];
         const float sin = form.inverse ? -angles[half + i] : angles[half + i];
-        const int a = form.first + (form.adjacent ? 2 * i : i);
-        const int b = a + (form.adjacent ? 1 : half);
+        const int a = form.first + (form.interleaved ? 2 * i : i);
+        const int b = a + (form.interleaved ? 1 : half);
         args.out.Set(row, head + a, times(x[a], cos) - times(x[b], sin));
         args.out.Set(row, head + b, times(x[b], cos) + times(x[a], sin));
       }

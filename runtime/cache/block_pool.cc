@@ -8,53 +8,53 @@
 namespace lockstep {
 namespace {
 
-// An id is this bit, 31 bits of page and 32 of generation.
+// An id is this bit, 31 bits of block and 32 of generation.
 constexpr PrefixId kOwnId = PrefixId{1} << 63;
 
 }  // namespace
 
-bool PagePool::Order::operator()(const KeyView& a, const KeyView& b) const {
+bool BlockPool::Order::operator()(const KeyView& a, const KeyView& b) const {
   if (a.first != b.first) return a.first < b.first;
   return std::ranges::lexicographical_compare(a.second, b.second);
 }
 
-int32_t PagePool::Take() {
+int32_t BlockPool::Take() {
   LS_CHECK(available() > 0);
-  int32_t page = 0;
+  int32_t block = 0;
   if (!free_.empty()) {
-    page = free_.back();
+    block = free_.back();
     free_.pop_back();
-  } else if (std::ssize(pages_) < size_) {
-    page = static_cast<int32_t>(pages_.size());
-    pages_.emplace_back();
+  } else if (std::ssize(blocks_) < size_) {
+    block = static_cast<int32_t>(blocks_.size());
+    blocks_.emplace_back();
   } else {
-    page = cached_.front();
+    block = cached_.front();
     cached_.pop_front();
-    Unpublish(pages_[page]);
+    Unpublish(blocks_[block]);
     ++evictions_;
   }
-  pages_[page].holders = 1;
-  return page;
+  blocks_[block].holders = 1;
+  return block;
 }
 
-void PagePool::Hold(int32_t page) {
-  if (pages_[page].holders++ == 0) cached_.erase(pages_[page].place);
+void BlockPool::Hold(int32_t block) {
+  if (blocks_[block].holders++ == 0) cached_.erase(blocks_[block].place);
 }
 
-void PagePool::Release(int32_t page) {
-  if (--pages_[page].holders > 0) return;
-  if (pages_[page].published) {
-    pages_[page].place = cached_.insert(cached_.end(), page);
+void BlockPool::Release(int32_t block) {
+  if (--blocks_[block].holders > 0) return;
+  if (blocks_[block].published) {
+    blocks_[block].place = cached_.insert(cached_.end(), block);
   } else {
-    free_.push_back(page);
+    free_.push_back(block);
   }
 }
 
-std::optional<PagePool::Hit> PagePool::Find(PrefixId parent,
-                                            std::span<const int32_t> tokens) const {
-  const auto matches = [&](int32_t page) {
-    return pages_[page].parent == parent &&
-           std::ranges::mismatch(tokens, pages_[page].tokens).in1 == tokens.end();
+std::optional<BlockPool::Hit> BlockPool::Find(PrefixId parent,
+                                              std::span<const int32_t> tokens) const {
+  const auto matches = [&](int32_t block) {
+    return blocks_[block].parent == parent &&
+           std::ranges::mismatch(tokens, blocks_[block].tokens).in1 == tokens.end();
   };
   if (const std::optional<int32_t> child = ChildOf(parent); child && matches(*child)) {
     return Hit{*child, IdOf(*child)};
@@ -64,47 +64,47 @@ std::optional<PagePool::Hit> PagePool::Find(PrefixId parent,
   return Hit{branch->second, IdOf(branch->second)};
 }
 
-PrefixId PagePool::Publish(int32_t page, PrefixId parent, std::span<const int32_t> tokens) {
+PrefixId BlockPool::Publish(int32_t block, PrefixId parent, std::span<const int32_t> tokens) {
   if (const std::optional<Hit> twin = Find(parent, tokens)) return twin->prefix;
-  Page& state = pages_[page];
+  Block& state = blocks_[block];
   Unpublish(state);
-  if (const std::optional<int32_t> above = PageOf(parent); above && !ChildOf(parent)) {
-    pages_[*above].child = page;
+  if (const std::optional<int32_t> above = BlockOf(parent); above && !ChildOf(parent)) {
+    blocks_[*above].child = block;
   } else {
-    state.branch = branches_.emplace(Key(parent, {tokens.begin(), tokens.end()}), page).first;
+    state.branch = branches_.emplace(Key(parent, {tokens.begin(), tokens.end()}), block).first;
   }
   state.published = true;
   state.parent = parent;
   state.tokens.assign(tokens.begin(), tokens.end());
-  return IdOf(page);
+  return IdOf(block);
 }
 
-void PagePool::Forget() {
-  for (Page& page : pages_) Unpublish(page);
+void BlockPool::Forget() {
+  for (Block& block : blocks_) Unpublish(block);
   free_.insert(free_.end(), cached_.begin(), cached_.end());
   cached_.clear();
 }
 
-PrefixId PagePool::IdOf(int32_t page) const {
-  return kOwnId | static_cast<PrefixId>(page) << 32 | pages_[page].generation;
+PrefixId BlockPool::IdOf(int32_t block) const {
+  return kOwnId | static_cast<PrefixId>(block) << 32 | blocks_[block].generation;
 }
 
-std::optional<int32_t> PagePool::PageOf(PrefixId id) const {
-  const auto page = static_cast<int32_t>((id & ~kOwnId) >> 32);
-  return id >= kOwnId && IdOf(page) == id ? std::optional(page) : std::nullopt;
+std::optional<int32_t> BlockPool::BlockOf(PrefixId id) const {
+  const auto block = static_cast<int32_t>((id & ~kOwnId) >> 32);
+  return id >= kOwnId && IdOf(block) == id ? std::optional(block) : std::nullopt;
 }
 
-std::optional<int32_t> PagePool::ChildOf(PrefixId parent) const {
-  const std::optional<int32_t> above = PageOf(parent);
-  const std::optional<int32_t> child = above ? pages_[*above].child : std::nullopt;
-  return child && pages_[*child].published && pages_[*child].parent == parent ? child
-                                                                              : std::nullopt;
+std::optional<int32_t> BlockPool::ChildOf(PrefixId parent) const {
+  const std::optional<int32_t> above = BlockOf(parent);
+  const std::optional<int32_t> child = above ? blocks_[*above].child : std::nullopt;
+  return child && blocks_[*child].published && blocks_[*child].parent == parent ? child
+                                                                                : std::nullopt;
 }
 
-void PagePool::Unpublish(Page& page) {
-  if (page.branch) branches_.erase(*page.branch);
-  page.branch.reset();
-  page.generation += std::exchange(page.published, false) ? 1 : 0;
+void BlockPool::Unpublish(Block& block) {
+  if (block.branch) branches_.erase(*block.branch);
+  block.branch.reset();
+  block.generation += std::exchange(block.published, false) ? 1 : 0;
 }
 
 }  // namespace lockstep

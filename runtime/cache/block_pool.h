@@ -1,4 +1,4 @@
-// The pages of the KV pool: who holds them, and which tokens they are known to hold.
+// The blocks of the KV cache: who holds them, and which tokens they are known to hold.
 #pragma once
 
 #include <cstdint>
@@ -10,35 +10,35 @@
 
 namespace lockstep {
 
-// Names a run of tokens that starts at position 0 and ends at the edge of a page. Those below 2^63
+// Names a run of tokens that starts at position 0 and ends at the edge of a block. Those below 2^63
 // are the caller's, and each names an empty run: what follows one is never found under another.
 using PrefixId = uint64_t;
 
-// A page is free, held by sequences, or cached: held by none, and still findable by its tokens.
+// A block is free, held by sequences, or cached: held by none, and still findable by its tokens.
 // Tokens are compared, never hashed, so a hit cannot be wrong.
-class PagePool {
+class BlockPool {
  public:
   struct Hit {
-    int32_t page = 0;
-    PrefixId prefix = 0;  // of the run that ends with the page, if that is full
+    int32_t block = 0;
+    PrefixId prefix = 0;  // of the run that ends with the block, if that is full
   };
 
-  explicit PagePool(int size) : size_(size) {}
+  explicit BlockPool(int size) : size_(size) {}
 
-  // Holds a free page, or else the one that has been cached the longest. One must be available.
+  // Holds a free block, or else the one that has been cached the longest. One must be available.
   int32_t Take();
-  void Hold(int32_t page);
-  void Release(int32_t page);
+  void Hold(int32_t block);
+  void Release(int32_t block);
 
-  // A page that follows `parent` and starts with `tokens`.
+  // A block that follows `parent` and starts with `tokens`.
   std::optional<Hit> Find(PrefixId parent, std::span<const int32_t> tokens) const;
-  // Makes a held page findable, unless another has those tokens. Its holder may go on to append.
-  PrefixId Publish(int32_t page, PrefixId parent, std::span<const int32_t> tokens);
+  // Makes a held block findable, unless another has those tokens. Its holder may go on to append.
+  PrefixId Publish(int32_t block, PrefixId parent, std::span<const int32_t> tokens);
   // Nothing that has been published will be found again.
   void Forget();
 
-  bool is_held(int32_t page) const { return pages_[page].holders > 0; }
-  int held() const { return static_cast<int>(pages_.size() - free_.size()) - cached(); }
+  bool is_held(int32_t block) const { return blocks_[block].holders > 0; }
+  int held() const { return static_cast<int>(blocks_.size() - free_.size()) - cached(); }
   int cached() const { return static_cast<int>(cached_.size()); }
   int available() const { return size_ - held(); }
   int64_t evictions() const { return evictions_; }
@@ -52,9 +52,9 @@ class PagePool {
   };
   using Index = std::map<Key, int32_t, Order>;
 
-  // The published pages form a tree. Most have one child, which they point to, so that following a
+  // The published blocks form a tree. Most have one child, which they point to, so that following a
   // long prompt searches nothing. Roots and further children are in `branches_`.
-  struct Page {
+  struct Block {
     int holders = 0;
     std::list<int32_t>::iterator place;  // in cached_, if it is there
     bool published = false;
@@ -65,15 +65,15 @@ class PagePool {
     std::optional<Index::iterator> branch;
   };
 
-  // No id is used twice, so what followed an evicted page can never be found after another.
-  PrefixId IdOf(int32_t page) const;
-  // Nothing for a caller's id, or for that of a page that has been unpublished.
-  std::optional<int32_t> PageOf(PrefixId id) const;
+  // No id is used twice, so what followed an evicted block can never be found after another.
+  PrefixId IdOf(int32_t block) const;
+  // Nothing for a caller's id, or for that of a block that has been unpublished.
+  std::optional<int32_t> BlockOf(PrefixId id) const;
   std::optional<int32_t> ChildOf(PrefixId parent) const;
-  void Unpublish(Page& page);
+  void Unpublish(Block& block);
 
   const int size_;
-  std::vector<Page> pages_;  // those that have ever been used, so that the rest stay untouched
+  std::vector<Block> blocks_;  // those that have ever been used, so that the rest stay untouched
   std::vector<int32_t> free_;
   std::list<int32_t> cached_;  // the oldest first
   Index branches_;

@@ -18,8 +18,8 @@ KvCache::Layer LayOut(const ModelConfig& config, int index, Precision precision,
   const bool latent = config.mechanism == Mechanism::kLatent;
   KvCache::Layer layer;
   if (reach.ratio > 0) {
-    // Any page size will do. One that the ratio divides wastes no row.
-    layer.tokens_per_row = std::gcd(reach.ratio, size.page_size);
+    // Any block size will do. One that the ratio divides wastes no row.
+    layer.tokens_per_row = std::gcd(reach.ratio, size.block_size);
     const int rows = (size.tokens + layer.tokens_per_row - 1) / layer.tokens_per_row;
     layer.k = take(rows, latent ? config.latent_width() : config.head_dim, dtype);
     if (reach.indexes) layer.index_keys = take(rows, config.indexer.dim, dtype);
@@ -44,10 +44,10 @@ int64_t Bytes(const ModelConfig& config, Precision precision, KvCache::Size size
 
 }  // namespace
 
-KvCache::PageBytes KvCache::BytesOfPage(const ModelConfig& config, Precision precision,
-                                        int page_size) {
-  return {Bytes(config, precision, {page_size, page_size, 0}),
-          Bytes(config, precision, {page_size, 0, page_size})};
+KvCache::BlockBytes KvCache::BytesOfBlock(const ModelConfig& config, Precision precision,
+                                          int block_size) {
+  return {Bytes(config, precision, {block_size, block_size, 0}),
+          Bytes(config, precision, {block_size, 0, block_size})};
 }
 
 absl::StatusOr<KvCache> KvCache::Make(Backend& backend, const ModelConfig& config,

@@ -8,9 +8,9 @@
 
 namespace lockstep {
 
-// What every layer keeps of past tokens. The scheduler decides whose each page is.
+// What every layer keeps of past tokens. The scheduler decides whose each block is.
 //
-// There are two pools. A sequence has a page of the main one for all its tokens, and pages of the
+// There are two pools. A sequence has a block of the main one for all its tokens, and blocks of the
 // window pool for its last few (ModelConfig::lookback).
 struct KvCache {
   // A matrix that a layer does not need has no columns.
@@ -26,17 +26,17 @@ struct KvCache {
   };
 
   struct Size {
-    int page_size = 0;
+    int block_size = 0;
     int tokens = 0;
     int window_tokens = 0;
   };
 
-  struct PageBytes {
+  struct BlockBytes {
     int64_t main = 0;
     int64_t window = 0;
   };
 
-  static PageBytes BytesOfPage(const ModelConfig& config, Precision precision, int page_size);
+  static BlockBytes BytesOfBlock(const ModelConfig& config, Precision precision, int block_size);
   static absl::StatusOr<KvCache> Make(Backend& backend, const ModelConfig& config,
                                       Precision precision, Size size);
 

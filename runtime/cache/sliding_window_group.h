@@ -1,4 +1,4 @@
-// The window pool: pages that a sequence needs only for its last few tokens.
+// The window pool: blocks that a sequence needs only for its last few tokens.
 #pragma once
 
 #include <array>
@@ -11,44 +11,44 @@
 
 namespace lockstep {
 
-// A page that the window has left is freed. A cached prefix can be continued only where the window
+// A block that the window has left is freed. A cached prefix can be continued only where the window
 // before its end has been kept, and that is in three places: at a sequence's two marks, and where
-// it stopped. Such a page is found by the PrefixId of the main pool's page with the same tokens.
+// it stopped. Such a block is found by the PrefixId of the main pool's block with the same tokens.
 //
-// With no pages behind there is no window, and nothing here has any effect.
-class WindowPages {
+// With no blocks behind there is no window, and nothing here has any effect.
+class WindowBlocks {
  public:
   // One sequence's share.
   struct Holding {
-    std::vector<int32_t> pages;  // in the places of its main pages
-    int first = 0;               // Those before have been given back.
-    std::deque<PrefixId> full;   // of the pages from `first` on, as far as they are full
-    std::array<int, 2> marks{};  // in pages
+    std::vector<int32_t> blocks;  // in the places of its main blocks
+    int first = 0;                // Those before have been given back.
+    std::deque<PrefixId> full;    // of the blocks from `first` on, as far as they are full
+    std::array<int, 2> marks{};   // in blocks
   };
 
-  // A token reads its own page and `behind` more. The caller never asks for more than `size`.
-  WindowPages(int size, int behind) : pool_(size), behind_(behind) {}
+  // A token reads its own block and `behind` more. The caller never asks for more than `size`.
+  WindowBlocks(int size, int behind) : pool_(size), behind_(behind) {}
 
   bool exist() const { return behind_ > 0; }
-  const PagePool& pool() const { return pool_; }
+  const BlockPool& pool() const { return pool_; }
 
-  // The most of a prefix's pages after which a sequence can go on.
-  int Usable(std::span<const PagePool::Hit> prefix) const;
+  // The most of a prefix's blocks after which a sequence can go on.
+  int Usable(std::span<const BlockPool::Hit> prefix) const;
   // Holds the window at the end of a usable prefix.
-  void Begin(Holding& holding, std::span<const PagePool::Hit> prefix, std::array<int, 2> marks);
-  void Extend(Holding& holding, int pages);
-  // The next page is full, or will be in this step.
+  void Begin(Holding& holding, std::span<const BlockPool::Hit> prefix, std::array<int, 2> marks);
+  void Extend(Holding& holding, int blocks);
+  // The next block is full, or will be in this step.
   void Fill(Holding& holding, PrefixId prefix);
-  // Gives back what no token reads from page `current` on.
+  // Gives back what no token reads from block `current` on.
   void Slide(Holding& holding, int current);
   void End(Holding& holding);
   void Forget() { pool_.Forget(); }
 
  private:
-  std::optional<PagePool::Hit> Find(PrefixId prefix) const;
-  void Keep(int32_t page, PrefixId prefix);
+  std::optional<BlockPool::Hit> Find(PrefixId prefix) const;
+  void Keep(int32_t block, PrefixId prefix);
 
-  PagePool pool_;
+  BlockPool pool_;
   const int behind_;
 };
 

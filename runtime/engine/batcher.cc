@@ -9,43 +9,44 @@ constexpr PrefixId kSharedScope = 0;
 
 double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
-// The rows of one pool at which the chunk's sequence has its pages, and the chunk its tokens.
-void AppendRows(const Chunk& chunk, std::span<const int32_t> pages, int page_size,
-                std::vector<int32_t>& page_rows, std::vector<int32_t>& token_rows) {
-  if (pages.empty()) return;
-  const size_t first_page = page_rows.size();
-  page_rows.insert(page_rows.end(), pages.begin(),
-                   pages.begin() + (chunk.end() + page_size - 1) / page_size);
-  for (int32_t& page : std::span(page_rows).subspan(first_page)) page *= page_size;
+// The rows of one pool at which the chunk's sequence has its blocks, and the chunk its tokens.
+void AppendRows(const Chunk& chunk, std::span<const int32_t> blocks, int block_size,
+                std::vector<int32_t>& block_table, std::vector<int32_t>& token_rows) {
+  if (blocks.empty()) return;
+  const size_t first_block = block_table.size();
+  block_table.insert(block_table.end(), blocks.begin(),
+                     blocks.begin() + (chunk.end() + block_size - 1) / block_size);
+  for (int32_t& block : std::span(block_table).subspan(first_block)) block *= block_size;
   for (int position = chunk.first; position < chunk.end(); ++position) {
-    token_rows.push_back(pages[position / page_size] * page_size + position % page_size);
+    token_rows.push_back(blocks[position / block_size] * block_size + position % block_size);
   }
 }
 
 // All but the chunk's tokens, which come next.
-void Append(const Chunk& chunk, int page_size, Step& step) {
+void Append(const Chunk& chunk, int block_size, Step& step) {
   const Sequence& sequence = *chunk.sequence;
   step.sequences.push_back(
-      {step.tokens(), chunk.count, chunk.end(), static_cast<int32_t>(step.page_rows.size())});
-  AppendRows(chunk, sequence.pages(), page_size, step.page_rows, step.cache_rows);
-  AppendRows(chunk, sequence.window_pages(), page_size, step.window_page_rows, step.window_rows);
+      {step.tokens(), chunk.count, chunk.end(), static_cast<int32_t>(step.block_table.size())});
+  AppendRows(chunk, sequence.blocks(), block_size, step.block_table, step.cache_rows);
+  AppendRows(chunk, sequence.window_blocks(), block_size, step.window_block_table,
+             step.window_rows);
   for (int position = chunk.first; position < chunk.end(); ++position) {
     step.positions.push_back(position);
   }
 }
 
-void Append(const PageCopy& copy, int page_size, Step& step) {
+void Append(const BlockCopy& copy, int block_size, Step& step) {
   for (int row = 0; row < copy.rows; ++row) {
-    step.copy_from.push_back(copy.from * page_size + row);
-    step.copy_to.push_back(copy.to * page_size + row);
+    step.copy_from.push_back(copy.from * block_size + row);
+    step.copy_to.push_back(copy.to * block_size + row);
   }
 }
 
 }  // namespace
 
 Batcher::Batcher(const Model& model, bool prefix_caching, EngineStats& stats)
-    : page_size_(model.scheduling.page_size),
-      page_bytes_(model.page_bytes()),
+    : block_size_(model.scheduling.block_size),
+      block_bytes_(model.block_bytes()),
       prefix_caching_(prefix_caching),
       scheduler_(model.scheduling),
       routes_(model.config, model.scheduling),
@@ -101,13 +102,13 @@ Step& Batcher::Plan() {
   for (const Chunk& chunk : plan.chunks) {
     auto& task = static_cast<Task&>(*chunk.sequence);
     if (!task.started) Begin(task);
-    Append(chunk, page_size_, step);
+    Append(chunk, block_size_, step);
     std::ranges::copy(task.tokens.subspan(chunk.first, chunk.count),
                       std::back_inserter(step.token_ids));
     task.Plan(chunk, step);
     tasks.emplace_back(task.ticket, task.slot);
   }
-  for (const PageCopy& copy : plan.copies) Append(copy, page_size_, step);
+  for (const BlockCopy& copy : plan.copies) Append(copy, block_size_, step);
   return step;
 }
 
@@ -126,7 +127,7 @@ Step& Batcher::PlanAhead() {
   ahead_->tasks = tasks;
   for (const auto& name : tasks) {
     Task& task = *Find(name);
-    Append({&task, static_cast<int>(task.tokens.size()), 1}, page_size_, step);
+    Append({&task, static_cast<int>(task.tokens.size()), 1}, block_size_, step);
     task.PlanAhead(last, step);
   }
   return step;
@@ -155,14 +156,14 @@ void Batcher::Absorb() {
     const auto job = jobs_.find(ticket);
     if (job != jobs_.end()) finite &= AbsorbTask(job->second, *job->second.tasks[slot]);
   }
-  // A value that is not finite reaches the earlier tokens of its chunk, whose pages are published.
+  // A value that is not finite reaches the earlier tokens of its chunk, whose blocks are published.
   if (!finite) scheduler_.ForgetCache();
 
   oldest_->tasks.clear();
   std::swap(oldest_, ahead_);
   std::erase_if(oldest_->tasks, [&](const auto& name) {
     const Task* task = Find(name);
-    return task == nullptr || task->pages().empty();  // It has ended, or starts again.
+    return task == nullptr || task->blocks().empty();  // It has ended, or starts again.
   });
   for (const auto& name : oldest_->tasks) scheduler_.Advance(*Find(name));
 }
@@ -173,7 +174,7 @@ bool Batcher::AbsorbTask(Job& job, Task& task) {
   delta.Clear();
   const absl::StatusOr<bool> done = task.Absorb(oldest_->step, routes_, delta);
   if (!done.ok() && task.scope == kSharedScope && task.reused() > 0) {
-    // The fault may be another request's. This one starts again, on pages of its own.
+    // The fault may be another request's. This one starts again, on blocks of its own.
     scheduler_.Remove(task);
     task.scope = ++last_scope_;
     scheduler_.Add(task);
@@ -268,10 +269,10 @@ void Batcher::Close(Ticket ticket, absl::Status status) {
 void Batcher::AddGauges(EngineStats& stats) const {
   stats.running += scheduler_.running();
   stats.waiting += scheduler_.waiting() + held_back_;
-  stats.held_pages += scheduler_.pool().held();
-  stats.cached_pages += scheduler_.pool().cached();
-  stats.held_bytes += scheduler_.pool().held() * page_bytes_.main +
-                      scheduler_.window_pool().held() * page_bytes_.window;
+  stats.held_blocks += scheduler_.pool().held();
+  stats.cached_blocks += scheduler_.pool().cached();
+  stats.held_bytes += scheduler_.pool().held() * block_bytes_.main +
+                      scheduler_.window_pool().held() * block_bytes_.window;
   stats.evictions += scheduler_.pool().evictions();
   stats.window_evictions += scheduler_.window_pool().evictions();
   stats.preemptions += scheduler_.preemptions();

@@ -84,8 +84,8 @@ class Batcher {
   void AbortJob(Ticket ticket, const absl::Status& unfinishable);
   void Retire(Job& job, int slot);
 
-  const int page_size_;
-  const KvCache::PageBytes page_bytes_;
+  const int block_size_;
+  const KvCache::BlockBytes block_bytes_;
   const bool prefix_caching_;
   Scheduler scheduler_;
   RouteStore routes_;

@@ -21,7 +21,7 @@ Batchers::Batchers(const Model& model, bool prefix_caching)
     : config_(model.config), chosen_(config_.moe.experts) {
   for (int rank = 0; rank < model.group->size(); ++rank) {
     batchers_.emplace_back(model, prefix_caching, stats_);
-    stats_.pages += model.scheduling.pages;
+    stats_.blocks += model.scheduling.blocks;
   }
   stats_.experts.tokens.resize(config_.moe_layers() * config_.moe.experts);
 }

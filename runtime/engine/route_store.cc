@@ -7,8 +7,8 @@ namespace lockstep {
 RouteStore::RouteStore(const ModelConfig& config, const Scheduler::Limits& limits)
     : layers_(config.moe_layers()),
       top_k_(config.moe.rule.top_k),
-      page_size_(limits.page_size),
-      routes_(std::make_unique_for_overwrite<ExpertId[]>(int64_t{limits.pages} * page_size_ *
+      block_size_(limits.block_size),
+      routes_(std::make_unique_for_overwrite<ExpertId[]>(int64_t{limits.blocks} * block_size_ *
                                                          config.routes_per_token())) {}
 
 void RouteStore::Record(const Step& step) {
@@ -28,7 +28,8 @@ void RouteStore::Record(const Step& step) {
 void RouteStore::Read(const Sequence& sequence, int first, int end,
                       std::vector<int32_t>& out) const {
   for (int position = first; position < end; ++position) {
-    const int row = sequence.pages()[position / page_size_] * page_size_ + position % page_size_;
+    const int row =
+        sequence.blocks()[position / block_size_] * block_size_ + position % block_size_;
     out.insert(out.end(), Row(row), Row(row + 1));
   }
 }

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// The experts that each row of the KV pool was routed to, on the host. So a token that comes from
+// The experts that each row of the KV cache was routed to, on the host. So a token that comes from
 // the cache has the routes that it had when it was computed.
 class RouteStore {
  public:
@@ -17,7 +17,7 @@ class RouteStore {
   // Takes in a step that has run.
   void Record(const Step& step);
 
-  // Appends [positions, MoE layers, top_k]. The sequence holds those positions' pages.
+  // Appends [positions, MoE layers, top_k]. The sequence holds those positions' blocks.
   void Read(const Sequence& sequence, int first, int end, std::vector<int32_t>& out) const;
 
  private:
@@ -26,7 +26,7 @@ class RouteStore {
 
   ExpertId* Row(int64_t row) const { return routes_.get() + row * layers_ * top_k_; }
 
-  const int layers_, top_k_, page_size_;
+  const int layers_, top_k_, block_size_;
   const std::unique_ptr<ExpertId[]> routes_;  // untouched until it is used, like the pool
 };
 

@@ -1,4 +1,4 @@
-// Decides which tokens each step computes, and which KV pages they use. Plain host code.
+// Decides which tokens each step computes, and which KV blocks they use. Plain host code.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +18,12 @@ class Sequence {
   // How many leading tokens may come from the cache: those whose logits nobody needs. Less than
   // all.
   int reusable = 0;
-  // Only sequences with one scope share pages. Below 2^63.
+  // Only sequences with one scope share blocks. Below 2^63.
   PrefixId scope = 0;
 
-  std::span<const int32_t> pages() const { return pages_; }
+  std::span<const int32_t> blocks() const { return blocks_; }
   // In the same places. Those behind the window are no longer its own.
-  std::span<const int32_t> window_pages() const { return window_.pages; }
+  std::span<const int32_t> window_blocks() const { return window_.blocks; }
   // The tokens that came from the cache when it last began to run.
   int reused() const { return reused_; }
 
@@ -31,12 +31,12 @@ class Sequence {
   friend class Scheduler;
 
   int reused_ = 0;
-  int computed_ = 0;  // leading tokens whose keys are in the pages, or will be after this step
-  std::vector<int32_t> pages_;
-  int published_ = 0;    // leading full pages that have been offered to the cache
+  int computed_ = 0;  // leading tokens whose keys are in the blocks, or will be after this step
+  std::vector<int32_t> blocks_;
+  int published_ = 0;    // leading full blocks that have been offered to the cache
   PrefixId prefix_ = 0;  // of their tokens
-  WindowPages::Holding window_;
-  std::list<Sequence*>::iterator place_;  // in running_ if it has pages, or else in waiting_
+  WindowBlocks::Holding window_;
+  std::list<Sequence*>::iterator place_;  // in running_ if it has blocks, or else in waiting_
 };
 
 // Positions `first` to `first + count` of a sequence. A decode is a chunk of one.
@@ -48,43 +48,43 @@ struct Chunk {
   int end() const { return first + count; }
 };
 
-// The first rows of one page go to another.
-struct PageCopy {
+// The first rows of one block go to another.
+struct BlockCopy {
   int32_t from = 0;
   int32_t to = 0;
   int rows = 0;
 };
 
 // In each layer the chunks' keys are written, then the copies are made, and then attention reads.
-// So a chunk may use pages that another fills in the same step. No copy reads what a copy writes.
+// So a chunk may use blocks that another fills in the same step. No copy reads what a copy writes.
 struct StepPlan {
   std::vector<Chunk> chunks;
-  std::vector<PageCopy> copies;
+  std::vector<BlockCopy> copies;
 };
 
-// First come, first served. When pages run out, the youngest sequence gives its own back and is
+// First come, first served. When blocks run out, the youngest sequence gives its own back and is
 // recomputed later, from what is left of them in the cache. The oldest never does, so every
 // sequence that fits the pool finishes.
 //
 // The samples of a group are plain sequences. The cache is what makes them prefill once: they share
-// the full pages of the prompt, copy the rest, and compute only its last token. With a window
-// they compute the rest too, since a page's entries are not one a token.
+// the full blocks of the prompt, copy the rest, and compute only its last token. With a window
+// they compute the rest too, since a block's entries are not one a token.
 class Scheduler {
  public:
   struct Limits {
     int max_sequences = 0;
     int max_tokens = 0;  // in a step
-    int page_size = 0;
-    int pages = 0;
+    int block_size = 0;
+    int blocks = 0;
     int lookback = 0;        // as in ModelConfig; 0: there is no window pool
     int cached_windows = 0;  // that it holds for the prefix cache, however many sequences run
 
-    int pages_behind() const { return (lookback + page_size - 1) / page_size; }
+    int blocks_behind() const { return (lookback + block_size - 1) / block_size; }
     // So many that no step can lack one: each sequence's window, and the step's own tokens.
-    int64_t window_pages() const {
+    int64_t window_blocks() const {
       if (lookback == 0) return 0;
-      return int64_t{max_sequences} * (pages_behind() + 2) + max_tokens / page_size + 1 +
-             int64_t{cached_windows} * pages_behind();
+      return int64_t{max_sequences} * (blocks_behind() + 2) + max_tokens / block_size + 1 +
+             int64_t{cached_windows} * blocks_behind();
     }
   };
 
@@ -92,8 +92,8 @@ class Scheduler {
 
   explicit Scheduler(const Limits& limits)
       : limits_(limits),
-        pool_(limits.pages),
-        windows_(static_cast<int>(limits.window_pages()), limits.pages_behind()) {}
+        pool_(limits.blocks),
+        windows_(static_cast<int>(limits.window_blocks()), limits.blocks_behind()) {}
 
   // The sequence must stay at its address until it is removed, and never outgrow the pool.
   void Add(Sequence& sequence);
@@ -119,44 +119,44 @@ class Scheduler {
   // Nor will any go on from the keys that it has.
   void ForgetEverything();
 
-  // How many of the tokens, in whole pages, a sequence of that scope would find in the cache.
+  // How many of the tokens, in whole blocks, a sequence of that scope would find in the cache.
   int CachedTokens(PrefixId scope, std::span<const int32_t> tokens) const;
 
   int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
   bool idle() const { return running_.empty() && waiting_.empty(); }
-  const PagePool& pool() const { return pool_; }
-  const PagePool& window_pool() const { return windows_.pool(); }
+  const BlockPool& pool() const { return pool_; }
+  const BlockPool& window_pool() const { return windows_.pool(); }
   int64_t preemptions() const { return preemptions_; }
 
  private:
-  // Each gives the sequence pages for all its tokens, or changes nothing.
+  // Each gives the sequence blocks for all its tokens, or changes nothing.
   bool Grow(Sequence& sequence);
   bool Admit(Sequence& sequence);
-  // Plans a copy of the reusable tokens that follow the shared pages, if one page has them all.
+  // Plans a copy of the reusable tokens that follow the shared blocks, if one block has them all.
   bool CopyTail(Sequence& sequence);
   void AddChunk(Sequence& sequence);
-  void Publish(Sequence& sequence, bool partial_page_too);
+  void Publish(Sequence& sequence, bool partial_block_too);
   void Release(Sequence& sequence);
   void PreemptYoungest();
-  int PagesFor(int tokens) const { return (tokens + limits_.page_size - 1) / limits_.page_size; }
-  // Finds the cached pages that the tokens begin with, and returns how many can be used.
+  int BlocksFor(int tokens) const { return (tokens + limits_.block_size - 1) / limits_.block_size; }
+  // Finds the cached blocks that the tokens begin with, and returns how many can be used.
   int FindPrefix(PrefixId scope, std::span<const int32_t> tokens,
-                 std::vector<PagePool::Hit>& hits) const;
+                 std::vector<BlockPool::Hit>& hits) const;
 
   const Limits limits_;
-  PagePool pool_;
-  WindowPages windows_;
+  BlockPool pool_;
+  WindowBlocks windows_;
   // Each in order of arrival. Every running sequence is older than every waiting one.
   std::list<Sequence*> running_, waiting_;
-  // The first waiting sequence does not fit, and is not looked up again until pages are released.
+  // The first waiting sequence does not fit, and is not looked up again until blocks are released.
   bool blocked_ = false;
   int64_t preemptions_ = 0;
 
   StepPlan plan_;
   int tokens_left_ = 0;
   int copied_rows_ = 0;
-  std::vector<PagePool::Hit> hits_;
+  std::vector<BlockPool::Hit> hits_;
 };
 
 }  // namespace lockstep

@@ -41,9 +41,9 @@ struct ExpertLoad {
 struct EngineStats {
   int running = 0;  // sequences, as is the next
   int waiting = 0;
-  int pages = 0;
-  int held_pages = 0;
-  int cached_pages = 0;
+  int blocks = 0;
+  int held_blocks = 0;
+  int cached_blocks = 0;
   int64_t held_bytes = 0;  // in the window pool too
   int64_t preemptions = 0;
   int64_t evictions = 0;

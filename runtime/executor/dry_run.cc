@@ -86,9 +86,9 @@ std::string DescribeModel(const ModelConfig& config, const TensorTable& table) {
 
 std::string DescribeMemory(const ModelConfig& config, const ModelOptions& options,
                            const Deployment& deployment, const Footprint& need) {
-  const int page = options.block_size;
-  const int pages = need.pools.pages;
-  const int64_t pool = need.page * pages;
+  const int block = options.block_size;
+  const int blocks = need.pools.blocks;
+  const int64_t pool = need.block * blocks;
   std::string experts = "no routed experts";
   if (config.moe_layers() > 0) {
     experts = absl::StrFormat("%d of each layer's %d experts", need.experts, config.moe.experts);
@@ -102,8 +102,8 @@ std::string DescribeMemory(const ModelConfig& config, const ModelOptions& option
        absl::StrFormat("--max-num-batched-tokens %d, --max-model-len %d", need.max_tokens,
                        need.max_model_len)},
       {"KV pool", Size(pool),
-       absl::StrFormat("%d bytes a token, for %s", need.page / page,
-                       options.num_kv_blocks ? absl::StrCat("--num-kv-blocks ", pages)
+       absl::StrFormat("%d bytes a token, for %s", need.block / block,
+                       options.num_kv_blocks ? absl::StrCat("--num-kv-blocks ", blocks)
                                              : "one sequence of that length")}};
   if (need.window_pool > 0) {
     rows.push_back({"window pool", Size(need.window_pool),

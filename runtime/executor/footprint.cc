@@ -76,8 +76,8 @@ absl::StatusOr<Footprint> MeasureFootprint(const ModelConfig& config, const Mode
   }
   LS_ASSIGN_OR_RETURN(footprint.pools, SizePools(model, sized));
   model.scheduling.cached_windows = footprint.pools.cached_windows;
-  footprint.page = model.page_bytes().main;
-  footprint.window_pool = model.page_bytes().window * model.scheduling.window_pages();
+  footprint.block = model.block_bytes().main;
+  footprint.window_pool = model.block_bytes().window * model.scheduling.window_blocks();
   return footprint;
 }
 

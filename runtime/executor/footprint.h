@@ -1,4 +1,4 @@
-// What a rank would allocate, found by laying the model out on a back end that has no memory.
+// What a rank would allocate, found by laying the model out on a backend that has no memory.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ struct Footprint {
   int64_t weights = 0;
   int64_t activations = 0;  // with RoPE's tables, a step's inputs and the exchange's buffers
   int64_t window_pool = 0;
-  int64_t page = 0;  // of the main pool
+  int64_t block = 0;  // of the main pool
   PoolSize pools;
 
   TensorTable table;  // whose pointers lead nowhere

@@ -10,25 +10,25 @@ namespace {
 void AddStandIn(Step& step, const Scheduler::Limits& limits) {
   step.ahead = false;
   step.token_ids = step.positions = {0};
-  step.cache_rows = step.page_rows = {limits.pages * limits.page_size};
+  step.cache_rows = step.block_table = {limits.blocks * limits.block_size};
   if (limits.lookback > 0) {
-    step.window_rows =
-        step.window_page_rows = {static_cast<int32_t>(limits.window_pages() * limits.page_size)};
+    step.window_rows = step.window_block_table = {
+        static_cast<int32_t>(limits.window_blocks() * limits.block_size)};
   }
   step.sequences = {{.num_queries = 1, .num_keys = 1}};
 }
 
 // Fills a decode step up with copies of its shortest sequence. They write what it writes and choose
 // the experts that it does, so they read no weight that the step would not.
-void Pad(Step& step, int rows, int page_size) {
+void Pad(Step& step, int rows, int block_size) {
   const AttentionSequence shortest =
       std::ranges::min(step.sequences, {}, &AttentionSequence::num_keys);
   while (step.tokens() < rows) {
     step.sequences.push_back(
-        {step.tokens(), 1, shortest.num_keys, static_cast<int32_t>(step.page_rows.size())});
-    for (std::vector<int32_t>* by_page : {&step.page_rows, &step.window_page_rows}) {
-      for (int page = 0; !by_page->empty() && page * page_size < shortest.num_keys; ++page) {
-        by_page->push_back((*by_page)[shortest.first_page + page]);
+        {step.tokens(), 1, shortest.num_keys, static_cast<int32_t>(step.block_table.size())});
+    for (std::vector<int32_t>* by_block : {&step.block_table, &step.window_block_table}) {
+      for (int block = 0; !by_block->empty() && block * block_size < shortest.num_keys; ++block) {
+        by_block->push_back((*by_block)[shortest.first_block + block]);
       }
     }
     for (std::vector<int32_t>* by_row :
@@ -57,7 +57,7 @@ void PadForGraphs(std::span<Step* const> steps, const Scheduler::Limits& limits)
     step->as_graph = true;
     step->padding = rows - step->tokens();
     if (step->tokens() == 0) AddStandIn(*step, limits);
-    Pad(*step, rows, limits.page_size);
+    Pad(*step, rows, limits.block_size);
   }
 }
 

@@ -1,4 +1,4 @@
-// Tells the back end which GEMMs a model runs, so that it can choose their kernels.
+// Tells the backend which GEMMs a model runs, so that it can choose their kernels.
 #pragma once
 
 #include "kernels/tuning.h"

@@ -138,14 +138,14 @@ absl::StatusOr<std::string> HashWeights(Model& model) {
 }
 
 absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, int world_size,
-                           std::chrono::seconds patience) {
+                           std::chrono::seconds timeout) {
   if (model.trainer != nullptr && model.trainer_id == id) return absl::OkStatus();
   Group& group = *model.group;
-  group.Tell(Order::kJoinBroadcast, id, first_rank, world_size, patience);
+  group.Tell(Order::kJoinBroadcast, id, first_rank, world_size, timeout);
   model.trainer = nullptr;
   const auto give_up = [&model] { return model.abandoned && model.abandoned(); };
   auto joined =
-      model.backend->JoinNccl({id, first_rank + group.rank(), world_size, patience, give_up});
+      model.backend->JoinNccl({id, first_rank + group.rank(), world_size, timeout, give_up});
   LS_RETURN_IF_ERROR(group.Agree(joined.status()));
   model.trainer = *std::move(joined);
   model.trainer_id = id;
@@ -158,7 +158,7 @@ absl::Status Sleep(Model& model, bool discard_weights) {
   if (discard_weights) {
     model.weights->Discard();
   } else {
-    status = model.weights->Park(*model.group);
+    status = model.weights->Offload(*model.group);
   }
   if (status.ok()) {
     model.runner = nullptr;
@@ -200,9 +200,9 @@ absl::Status FollowMaintenance(Model& model, Order order, Message& arguments) {
     HashWeights(model).IgnoreError();
   } else if (order == Order::kJoinBroadcast) {
     int first_rank = 0, world_size = 0;
-    std::chrono::seconds patience{};
-    LS_RETURN_IF_ERROR(arguments.Take(text, first_rank, world_size, patience));
-    JoinBroadcast(model, text, first_rank, world_size, patience).IgnoreError();
+    std::chrono::seconds timeout{};
+    LS_RETURN_IF_ERROR(arguments.Take(text, first_rank, world_size, timeout));
+    JoinBroadcast(model, text, first_rank, world_size, timeout).IgnoreError();
   } else if (order == Order::kSleep) {
     bool discard_weights = false;
     LS_RETURN_IF_ERROR(arguments.Take(discard_weights));

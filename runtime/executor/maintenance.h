@@ -31,9 +31,9 @@ absl::StatusOr<std::string> HashWeights(Model& model);
 
 // Joins a trainer's NCCL group in place of any earlier one, with our rank 0 as its `first_rank`.
 absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, int world_size,
-                           std::chrono::seconds patience);
+                           std::chrono::seconds timeout);
 
-// Frees the KV pool and the activations, and moves the weights to the host or drops them.
+// Frees the KV cache and the activations, and moves the weights to the host or drops them.
 absl::Status Sleep(Model& model, bool discard_weights);
 // After a failure it still sleeps, and may be woken again.
 absl::Status Wake(Model& model);

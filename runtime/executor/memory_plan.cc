@@ -34,48 +34,48 @@ absl::StatusOr<int64_t> Budget(const Model& model, const ModelOptions& options, 
 }  // namespace
 
 absl::StatusOr<PoolSize> SizePools(const Model& model, const ModelOptions& options) {
-  const int page = options.block_size;
-  const KvCache::PageBytes bytes = model.page_bytes();
+  const int block = options.block_size;
+  const KvCache::BlockBytes bytes = model.block_bytes();
   // A model of sliding layers alone keeps nothing but routes in the main pool.
-  const int64_t page_bytes =
-      std::max<int64_t>(bytes.main, int64_t{2} * page * model.config.routes_per_token());
-  const int64_t sequence_pages = (model.max_model_len + page - 1) / page;
-  const int64_t needed_pages = options.max_model_len ? sequence_pages : 1;
+  const int64_t block_bytes =
+      std::max<int64_t>(bytes.main, int64_t{2} * block * model.config.routes_per_token());
+  const int64_t sequence_blocks = (model.max_model_len + block - 1) / block;
+  const int64_t needed_blocks = options.max_model_len ? sequence_blocks : 1;
   Scheduler::Limits limits = model.scheduling;
   limits.cached_windows = options.cached_windows.value_or(0);
 
   // Unless they are given, cached windows take a third, and the main pool the rest.
-  const int64_t window_bytes = options.cached_windows ? 0 : bytes.window * limits.pages_behind();
+  const int64_t window_bytes = options.cached_windows ? 0 : bytes.window * limits.blocks_behind();
   const auto windows_in = [&](int64_t room) { return window_bytes > 0 ? room / window_bytes : 0; };
-  int64_t pages = options.num_kv_blocks.value_or(0);
-  int64_t windows = windows_in(pages * page_bytes / 2);
+  int64_t blocks = options.num_kv_blocks.value_or(0);
+  int64_t windows = windows_in(blocks * block_bytes / 2);
   if (!options.num_kv_blocks) {
     LS_ASSIGN_OR_RETURN(const int64_t budget,
-                        Budget(model, options, bytes.window * limits.window_pages(), page_bytes));
-    windows = windows_in(std::clamp<int64_t>(budget - needed_pages * page_bytes, 0, budget / 3));
-    pages = (budget - windows * window_bytes) / page_bytes;
-    if (!model.backend->Memory()) pages = std::max(pages, needed_pages);
+                        Budget(model, options, bytes.window * limits.window_blocks(), block_bytes));
+    windows = windows_in(std::clamp<int64_t>(budget - needed_blocks * block_bytes, 0, budget / 3));
+    blocks = (budget - windows * window_bytes) / block_bytes;
+    if (!model.backend->Memory()) blocks = std::max(blocks, needed_blocks);
     // Every sequence at its longest is as much as is worth having.
-    pages = std::min(pages, sequence_pages * options.max_num_seqs);
+    blocks = std::min(blocks, sequence_blocks * options.max_num_seqs);
   }
-  pages = std::min(pages, kMostPoolTokens / page);
-  if (pages < needed_pages) {
+  blocks = std::min(blocks, kMostPoolTokens / block);
+  if (blocks < needed_blocks) {
     return Invalid(
         "--max-model-len is %d, but the KV pool holds only %d tokens; lower it or raise %s",
-        model.max_model_len, pages * page,
+        model.max_model_len, blocks * block,
         options.num_kv_blocks ? "--num-kv-blocks" : "--gpu-memory-utilization");
   }
 
-  // A window is of use only beside its pages of the main pool.
+  // A window is of use only beside its blocks of the main pool.
   const int64_t useful =
-      std::min(pages, kMostPoolTokens / 2 / page) / std::max(limits.pages_behind(), 1);
+      std::min(blocks, kMostPoolTokens / 2 / block) / std::max(limits.blocks_behind(), 1);
   limits.cached_windows += static_cast<int>(std::min(windows, useful));
-  if (limits.window_pages() * page > kMostPoolTokens) {
+  if (limits.window_blocks() * block > kMostPoolTokens) {
     return Invalid(
         "the window pool passes the limit of 2^30 tokens; lower --max-num-seqs or "
         "--num-cached-windows");
   }
-  return PoolSize{static_cast<int>(pages), limits.cached_windows};
+  return PoolSize{static_cast<int>(blocks), limits.cached_windows};
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// How the memory that the weights and activations leave is divided between the KV pools.
+// How the memory that the weights and activations leave is divided between the KV caches.
 #pragma once
 
 #include "runtime/executor/model.h"
@@ -6,7 +6,7 @@
 namespace lockstep {
 
 struct PoolSize {
-  int pages = 0;
+  int blocks = 0;
   int cached_windows = 0;
 };
 

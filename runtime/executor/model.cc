@@ -116,13 +116,13 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
   LS_ASSIGN_OR_RETURN(TuningRequest tuning, MakeTuningRequest(model, options));
   LS_RETURN_IF_ERROR(model.MakeRunner());
   LS_ASSIGN_OR_RETURN(const PoolSize own, SizePools(model, options));
-  for (const auto& [size, agreed] : {std::pair{own.pages, &model.scheduling.pages},
+  for (const auto& [size, agreed] : {std::pair{own.blocks, &model.scheduling.blocks},
                                      {own.cached_windows, &model.scheduling.cached_windows}}) {
     LS_ASSIGN_OR_RETURN(const std::vector<int> sizes, model.group->AllGather(size));
     *agreed = std::ranges::min(sizes);
   }
   LS_RETURN_IF_ERROR(model.MakeCache());
-  const int pool_tokens = model.scheduling.pages * options.block_size;
+  const int pool_tokens = model.scheduling.blocks * options.block_size;
   model.max_model_len = std::min(length, pool_tokens);
 
   // Only now, so that what the options got wrong has failed before the long wait.
@@ -173,7 +173,7 @@ void Model::SetLimits(const ModelOptions& options) {
 
 absl::Status Model::MakeRunner() {
   const Runner::Limits limits{scheduling.max_sequences, scheduling.max_tokens, max_model_len,
-                              scheduling.page_size};
+                              scheduling.block_size};
   std::unique_ptr<ExpertExchange> exchange;
   if (collectives != nullptr) {
     const int graph_tokens =
@@ -190,11 +190,11 @@ absl::Status Model::MakeRunner() {
 
 absl::Status Model::MakeCache() {
   // An idle rank's rows in a graph write to the one after the pool.
-  const auto rows = [&](int64_t pages) {
-    return static_cast<int>(pages) * scheduling.page_size + (collectives != nullptr ? 1 : 0);
+  const auto rows = [&](int64_t blocks) {
+    return static_cast<int>(blocks) * scheduling.block_size + (collectives != nullptr ? 1 : 0);
   };
-  const KvCache::Size size{scheduling.page_size, rows(scheduling.pages),
-                           rows(scheduling.window_pages())};
+  const KvCache::Size size{scheduling.block_size, rows(scheduling.blocks),
+                           rows(scheduling.window_blocks())};
   LS_ASSIGN_OR_RETURN(cache, KvCache::Make(*backend, config, precision, size));
   return absl::OkStatus();
 }

@@ -43,13 +43,13 @@ struct Model {
       ModelFiles files, std::unique_ptr<Backend> backend, const ModelOptions& options,
       const LoadProgress& progress, std::shared_ptr<Group> group = std::make_shared<Group>());
 
-  // Sets all the limits below but the pool's pages, which may lower `max_model_len` later.
+  // Sets all the limits below but the pool's blocks, which may lower `max_model_len` later.
   void SetLimits(const ModelOptions& options);
   // These make `runner` and `cache`, from the limits below.
   absl::Status MakeRunner();
   absl::Status MakeCache();
-  KvCache::PageBytes page_bytes() const {
-    return KvCache::BytesOfPage(config, precision, scheduling.page_size);
+  KvCache::BlockBytes block_bytes() const {
+    return KvCache::BytesOfBlock(config, precision, scheduling.block_size);
   }
   ExpertSplit split() const { return {config.moe.experts, group->rank(), group->size()}; }
 

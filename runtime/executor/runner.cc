@@ -17,39 +17,40 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(Backend& backend, const Mod
                                                      const Weights& weights, Precision precision,
                                                      const Limits& limits,
                                                      std::unique_ptr<ExpertExchange> exchange) {
-  const int block = std::min(limits.max_tokens, kLogitRows);
+  const int logit_batch = std::min(limits.max_tokens, kLogitRows);
   const size_t sequences = std::min(limits.max_sequences, limits.max_tokens);
-  std::unique_ptr<Runner> runner(new Runner(backend, config, limits, block));
+  std::unique_ptr<Runner> runner(new Runner(backend, config, limits, logit_batch));
   Runner& r = *runner;
   r.exchange_ = std::move(exchange);
-  LS_ASSIGN_OR_RETURN(r.pass_, ForwardPass::Make(backend, config, weights, precision,
-                                                 {limits.max_tokens, block, limits.max_positions},
-                                                 r.exchange_.get()));
+  LS_ASSIGN_OR_RETURN(
+      r.pass_,
+      ForwardPass::Make(backend, config, weights, precision,
+                        {limits.max_tokens, logit_batch, limits.max_positions}, r.exchange_.get()));
   const auto lay_out = [&](Arena& arena) {
     r.token_ids_.LayOut(arena, limits.max_tokens);
     r.positions_.LayOut(arena, limits.max_tokens);
     r.cache_rows_.LayOut(arena, limits.max_tokens);
     r.sequences_.LayOut(arena, sequences);
-    r.page_rows_.LayOut(arena, sequences * (limits.max_positions / limits.page_size + 1));
-    r.first_pages_.LayOut(arena, config.mechanism != Mechanism::kGrouped ? limits.max_tokens : 0);
+    r.block_table_.LayOut(arena, sequences * (limits.max_positions / limits.block_size + 1));
+    r.first_blocks_.LayOut(arena, config.mechanism != Mechanism::kGrouped ? limits.max_tokens : 0);
     if (config.lookback() > 0) {
       r.window_rows_.LayOut(arena, r.cache_rows_.capacity);
-      r.window_page_rows_.LayOut(arena, r.page_rows_.capacity);
+      r.window_block_table_.LayOut(arena, r.block_table_.capacity);
     }
     r.copy_from_.LayOut(arena, Scheduler::kMaxCopiedRows);
     r.copy_to_.LayOut(arena, Scheduler::kMaxCopiedRows);
-    r.logit_rows_.LayOut(arena, block);
-    r.targets_.LayOut(arena, block);
+    r.logit_rows_.LayOut(arena, logit_batch);
+    r.targets_.LayOut(arena, logit_batch);
     r.drawn_ = arena.Array<int32_t>(sequences);
-    r.temperatures_.LayOut(arena, block);
-    r.sampling_.LayOut(arena, block);
+    r.temperatures_.LayOut(arena, logit_batch);
+    r.sampling_.LayOut(arena, logit_batch);
     r.penalties_.LayOut(arena, kPenaltiesAtOnce);
-    r.wide_logits_ = arena.Rows(block, config.vocab_size, DType::kF32);
-    r.logprobs_ = arena.Array<float>(block);
-    r.top_logprobs_ = arena.Array<float>(block * kMaxTopLogProbs);
-    r.top_ids_ = arena.Array<int32_t>(block * kMaxTopLogProbs);
-    r.ranks_ = arena.Array<int32_t>(block);
-    r.kept_ = arena.Array<uint32_t>(block * KeptWords(config.vocab_size));
+    r.wide_logits_ = arena.Rows(logit_batch, config.vocab_size, DType::kF32);
+    r.logprobs_ = arena.Array<float>(logit_batch);
+    r.top_logprobs_ = arena.Array<float>(logit_batch * kMaxTopLogProbs);
+    r.top_ids_ = arena.Array<int32_t>(logit_batch * kMaxTopLogProbs);
+    r.ranks_ = arena.Array<int32_t>(logit_batch);
+    r.kept_ = arena.Array<uint32_t>(logit_batch * KeptWords(config.vocab_size));
   };
   LS_ASSIGN_OR_RETURN(r.memory_,
                       Arena::Make(backend, "a step's inputs (see --max-num-seqs)", lay_out));
@@ -107,16 +108,17 @@ void Runner::RunLayers(Step& step, const KvCache& cache) {
 TokenBatch Runner::UploadBatch(const Step& step) {
   AttentionBatch attention{.sequences = Put(sequences_, step.sequences),
                            .num_sequences = static_cast<int>(step.sequences.size()),
-                           .page_rows = Put(page_rows_, step.page_rows),
-                           .page_size = limits_.page_size};
+                           .block_table = Put(block_table_, step.block_table),
+                           .block_size = limits_.block_size};
   if (config_.mechanism == Mechanism::kGrouped) {
     attention.plan = backend_.PlanAttention(
-        {step.sequences, step.page_rows, limits_.page_size, config_.heads, config_.kv_heads});
+        {step.sequences, step.block_table, limits_.block_size, config_.heads, config_.kv_heads});
   }
-  host_first_pages_.clear();
+  host_first_blocks_.clear();
   for (const AttentionSequence& sequence : step.sequences) {
-    if (first_pages_.capacity > 0) {
-      host_first_pages_.insert(host_first_pages_.end(), sequence.num_queries, sequence.first_page);
+    if (first_blocks_.capacity > 0) {
+      host_first_blocks_.insert(host_first_blocks_.end(), sequence.num_queries,
+                                sequence.first_block);
     }
     attention.max_queries = std::max(attention.max_queries, sequence.num_queries);
     attention.max_keys = std::max(attention.max_keys, sequence.num_keys);
@@ -129,27 +131,27 @@ TokenBatch Runner::UploadBatch(const Step& step) {
           .copies = static_cast<int>(step.copy_to.size()),
           .copy_from = Put(copy_from_, step.copy_from),
           .copy_to = Put(copy_to_, step.copy_to),
-          .first_pages = Put(first_pages_, host_first_pages_),
+          .first_blocks = Put(first_blocks_, host_first_blocks_),
           .window_rows = Put(window_rows_, step.window_rows),
-          .window_page_rows = Put(window_page_rows_, step.window_page_rows)};
+          .window_block_table = Put(window_block_table_, step.window_block_table)};
 }
 
 template <typename Work>
-void Runner::ForEachBlock(LogitRows& rows, const Work& work) {
+void Runner::ForEachLogitBatch(LogitRows& rows, const Work& work) {
   rows.token_ids.resize(rows.size());
   rows.logprobs.resize(rows.size());
   rows.top_ids.resize(rows.size() * rows.top);
   rows.top_logprobs.resize(rows.size() * rows.top);
   rows.ranks.resize(rows.ranked ? rows.size() : 0);
-  for (int first = 0; first < rows.size(); first += block_rows_) {
-    const int count = std::min(block_rows_, rows.size() - first);
+  for (int first = 0; first < rows.size(); first += logit_batch_) {
+    const int count = std::min(logit_batch_, rows.size() - first);
     work(pass_->Logits(Put(logit_rows_, rows.rows, first, count), count), first);
   }
 }
 
 void Runner::Draw(DrawnRows& rows, int32_t* drawn, bool processed, std::span<uint32_t> kept) {
   const size_t words = KeptWords(wide_logits_.cols);
-  ForEachBlock(rows, [&](const Matrix& logits, int first) {
+  ForEachLogitBatch(rows, [&](const Matrix& logits, int first) {
     const Matrix penalized = Penalized(logits, rows.penalties, first);
     backend_.Sample({.logits = penalized,
                      .rows = Put(sampling_, rows.sampling, first, logits.rows),
@@ -167,15 +169,15 @@ void Runner::Score(Step& step) {
   const size_t width = wide_logits_.cols;
   step.logits = std::vector<float>(step.returned.size() * width);  // too large to keep
   size_t returned = 0;
-  ForEachBlock(step.scored, [&](const Matrix& logits, int first) {
+  ForEachLogitBatch(step.scored, [&](const Matrix& logits, int first) {
     FindLogProbs(logits, Put(targets_, step.scored.token_ids, first, logits.rows), step.scored,
                  first);
 
-    block_returned_.assign(step.returned.begin() + returned,
+    batch_returned_.assign(step.returned.begin() + returned,
                            std::ranges::lower_bound(step.returned, first + logits.rows));
-    for (int32_t& row : block_returned_) row -= first;
-    const int count = static_cast<int>(block_returned_.size());
-    backend_.CopyRows({count, logits, Put(logit_rows_, block_returned_), wide_logits_});
+    for (int32_t& row : batch_returned_) row -= first;
+    const int count = static_cast<int>(batch_returned_.size());
+    backend_.CopyRows({count, logits, Put(logit_rows_, batch_returned_), wide_logits_});
     Get(step.logits, returned * width, static_cast<float*>(wide_logits_.data), count * width);
     returned += count;
   });
@@ -183,18 +185,18 @@ void Runner::Score(Step& step) {
 
 // Works on a copy, because most log-probs are taken before penalties.
 Matrix Runner::Penalized(const Matrix& logits, const std::vector<Penalty>& penalties, int first) {
-  block_penalties_.assign(
+  batch_penalties_.assign(
       std::ranges::lower_bound(penalties, first, {}, &Penalty::row),
       std::ranges::lower_bound(penalties, first + logits.rows, {}, &Penalty::row));
-  if (block_penalties_.empty()) return logits;
-  for (Penalty& penalty : block_penalties_) penalty.row -= first;
+  if (batch_penalties_.empty()) return logits;
+  for (Penalty& penalty : batch_penalties_) penalty.row -= first;
 
   const Matrix wide = wide_logits_.Rows(0, logits.rows);
   backend_.CopyRows({.count = logits.rows, .from = logits, .to = wide});
-  for (size_t at = 0; at < block_penalties_.size(); at += kPenaltiesAtOnce) {
-    const size_t count = std::min(kPenaltiesAtOnce, block_penalties_.size() - at);
+  for (size_t at = 0; at < batch_penalties_.size(); at += kPenaltiesAtOnce) {
+    const size_t count = std::min(kPenaltiesAtOnce, batch_penalties_.size() - at);
     backend_.Penalize(
-        {wide, Put(penalties_, block_penalties_, at, count), static_cast<int>(count)});
+        {wide, Put(penalties_, batch_penalties_, at, count), static_cast<int>(count)});
   }
   return wide;
 }

@@ -20,7 +20,7 @@ class Runner {
     int max_sequences = 0;
     int max_tokens = 0;
     int max_positions = 0;
-    int page_size = 0;
+    int block_size = 0;
   };
 
   // The three references must outlive the runner. `exchange` is null if all experts are here.
@@ -46,8 +46,8 @@ class Runner {
     void LayOut(Arena& arena, size_t count) { data = arena.Array<T>(capacity = count); }
   };
 
-  Runner(Backend& backend, const ModelConfig& config, const Limits& limits, int block_rows)
-      : backend_(backend), config_(config), limits_(limits), block_rows_(block_rows) {}
+  Runner(Backend& backend, const ModelConfig& config, const Limits& limits, int logit_batch)
+      : backend_(backend), config_(config), limits_(limits), logit_batch_(logit_batch) {}
 
   template <typename T>
   T* Put(const Input<T>& input, const std::vector<T>& host, size_t first, size_t count);
@@ -61,9 +61,9 @@ class Runner {
 
   void RunLayers(Step& step, const KvCache& cache);
   TokenBatch UploadBatch(const Step& step);
-  // Sizes the rows' results, and calls `work(logits, first)` for each block of them.
+  // Sizes the rows' results, and calls `work(logits, first)` for each logit_batch of them.
   template <typename Work>
-  void ForEachBlock(LogitRows& rows, const Work& work);
+  void ForEachLogitBatch(LogitRows& rows, const Work& work);
   // If `processed`, log-probs are taken after penalties and truncation. `kept` gets the kept sets,
   // unless it is empty.
   void Draw(DrawnRows& rows, int32_t* drawn, bool processed, std::span<uint32_t> kept);
@@ -74,13 +74,13 @@ class Runner {
   Backend& backend_;
   const ModelConfig& config_;
   const Limits limits_;
-  const int block_rows_;  // logits are made this many rows at a time
+  const int logit_batch_;  // logits are made this many rows at a time
   std::unique_ptr<ExpertExchange> exchange_;
   std::unique_ptr<ForwardPass> pass_;
 
   Arena memory_;
-  Input<int32_t> token_ids_, positions_, cache_rows_, page_rows_, copy_from_, copy_to_;
-  Input<int32_t> first_pages_, window_rows_, window_page_rows_;  // as the model needs them
+  Input<int32_t> token_ids_, positions_, cache_rows_, block_table_, copy_from_, copy_to_;
+  Input<int32_t> first_blocks_, window_rows_, window_block_table_;  // as the model needs them
   Input<AttentionSequence> sequences_;
   Input<int32_t> logit_rows_, targets_;
   Input<float> temperatures_;
@@ -91,8 +91,8 @@ class Runner {
   int32_t *drawn_ = nullptr, *top_ids_ = nullptr, *ranks_ = nullptr;
   uint32_t* kept_ = nullptr;
   absl::Status fault_;
-  std::vector<Penalty> block_penalties_;
-  std::vector<int32_t> block_returned_, host_first_pages_;
+  std::vector<Penalty> batch_penalties_;
+  std::vector<int32_t> batch_returned_, host_first_blocks_;
   std::map<int, std::function<void()>> graphs_;  // the layers of a decode step, by its rows
 };
 

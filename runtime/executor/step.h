@@ -63,10 +63,10 @@ struct Step {
   std::vector<int32_t> rank_tokens;  // of each rank's step beside this one
 
   std::vector<AttentionSequence> sequences;
-  std::vector<int32_t> page_rows;
-  std::vector<int32_t> copy_from, copy_to;  // rows of the KV pool
-  // `cache_rows` and `page_rows` for the window pool, if there is one.
-  std::vector<int32_t> window_rows, window_page_rows;
+  std::vector<int32_t> block_table;
+  std::vector<int32_t> copy_from, copy_to;  // rows of the KV cache
+  // `cache_rows` and `block_table` for the window pool, if there is one.
+  std::vector<int32_t> window_rows, window_block_table;
 
   DrawnRows sampled;    // Their log-probs are taken before penalties and truncation,
   DrawnRows processed;  // and these after.
@@ -91,11 +91,11 @@ struct Step {
     padding = 0;
     rank_tokens.clear();
     sequences.clear();
-    page_rows.clear();
+    block_table.clear();
     copy_from.clear();
     copy_to.clear();
     window_rows.clear();
-    window_page_rows.clear();
+    window_block_table.clear();
     sampled.Clear();
     processed.Clear();
     scored.ClearRows();

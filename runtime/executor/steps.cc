@@ -15,8 +15,8 @@ auto Given(DrawnRows& rows) {
 auto Given(Step& step) {
   return std::tuple_cat(std::tie(step.token_ids, step.positions, step.cache_rows, step.ahead,
                                  step.padding, step.as_graph, step.rank_tokens, step.sequences,
-                                 step.page_rows, step.copy_from, step.copy_to, step.window_rows,
-                                 step.window_page_rows, step.returned, step.return_kept),
+                                 step.block_table, step.copy_from, step.copy_to, step.window_rows,
+                                 step.window_block_table, step.returned, step.return_kept),
                         Given(step.sampled), Given(step.processed), Given(step.scored));
 }
 

@@ -23,13 +23,13 @@ struct TokenBatch {
   const int32_t* copy_from = nullptr;
   const int32_t* copy_to = nullptr;
 
-  const int32_t* first_pages = nullptr;  // by token, unless attention is grouped
-  // What `cache_rows` and `attention.page_rows` are in the window pool, if there is one.
+  const int32_t* first_blocks = nullptr;  // by token, unless attention is grouped
+  // What `cache_rows` and `attention.block_table` are in the window pool, if there is one.
   const int32_t* window_rows = nullptr;
-  const int32_t* window_page_rows = nullptr;
+  const int32_t* window_block_table = nullptr;
 
   Places places() const {
-    return {positions, first_pages, attention.page_size, attention.max_keys};
+    return {positions, first_blocks, attention.block_size, attention.max_keys};
   }
   void CopyWithin(Ops& ops, const Matrix& rows) const {
     ops.CopyRows({copies, rows, copy_from, rows, copy_to});

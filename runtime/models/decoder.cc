@@ -151,16 +151,16 @@ ForwardPass::Result ForwardPass::MixExperts(const Matrix& x, const MoeWeights& w
   // With other ranks, the exchange sorts the slots once all ranks' tokens have arrived.
   const DispatchArgs dispatch{expert_ids, x.rows,   top_k,     moe.experts,
                               offsets_,   sources_, slot_rows_};
-  ops_.GateRoute({{.x = x, .weight = weights.router, .out = logits},
-                  {.logits = logits,
-                   .bias = weights.router_bias,
-                   .rule = moe.rule,
-                   .weight_rounding = moe.router_is_fp32 ? DType::kF32 : precision_.gate_dtype(),
-                   .expert_ids = expert_ids,
-                   .weights = route_weights_,
-                   .table = weights.expert_table,
-                   .token_ids = token_ids},
-                  exchange_ == nullptr ? dispatch : DispatchArgs{}});
+  ops_.FusedRouter({{.x = x, .weight = weights.router, .out = logits},
+                    {.logits = logits,
+                     .bias = weights.router_bias,
+                     .rule = moe.rule,
+                     .weight_rounding = moe.router_is_fp32 ? DType::kF32 : precision_.gate_dtype(),
+                     .expert_ids = expert_ids,
+                     .weights = route_weights_,
+                     .table = weights.expert_table,
+                     .token_ids = token_ids},
+                    exchange_ == nullptr ? dispatch : DispatchArgs{}});
 
   Result result{.routed = {expert_rows_.Rows(0, x.rows * top_k), expert_ids, route_weights_,
                            slot_rows_, top_k}};

@@ -1,4 +1,4 @@
-// The one forward pass: every family, back end, and kind of step.
+// The one forward pass: every family, backend, and kind of step.
 #pragma once
 
 #include <memory>
@@ -67,7 +67,7 @@ class ForwardPass {
   const Precision precision_;
   ExpertExchange* exchange_ = nullptr;
   std::unique_ptr<Attention> attention_;
-  std::optional<HyperStreams> streams_;  // in place of `stream_`
+  std::optional<HyperConnections> streams_;  // in place of `stream_`
 
   // Each has room for the largest batch.
   Arena memory_;

@@ -19,10 +19,10 @@ absl::StatusOr<std::unique_ptr<Collectives>> ConnectNccl(Group& group, Backend& 
                       backend.JoinNccl({.id = ids[0],
                                         .rank = group.rank(),
                                         .size = group.size(),
-                                        .patience = kNcclStartTime,
+                                        .timeout = kNcclStartTime,
                                         .for_graphs = true}));
   // NCCL connects two ranks when they first exchange, and takes memory for it. That must come
-  // before the KV pool takes what is left, and outside the timeout of a step.
+  // before the KV cache takes what is left, and outside the timeout of a step.
   constexpr size_t kBytes = 1 << 20;
   LS_ASSIGN_OR_RETURN(const Buffer buffer, backend.Allocate(kBytes * (group.size() + 1)));
   std::vector<Transfer> sends, receives;

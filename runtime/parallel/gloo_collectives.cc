@@ -33,8 +33,8 @@ class GroupStore final : public gloo::rendezvous::Store {
 class GlooCollectives final : public Collectives {
  public:
   explicit GlooCollectives(Group& group)
-      : context_(group.rank(), group.size()), patience_(group.options().patience) {
-    context_.setTimeout(patience_);
+      : context_(group.rank(), group.size()), timeout_(group.options().timeout) {
+    context_.setTimeout(timeout_);
     auto device = gloo::transport::tcp::CreateDevice(group.options().address.c_str());
     GroupStore store(group);
     context_.connectFullMesh(store, device);
@@ -56,7 +56,7 @@ class GlooCollectives final : public Collectives {
   using Pending = std::vector<std::pair<int, std::unique_ptr<gloo::transport::UnboundBuffer>>>;
 
   void Run(std::span<const Transfer> sends, std::span<const Transfer> receives) {
-    const auto deadline = std::chrono::steady_clock::now() + patience_;
+    const auto deadline = std::chrono::steady_clock::now() + timeout_;
     std::vector<void*> to_self;
     Pending incoming, outgoing;
     // A slot pairs a send with its receive.
@@ -98,7 +98,7 @@ class GlooCollectives final : public Collectives {
   }
 
   gloo::rendezvous::Context context_;
-  const std::chrono::seconds patience_;
+  const std::chrono::seconds timeout_;
   int peer_ = 0;  // that it is busy with
   absl::Status fault_;
 };

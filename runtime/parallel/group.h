@@ -43,7 +43,7 @@ class Group {
     // Rank 0 has one for each other rank, in order, and they have one each.
     std::vector<std::shared_ptr<Link>> links;
     std::string address;                 // at which the others reach this host
-    std::chrono::seconds patience{};     // with a collective
+    std::chrono::seconds timeout{};      // with a collective
     std::shared_ptr<Watchdog> watchdog;  // null: one rank, which exchanges nothing
   };
 
@@ -56,15 +56,15 @@ class Group {
   bool leads() const { return rank() == 0; }
   bool exchanges() const { return options_.watchdog != nullptr; }
 
-  // Runs `work`, which ends every rank unless it returns or calls Progress within `patience`.
+  // Runs `work`, which ends every rank unless it returns or calls Progress within `timeout`.
   template <typename Work>
   auto Watched(const Work& work) {
     if (!exchanges()) return work();
-    const auto watch = options_.watchdog->Watch(options_.patience);
+    const auto watch = options_.watchdog->Watch(options_.timeout);
     return work();
   }
   void Progress() {
-    if (exchanges()) options_.watchdog->Restart(options_.patience);
+    if (exchanges()) options_.watchdog->Restart(options_.timeout);
   }
 
   // Between rank 0 and another.

@@ -132,7 +132,7 @@ absl::StatusOr<ModelConfig> MapModelConfig(const Config& json);
 // Reads config.json, and the end-of-sequence ids of generation_config.json if there is one.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
 
-// Refuses, by its key in config.json, a size that the back end's ops do not take.
+// Refuses, by its key in config.json, a size that the backend's ops do not take.
 absl::Status CheckShapes(const ModelConfig& config, const Backend& backend);
 
 }  // namespace lockstep

@@ -238,14 +238,14 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
   return HexDigest(hasher.Digest());
 }
 
-absl::Status WeightStore::Park(Group& group) {
+absl::Status WeightStore::Offload(Group& group) {
   if (memory_.data() == nullptr || !backend_.Memory()) return group.Agree(absl::OkStatus());
   std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[memory_.size()]);
   const std::string lack =
       absl::StrFormat("the host has no room for %d bytes of weights", memory_.size());
   LS_RETURN_IF_ERROR(group.Agree(room ? absl::OkStatus() : absl::ResourceExhaustedError(lack)));
-  parked_ = std::move(room);
-  backend_.Download(parked_.get(), memory_.data(), memory_.size());
+  offloaded_ = std::move(room);
+  backend_.Download(offloaded_.get(), memory_.data(), memory_.size());
   LS_RETURN_IF_ERROR(backend_.Synchronize());
   memory_ = Arena();
   return absl::OkStatus();
@@ -254,7 +254,7 @@ absl::Status WeightStore::Park(Group& group) {
 void WeightStore::Discard() {
   ++changes_;
   memory_ = Arena();
-  parked_.reset();
+  offloaded_.reset();
 }
 
 absl::Status WeightStore::Restore() {
@@ -262,8 +262,8 @@ absl::Status WeightStore::Restore() {
   LS_ASSIGN_OR_RETURN(memory_, Arena::Make(backend_, "the weights", [&](Arena& arena) {
                         table_ = LayOutTensors(config_, precision_, split_, backend_, arena);
                       }));
-  if (parked_ != nullptr) backend_.Upload(memory_.data(), parked_.get(), memory_.size());
-  parked_.reset();
+  if (offloaded_ != nullptr) backend_.Upload(memory_.data(), offloaded_.get(), memory_.size());
+  offloaded_.reset();
   return absl::OkStatus();
 }
 

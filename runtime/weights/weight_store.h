@@ -53,7 +53,7 @@ class WeightStore {
 
   // These two give the device's memory back. The first keeps the weights, in the host's, if every
   // rank has room.
-  absl::Status Park(Group& group);
+  absl::Status Offload(Group& group);
   void Discard();
   // Undoes either. Nothing may be written or run in between.
   absl::Status Restore();
@@ -82,7 +82,7 @@ class WeightStore {
   const Precision precision_;
   const ExpertSplit split_;
   Arena memory_;
-  std::unique_ptr<std::byte[]> parked_;
+  std::unique_ptr<std::byte[]> offloaded_;
   TensorTable table_;
   std::vector<Digest> digests_;  // by slot
   int64_t changes_ = 0;

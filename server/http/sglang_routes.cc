@@ -67,14 +67,14 @@ absl::Status GetWeightVersion(Call& call) {
 
 Json Load(const Call& call) {
   const EngineStats stats = call.engine().stats();
-  const int64_t tokens = int64_t{stats.held_pages} * call.info().block_size();
+  const int64_t tokens = int64_t{stats.held_blocks} * call.info().block_size();
   return {{"dp_rank", 0},
           {"num_reqs", stats.running + stats.waiting},
           {"num_running_reqs", stats.running},
           {"num_waiting_reqs", stats.waiting},
           {"num_tokens", tokens},
           {"num_used_tokens", tokens},
-          {"token_usage", static_cast<double>(stats.held_pages) / stats.pages}};
+          {"token_usage", static_cast<double>(stats.held_blocks) / stats.blocks}};
 }
 
 absl::Status GetLoad(Call& call) { return call.Reply(Json::array({Load(call)})); }

@@ -31,7 +31,7 @@ constexpr Model kGranite{1024, 16, 8, 64, 32, 8, 512, 49155};  // granite-3.1-1b
 
 constexpr int64_t kBeyondCache = int64_t{512} << 20;
 constexpr DType kBf16 = DType::kBf16;
-constexpr int kPageSize = 16;
+constexpr int kBlockSize = 16;
 
 constexpr Quantization kFp8Blocks{Encoding::kE4m3, 128, 128};
 constexpr Quantization kFp8Channels{Encoding::kE4m3, 1, 1 << 20};
@@ -45,7 +45,7 @@ CpuOptions Options() {
           target != nullptr ? target : ""};
 }
 
-// A back end, and random data in its memory.
+// A backend, and random data in its memory.
 class Bench {
  public:
   explicit Bench(benchmark::State& state)
@@ -101,8 +101,8 @@ class Bench {
 
   // The first rows of the pages of a cache, in random order.
   std::vector<int32_t> Pages(int rows) {
-    std::vector<int32_t> pages(rows / kPageSize);
-    for (size_t i = 0; i < pages.size(); ++i) pages[i] = i * kPageSize;
+    std::vector<int32_t> pages(rows / kBlockSize);
+    for (size_t i = 0; i < pages.size(); ++i) pages[i] = i * kBlockSize;
     std::shuffle(pages.begin(), pages.end(), random_);
     return pages;
   }
@@ -189,7 +189,7 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
       weight.groups = model.experts;
       return weight;
     };
-    bench->Gate({x, static_cast<const float*>(router.data), logits});
+    bench->RouterLogits({x, static_cast<const float*>(router.data), logits});
     bench->Route({.logits = logits,
                   .rule = {.top_k = model.top_k, .normalize = true},
                   .expert_ids = ids.data(),
@@ -221,12 +221,13 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
   const Matrix v = bench.Noise(k.rows, k.cols);
 
   std::vector<AttentionSequence> sequences(count);
-  for (int i = 0; i < count; ++i) sequences[i] = {i * queries, queries, keys, i * keys / kPageSize};
+  for (int i = 0; i < count; ++i)
+    sequences[i] = {i * queries, queries, keys, i * keys / kBlockSize};
   const std::vector<int32_t> pages = bench.Pages(count * keys);
   AttentionArgs args{.q = bench.Noise(count * queries, heads * head_dim),
                      .head_dim = head_dim,
                      .scale = 0.1f,
-                     .batch = {sequences.data(), count, pages.data(), kPageSize, queries, keys},
+                     .batch = {sequences.data(), count, pages.data(), kBlockSize, queries, keys},
                      .out = bench.Noise(count * queries, heads * head_dim)};
   int turn = 0;
   for (auto _ : state) {
@@ -248,19 +249,19 @@ struct SharedKeys {
     for (int first = 0; first < rows; first += length) {
       for (int position = length - state.range(1); position < length; ++position) {
         positions.push_back(position);
-        first_pages.push_back(first / kPageSize);
+        first_blocks.push_back(first / kBlockSize);
       }
     }
   }
 
   int tokens() const { return static_cast<int>(positions.size()); }
-  Places places() const { return {positions.data(), first_pages.data(), kPageSize, length}; }
+  Places places() const { return {positions.data(), first_blocks.data(), kBlockSize, length}; }
   PagedRows NextLayer() { return {cache.Rows(turn++ * rows % cache.rows, rows), pages.data()}; }
 
   int length;
   int rows;
   Matrix cache;
-  std::vector<int32_t> pages, positions, first_pages;
+  std::vector<int32_t> pages, positions, first_blocks;
   int64_t turn = 0;
 };
 

@@ -1,4 +1,4 @@
-// Measures the two limits that the speed of a CPU back end is judged by.
+// Measures the two limits that the speed of a CPU backend is judged by.
 //
 //   $ machine_limits THREADS
 //   {"read_gb_per_s": 24.1, "burst_read_gb_per_s": 25.0, "fma_gflop_per_s": 170.3, "target":

@@ -20,7 +20,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kGroupSize = 16;
-constexpr int kPageSize = 16;
+constexpr int kBlockSize = 16;
 constexpr int kPoolPrompts = 8;  // so that the pool is always full
 constexpr int kVocabulary = 150'000;
 
@@ -73,8 +73,8 @@ void Schedule(benchmark::State& state) {
   for ([[maybe_unused]] auto iteration : state) {
     Scheduler scheduler({.max_sequences = 256,
                          .max_tokens = 8192,
-                         .page_size = kPageSize,
-                         .pages = kPoolPrompts * prompt / kPageSize});
+                         .block_size = kBlockSize,
+                         .blocks = kPoolPrompts * prompt / kBlockSize});
     std::vector<Sample> samples(queue);
     std::geometric_distribution<int> output(32.0 / prompt);
     random.seed(2);
@@ -87,7 +87,7 @@ void Schedule(benchmark::State& state) {
       scheduler.Add(samples[i]);
     }
     Drain(scheduler, random);
-    const PagePool& pool = scheduler.pool();
+    const BlockPool& pool = scheduler.pool();
     LS_CHECK(pool.held() == 0 && pool.evictions() > 0 && scheduler.preemptions() > 0);
     state.counters["preemptions"] = static_cast<double>(scheduler.preemptions());
   }

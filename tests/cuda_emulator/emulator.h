@@ -1,4 +1,4 @@
-// A CUDA card in software, which runs the real kernels and the back end's real host code.
+// A CUDA card in software, which runs the real kernels and the backend's real host code.
 //
 // It is built to make faults show: work runs as late as the stream allows, device memory is out of
 // the host's reach, and whatever has not been written is NaN. docs/cuda.md has the whole list.

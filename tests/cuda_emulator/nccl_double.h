@@ -1,4 +1,4 @@
-// A stand-in for the NCCL calls that the back end makes, between emulated cards in any processes of
+// A stand-in for the NCCL calls that the backend makes, between emulated cards in any processes of
 // one host. Where NCCL would hang or give wrong data, it fails: two ranks that differ in an
 // operation's kind, type, count or capture, and a buffer that is not the card's.
 #pragma once

@@ -1,4 +1,4 @@
-// The one conformance suite. A test program links lockstep_conformance and names its back ends:
+// The one conformance suite. A test program links lockstep_conformance and names its backends:
 //
 //   INSTANTIATE_TEST_SUITE_P(Cpu, Conformance, testing::ValuesIn(subjects), SubjectName);
 #pragma once

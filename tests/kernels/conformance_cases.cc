@@ -220,11 +220,11 @@ std::vector<OpCase> FusedCases() {
   }
   for (const RowsSpec& x : Variants({{21, 48}})) {
     cases.push_back(GateDispatchCase(x, 36, {Scoring::kSigmoid, 4, true, 3, 2}));
-    cases.push_back(GateRouteCase(x, 33, x.dtype, {Scoring::kSoftmax, 8}));
-    cases.push_back(GateRouteCase(x, 36, kF32, {Scoring::kSigmoid, 4, true, 3, 2, 2.5f}));
+    cases.push_back(FusedRouterCase(x, 33, x.dtype, {Scoring::kSoftmax, 8}));
+    cases.push_back(FusedRouterCase(x, 36, kF32, {Scoring::kSigmoid, 4, true, 3, 2, 2.5f}));
   }
   // More experts than a block has the shared memory to choose among.
-  cases.push_back(GateRouteCase({2, 16}, 3100, kF32, {Scoring::kSoftmax, 2, true}));
+  cases.push_back(FusedRouterCase({2, 16}, 3100, kF32, {Scoring::kSoftmax, 2, true}));
   cases.push_back(GateDispatchCase({2, 16}, 3100, {Scoring::kSoftmax, 2}));
   return cases;
 }

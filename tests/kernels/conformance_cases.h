@@ -1,4 +1,4 @@
-// The conformance suite's cases, by op. Widths that are not multiples of 16 are for back ends that
+// The conformance suite's cases, by op. Widths that are not multiples of 16 are for backends that
 // take any shape.
 #pragma once
 

@@ -69,7 +69,7 @@ TEST_F(Formulas, InverseRopeOfAdjacentPairs) {
                    Floats(2, 6),
                    true,
                    out,
-                   {.first = 4, .adjacent = true, .inverse = true}});
+                   {.first = 4, .interleaved = true, .inverse = true}});
   Vector x = Row(1, 12);
   const Vector table = Row(2, 6);
   for (int i = 0; i < 3; ++i) {

@@ -121,10 +121,10 @@ std::vector<OpCase> SqrtSoftplusCases() {
     cases.push_back(RouteCase({7, 200}, rule(40, true), kBf16, table));
     for (const RowsSpec& x : Variants({{21, 48}})) {
       for (DType logits : kTypes) {
-        cases.push_back(GateRouteCase(x, 36, logits, rule(6, true), table));
+        cases.push_back(FusedRouterCase(x, 36, logits, rule(6, true), table));
       }
     }
-    cases.push_back(GateRouteCase({2, 16}, 3100, kF32, rule(2, true), table));
+    cases.push_back(FusedRouterCase({2, 16}, 3100, kF32, rule(2, true), table));
   }
   return cases;
 }

@@ -1,4 +1,4 @@
-// The self-check against back ends that are wrong in known ways.
+// The self-check against backends that are wrong in known ways.
 
 #include "kernels/check/self_check.h"
 

@@ -109,8 +109,8 @@ TEST_F(PullTest, AReaderAndAPullExcludeEachOther) {
   PublishUpTo(1);
   ASSERT_EQ(Pull(0), absl::OkStatus());
   const fs::path local = folder_ / "local";
-  int patience = 5;
-  const auto briefly = [&] { return --patience > 0 ? absl::OkStatus() : absl::CancelledError(); };
+  int timeout = 5;
+  const auto briefly = [&] { return --timeout > 0 ? absl::OkStatus() : absl::CancelledError(); };
   const auto read = [&] { return BetweenPulls(local, briefly, absl::OkStatus); };
 
   EXPECT_EQ(BetweenPulls(local, briefly, read), absl::OkStatus());

@@ -1,4 +1,4 @@
-// The controller over a real engine, on the reference back end.
+// The controller over a real engine, on the reference backend.
 
 #include "runtime/control/controller.h"
 

@@ -60,7 +60,7 @@ std::vector<Outcome> Serve(std::unique_ptr<Backend> backend, const ModelOptions&
     recorder.closed.get_future().wait();
     outcomes.push_back(recorder.samples);
   }
-  EXPECT_EQ(engine.stats().held_pages, 0);
+  EXPECT_EQ(engine.stats().held_blocks, 0);
   return outcomes;
 }
 
@@ -111,11 +111,11 @@ TEST(PlanningAhead, ChangesNoBitUnderRandomLoad) {
   int steps_ahead = 0;
   int64_t failures = 0;
   for (uint32_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
-    const int page = 1 + static_cast<int>(seed % 5);
+    const int block = 1 + static_cast<int>(seed % 5);
     const ModelOptions options{.max_num_seqs = 1 + static_cast<int>(seed % 13),
                                .max_num_batched_tokens = seed % 2 == 0 ? 11 : 64,
-                               .block_size = page,
-                               .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / page};
+                               .block_size = block,
+                               .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / block};
     const std::vector<GenerateRequest> requests = Traffic(seed, 25, 40);
     const std::vector<Outcome> plain = Serve(std::make_unique<FlakyBackend>(nullptr), {}, requests);
     EXPECT_EQ(Serve(std::make_unique<FlakyBackend>(&steps_ahead), options, requests), plain)
@@ -167,7 +167,7 @@ TEST(Graphs, ADecodeStepIsOneOfThemAndFiveLaunches) {
 }
 
 TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
-  const auto pages_with = [](size_t taken) {
+  const auto blocks_with = [](size_t taken) {
     emulator::Options small;
     small.card.memory = 64 << 20;
     std::unique_ptr<Backend> backend = cuda::MakeBackend(emulator::MakeDevice(small)).value();
@@ -179,9 +179,9 @@ TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
       if (trainer == nullptr) trainer = gpu.Allocate(taken).value();
     });
     trainer.reset();
-    return model->scheduling.pages;
+    return model->scheduling.blocks;
   };
-  EXPECT_EQ(pages_with(32 << 20), pages_with(1));
+  EXPECT_EQ(blocks_with(32 << 20), blocks_with(1));
 }
 
 // The graphs are recorded and never run, so the 61 GB of weights are never touched.
@@ -200,16 +200,16 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
       ForwardPass::Make(*backend, config, store->weights(), precision, {256, 1, 1}, nullptr)
           .value();
 
-  const std::vector<int32_t> pages = {0};
+  const std::vector<int32_t> blocks = {0};
   std::vector<AttentionSequence> sequences;
   for (int rows = 1; rows <= 256; ++rows) {
     sequences.push_back({rows - 1, 1, 1, 0});
     const AttentionBatch attention{
         .num_sequences = rows,
-        .page_size = 16,
+        .block_size = 16,
         .max_queries = 1,
         .max_keys = config.max_positions,
-        .plan = backend->PlanAttention({sequences, pages, 16, config.heads, config.kv_heads})};
+        .plan = backend->PlanAttention({sequences, blocks, 16, config.heads, config.kv_heads})};
     backend->Record([&] { pass->Run({.tokens = rows, .attention = attention}, cache); });
   }
   EXPECT_EQ(backend->Synchronize(), absl::OkStatus());

@@ -1,4 +1,4 @@
-// The engine on the reference back end, where a test can hold a step or break the device.
+// The engine on the reference backend, where a test can hold a step or break the device.
 
 #include "runtime/engine/engine.h"
 
@@ -74,7 +74,7 @@ class EngineTest : public testing::TestWithParam<bool> {
 
   void RunFreely() { device_->allowed.release(1 << 16); }
 
-  // With no max_tokens the sample needs every page of the pool.
+  // With no max_tokens the sample needs every block of the pool.
   Ticket Submit(Recorder& recorder, std::optional<int> max_tokens = {}) {
     const SamplingParams sampling{.max_tokens = max_tokens, .seed = 7};
     return *engine_->Submit(GenerateRequest{.id = "any", .prompt = {1, 2, 3}, .sampling = sampling},
@@ -114,7 +114,7 @@ TEST_P(EngineTest, PreemptedSamplesGiveTheSameBitsOnce) {
   }
 }
 
-TEST_P(EngineTest, CancellingAtAnyMomentClosesOnceAndFreesThePages) {
+TEST_P(EngineTest, CancellingAtAnyMomentClosesOnceAndFreesTheBlocks) {
   RunFreely();
   for (int trial = 0; trial < 200; ++trial) {
     Recorder recorder;
@@ -124,10 +124,10 @@ TEST_P(EngineTest, CancellingAtAnyMomentClosesOnceAndFreesThePages) {
     EXPECT_THAT(recorder.Wait(),
                 testing::AnyOf(absl::StatusCode::kOk, absl::StatusCode::kCancelled));
   }
-  EXPECT_EQ(engine_->stats().held_pages, 0);
+  EXPECT_EQ(engine_->stats().held_blocks, 0);
 }
 
-TEST_P(EngineTest, AbortRacingWithCompletionGivesOneEndingAndLeaksNoPage) {
+TEST_P(EngineTest, AbortRacingWithCompletionGivesOneEndingAndLeaksNoBlock) {
   RunFreely();
   for (int trial = 0; trial < 500; ++trial) {
     Recorder recorder;
@@ -138,18 +138,18 @@ TEST_P(EngineTest, AbortRacingWithCompletionGivesOneEndingAndLeaksNoPage) {
     other.join();
     EXPECT_EQ(recorder.Wait(), absl::StatusCode::kOk);
     EXPECT_EQ(recorder.endings, 1);
-    EXPECT_EQ(engine_->stats().held_pages, 0);
+    EXPECT_EQ(engine_->stats().held_blocks, 0);
   }
 }
 
 TEST_P(EngineTest, ACancelledRequestTakesNoPartInTheNextStep) {
   Recorder recorder;
   const Ticket ticket = Submit(recorder);
-  while (engine_->stats().held_pages == 0) std::this_thread::yield();
+  while (engine_->stats().held_blocks == 0) std::this_thread::yield();
   engine_->Cancel(ticket);
   device_->allowed.release(StepsInFlight());  // Another step would never end.
   EXPECT_EQ(recorder.Wait(), absl::StatusCode::kCancelled);
-  EXPECT_EQ(engine_->stats().held_pages, 0);
+  EXPECT_EQ(engine_->stats().held_blocks, 0);
 }
 
 TEST_P(EngineTest, AFullQueueRefusesWithoutWaitingForTheStep) {
@@ -184,14 +184,14 @@ TEST_P(EngineTest, ManyThreadsSubmitCancelAndReadTheStatisticsAtOnce) {
         Recorder recorder;
         const Ticket ticket = Submit(recorder, 1 + turn);
         if (turn % 3 == 0) engine_->Cancel(ticket);
-        EXPECT_LE(engine_->stats().held_pages, 16);
+        EXPECT_LE(engine_->stats().held_blocks, 16);
         if (recorder.Wait() != absl::StatusCode::kOk) continue;
         EXPECT_EQ(recorder.tokens.size(), 1 + turn);
       }
     });
   }
   clients.clear();
-  EXPECT_EQ(engine_->stats().held_pages, 0);
+  EXPECT_EQ(engine_->stats().held_blocks, 0);
 }
 
 TEST_P(EngineTest, ADeviceFaultEndsEveryRequestAndRefusesMore) {

@@ -37,8 +37,8 @@ class World {
   World(const Scheduler::Limits& limits, uint32_t seed)
       : limits_(limits),
         scheduler_(limits),
-        rows_(limits.pages * limits.page_size),
-        window_rows_(limits.window_pages() * limits.page_size),
+        rows_(limits.blocks * limits.block_size),
+        window_rows_(limits.window_blocks() * limits.block_size),
         random_(seed) {}
 
   void Arrive() {
@@ -74,7 +74,7 @@ class World {
     const bool ahead = Below(2) == 0 && std::ssize(plan.chunks) == scheduler_.running() &&
                        std::ranges::all_of(plan.chunks, draws) && scheduler_.ReserveAhead();
     scheduler_.Finish();
-    ExpectThePoolCountsTheHeldPages();
+    ExpectThePoolCountsTheHeldBlocks();
 
     for (const Chunk& chunk : plan.chunks) {
       Client& client = *static_cast<Client*>(chunk.sequence);
@@ -108,13 +108,13 @@ class World {
   }
 
   std::vector<int32_t>& Row(const Client& client, int position) {
-    const int size = limits_.page_size;
-    return rows_.at(client.pages()[position / size] * size + position % size);
+    const int size = limits_.block_size;
+    return rows_.at(client.blocks()[position / size] * size + position % size);
   }
 
   std::vector<int32_t>& WindowRow(const Client& client, int position) {
-    const int size = limits_.page_size;
-    return window_rows_.at(client.window_pages()[position / size] * size + position % size);
+    const int size = limits_.block_size;
+    return window_rows_.at(client.window_blocks()[position / size] * size + position % size);
   }
 
   void ReadWindows(const StepPlan& plan) {
@@ -144,10 +144,10 @@ class World {
   }
 
   void Copy(const StepPlan& plan) {
-    for (const PageCopy& copy : plan.copies) {
-      EXPECT_EQ(std::ranges::count(plan.copies, copy.from, &PageCopy::to), 0);
-      std::copy_n(rows_.begin() + copy.from * limits_.page_size, copy.rows,
-                  rows_.begin() + copy.to * limits_.page_size);
+    for (const BlockCopy& copy : plan.copies) {
+      EXPECT_EQ(std::ranges::count(plan.copies, copy.from, &BlockCopy::to), 0);
+      std::copy_n(rows_.begin() + copy.from * limits_.block_size, copy.rows,
+                  rows_.begin() + copy.to * limits_.block_size);
       ++copies_;
     }
   }
@@ -163,13 +163,14 @@ class World {
     clients_.erase(client.id);
   }
 
-  void ExpectThePoolCountsTheHeldPages() const {
+  void ExpectThePoolCountsTheHeldBlocks() const {
     std::set<int32_t> held;
     for (const auto& [id, client] : clients_) {
-      held.insert(client->pages().begin(), client->pages().end());
+      held.insert(client->blocks().begin(), client->blocks().end());
     }
     EXPECT_EQ(std::ssize(held), scheduler_.pool().held());
-    EXPECT_LE(scheduler_.window_pool().held(), scheduler_.running() * (limits_.pages_behind() + 1));
+    EXPECT_LE(scheduler_.window_pool().held(),
+              scheduler_.running() * (limits_.blocks_behind() + 1));
   }
 
   const Scheduler::Limits limits_;
@@ -214,7 +215,7 @@ std::vector<int32_t> Counting(int first, int count) {
 }
 
 TEST(Scheduler, ADecodeGoesOnBesideAChunkedPrefill) {
-  Scheduler scheduler({.max_sequences = 2, .max_tokens = 4, .page_size = 4, .pages = 10});
+  Scheduler scheduler({.max_sequences = 2, .max_tokens = 4, .block_size = 4, .blocks = 10});
   Client decoding({0}), long_prompt(Counting(1, 9));
   scheduler.Add(decoding);
   scheduler.Add(long_prompt);
@@ -228,9 +229,9 @@ TEST(Scheduler, ADecodeGoesOnBesideAChunkedPrefill) {
   }
 }
 
-TEST(Scheduler, AGroupPrefillsOnceInOneStepAndSharesItsFullPages) {
+TEST(Scheduler, AGroupPrefillsOnceInOneStepAndSharesItsFullBlocks) {
   for (const int length : {1, 7, 8, 9, 11}) {
-    Scheduler scheduler({.max_sequences = 5, .max_tokens = 99, .page_size = 4, .pages = 99});
+    Scheduler scheduler({.max_sequences = 5, .max_tokens = 99, .block_size = 4, .blocks = 99});
     std::deque<Client> group;
     for (int i = 0; i < 5; ++i) scheduler.Add(group.emplace_back(Counting(0, length)));
     std::vector<int> counts;
@@ -257,9 +258,9 @@ int Reused(Scheduler& scheduler, std::vector<int32_t> prompt, int length = 0) {
 }
 
 constexpr Scheduler::Limits kWindowed{
-    .max_sequences = 8, .max_tokens = 16, .page_size = 4, .pages = 9999, .lookback = 7};
+    .max_sequences = 8, .max_tokens = 16, .block_size = 4, .blocks = 9999, .lookback = 7};
 
-TEST(Scheduler, PagesBehindAWindowAreFreed) {
+TEST(Scheduler, BlocksBehindAWindowAreFreed) {
   Scheduler scheduler(kWindowed);
   Reused(scheduler, Counting(0, 1001), 10000);
   EXPECT_EQ(scheduler.pool().cached(), 2500);
@@ -283,14 +284,14 @@ TEST(Scheduler, APrefixIsReusedWhereItsWindowWasKept) {
 }
 
 TEST(Scheduler, EvictsWhatWasUsedLongestAgoAndAnEndBeforeItsBeginning) {
-  Scheduler scheduler({.max_sequences = 1, .max_tokens = 99, .page_size = 2, .pages = 6});
+  Scheduler scheduler({.max_sequences = 1, .max_tokens = 99, .block_size = 2, .blocks = 6});
   const auto reused = [&](std::vector<int32_t> prompt) {
     return Reused(scheduler, std::move(prompt));
   };
   EXPECT_EQ(reused(Counting(0, 5)), 0);
   EXPECT_EQ(reused(Counting(10, 5)), 0);
-  EXPECT_EQ(reused(Counting(20, 4)), 0);  // It takes the last two pages of the first.
-  EXPECT_EQ(reused(Counting(0, 4)), 2);   // And this the last page of the second.
+  EXPECT_EQ(reused(Counting(20, 4)), 0);  // It takes the last two blocks of the first.
+  EXPECT_EQ(reused(Counting(0, 4)), 2);   // And this the last block of the second.
   EXPECT_EQ(reused(Counting(10, 5)), 4);
 }
 

@@ -63,7 +63,7 @@ class WindowedAttention final : public Attention {
                           .distant = Entries(turn, turn.cache.k),
                           .selected = sparse ? selected_ : nullptr,
                           .top_k = config_.indexer.top_k,
-                          .recent = {turn.cache.recent, batch.window_page_rows},
+                          .recent = {turn.cache.recent, batch.window_block_table},
                           .window = config_.windowed.window,
                           .sinks = weights.sinks,
                           .out = attended});
@@ -91,7 +91,7 @@ class WindowedAttention final : public Attention {
       if (cache.cols == 0) continue;
       const int width = overlaps ? 2 * cache.cols : cache.cols;
       const Matrix pooled = raw_key_.Rows(0, x.rows).Cols(0, cache.cols);
-      ops_.Pool({.values = {kept.Cols(col, width), turn.batch.window_page_rows},
+      ops_.Pool({.values = {kept.Cols(col, width), turn.batch.window_block_table},
                  .gates = kept.Cols(col + width, width),
                  .bias = compressor.position_bias,
                  .places = turn.batch.places(),
@@ -136,14 +136,14 @@ class WindowedAttention final : public Attention {
               bool wide_table, const Matrix& out, bool inverse = false) {
     const int rotary = config_.rope.rotary_dim();
     const RopeForm form{.first = head_dim - rotary,
-                        .adjacent = true,
-                        .narrow_table = !wide_table,
+                        .interleaved = true,
+                        .downcast_table = !wide_table,
                         .inverse = inverse};
     ops_.Rope({x, head_dim, rotary, positions, turn.rope_table, /*fp32=*/true, out, form});
   }
 
   PagedRows Entries(const Turn& turn, const Matrix& rows) const {
-    return {rows, turn.batch.attention.page_rows, std::max(config_.reach[turn.layer].ratio, 1),
+    return {rows, turn.batch.attention.block_table, std::max(config_.reach[turn.layer].ratio, 1),
             turn.cache.tokens_per_row};
   }
 

@@ -8,10 +8,10 @@ namespace lockstep {
 
 // Hyper-connections: several residual streams, of which each sublayer reads a mixture, and which
 // are mixed with one another when it writes.
-class HyperStreams {
+class HyperConnections {
  public:
   // The references must outlive it.
-  HyperStreams(Ops& ops, const ModelConfig& config) : ops_(ops), config_(config) {}
+  HyperConnections(Ops& ops, const ModelConfig& config) : ops_(ops), config_(config) {}
 
   void LayOut(Arena& arena, int tokens, DType dtype);
 

@@ -57,7 +57,7 @@ class LatentAttention final : public Attention {
                           .value_dim = rank,
                           .scale = config_.attention_scale,
                           .places = turn.batch.places(),
-                          .distant = {turn.cache.k, turn.batch.attention.page_rows},
+                          .distant = {turn.cache.k, turn.batch.attention.block_table},
                           .selected = sparse ? selected_ : nullptr,
                           .top_k = config_.indexer.top_k,
                           .out = attended});
@@ -106,7 +106,7 @@ class LatentAttention final : public Attention {
     Rotate(turn, q, indexer.dim, 0);
     ops_.Select({.q = q,
                  .weights = down.Cols(indexer.dim, indexer.heads),
-                 .keys = {turn.cache.index_keys, turn.batch.attention.page_rows},
+                 .keys = {turn.cache.index_keys, turn.batch.attention.block_table},
                  .places = turn.batch.places(),
                  .top_k = indexer.top_k,
                  .selected = selected_});
@@ -125,7 +125,7 @@ class LatentAttention final : public Attention {
                turn.rope_table,
                precision_.rope_fp32,
                x,
-               {.first = first, .adjacent = config_.latent.adjacent_rope}});
+               {.first = first, .interleaved = config_.latent.adjacent_rope}});
   }
 
   void Cache(const TokenBatch& batch, const Matrix& rows, const Matrix& cache) {

@@ -1,4 +1,4 @@
-// The conformance suite on every target, and the edges of this back end's own blocks.
+// The conformance suite on every target, and the edges of this backend's own blocks.
 
 #include <gmock/gmock.h>
 

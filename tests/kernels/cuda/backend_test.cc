@@ -1,4 +1,4 @@
-// The back end's host code, on the emulator.
+// The backend's host code, on the emulator.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -14,35 +14,35 @@ namespace {
 
 // Sequences that begin with some pages of an earlier one.
 struct RandomBatch {
-  explicit RandomBatch(std::mt19937& random) : page_size(1 + static_cast<int>(random() % 70)) {
+  explicit RandomBatch(std::mt19937& random) : block_size(1 + static_cast<int>(random() % 70)) {
     int queries = 0, next_page = 0;
     for (int count = 1 + static_cast<int>(random() % 40); count > 0; --count) {
       AttentionSequence sequence{queries, random() % 8 == 0 ? 2 : 1, 2,
-                                 static_cast<int32_t>(page_rows.size())};
+                                 static_cast<int32_t>(block_table.size())};
       if (!sequences.empty() && random() % 5 != 0) {
         const AttentionSequence& earlier = sequences[random() % sequences.size()];
-        const int pages = earlier.num_keys / page_size;
+        const int pages = earlier.num_keys / block_size;
         const int common = random() % 2 == 0 ? pages : static_cast<int>(random() % (pages + 1));
         for (int page = 0; page < common; ++page) {
-          page_rows.push_back(int32_t{page_rows[earlier.first_page + page]});
+          block_table.push_back(int32_t{block_table[earlier.first_block + page]});
         }
-        sequence.num_keys += common * page_size;
+        sequence.num_keys += common * block_size;
       }
       sequence.num_keys += static_cast<int>(random() % (random() % 3 == 0 ? 1500 : 40));
-      while ((std::ssize(page_rows) - sequence.first_page) * page_size < sequence.num_keys) {
-        page_rows.push_back(page_size * next_page++);
+      while ((std::ssize(block_table) - sequence.first_block) * block_size < sequence.num_keys) {
+        block_table.push_back(block_size * next_page++);
       }
       queries += sequences.emplace_back(sequence).num_queries;
     }
   }
 
   int RowOf(const DecodeMember& member, int key) const {
-    return page_rows[member.first_page + key / page_size] + key % page_size;
+    return block_table[member.first_block + key / block_size] + key % block_size;
   }
 
-  int page_size;
+  int block_size;
   std::vector<AttentionSequence> sequences;
-  std::vector<int32_t> page_rows;
+  std::vector<int32_t> block_table;
 };
 
 TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
@@ -54,7 +54,7 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
     const Workspace workspace{.bytes = size_t{520} * heads * (random() % 200),
                               .plan_bytes = 1500 + random() % 6000};
     const DecodePlan plan =
-        PlanDecodes({batch.sequences, batch.page_rows, batch.page_size, heads, 1}, workspace,
+        PlanDecodes({batch.sequences, batch.block_table, batch.block_size, heads, 1}, workspace,
                     round % 2 == 0 ? 4 : 132);
     EXPECT_LE(plan.Bytes().size(), workspace.plan_bytes);
 
@@ -97,12 +97,12 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
 TEST(DecodePlan, FindsTheSamplesOfAPromptWhereverTheyStandInTheBatch) {
   // Three prompts of one span take turns, four samples each.
   std::vector<AttentionSequence> sequences;
-  std::vector<int32_t> page_rows;
+  std::vector<int32_t> block_table;
   for (int i = 0; i < 12; ++i) {
     sequences.push_back({i, 1, kKeySpan + 1, 2 * i});
-    page_rows.insert(page_rows.end(), {i % 3 * kKeySpan, (3 + i) * kKeySpan});
+    block_table.insert(block_table.end(), {i % 3 * kKeySpan, (3 + i) * kKeySpan});
   }
-  const DecodePlan plan = PlanDecodes({sequences, page_rows, kKeySpan, 8, 1},
+  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeySpan, 8, 1},
                                       {.bytes = 1 << 20, .plan_bytes = 1 << 16}, 132);
   ASSERT_EQ(plan.items.size(), 3 + 12);
   for (int i = 0; i < 3; ++i) {
@@ -119,14 +119,14 @@ struct Reads {
 // Of groups of eight samples on an H100, with Qwen3-30B-A3B's heads and pages of a tile.
 Reads ReadsOf(int groups, int shared_tiles, int tiles) {
   std::vector<AttentionSequence> sequences;
-  std::vector<int32_t> page_rows;
+  std::vector<int32_t> block_table;
   for (int i = 0; i < 8 * groups; ++i) {
     sequences.push_back({i, 1, tiles * kKeyTile, i * tiles});
     for (int page = 0; page < tiles; ++page) {
-      page_rows.push_back(((page < shared_tiles ? i / 8 * 8 : i) * tiles + page) * kKeyTile);
+      block_table.push_back(((page < shared_tiles ? i / 8 * 8 : i) * tiles + page) * kKeyTile);
     }
   }
-  const DecodePlan plan = PlanDecodes({sequences, page_rows, kKeyTile, 32, 4},
+  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeyTile, 32, 4},
                                       {.bytes = 1 << 27, .plan_bytes = 1 << 20}, 132);
   Reads reads;
   for (const DecodeItem& item : plan.items) {

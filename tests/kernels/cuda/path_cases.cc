@@ -87,8 +87,8 @@ std::vector<Path> SmallPaths() {
       {"Gate/tiled", 1, {GateCase({9, 16384}, 4, kF32), GateCase({9, 16384}, 24, kF32)}},
       {"Gate/tiled", 1, {GateCase({19, 1072}, 21, kF32), GateCase({9, 48, kF32}, 5, kBf16)}},
       {"Gate/single", 132, {GateCase({19, 1072}, 21, kF32)}},
-      {"Gate/tiled", 1, {GateRouteCase({19, 48}, 40, kF32, {Scoring::kSigmoid, 4, true, 4, 2})}},
-      {"Gate/single", 132, {GateRouteCase({5, 48}, 40, kBf16, {Scoring::kSoftmax, 4})}},
+      {"Gate/tiled", 1, {FusedRouterCase({19, 48}, 40, kF32, {Scoring::kSigmoid, 4, true, 4, 2})}},
+      {"Gate/single", 132, {FusedRouterCase({5, 48}, 40, kBf16, {Scoring::kSoftmax, 4})}},
       {"DecodeAttention", 4, HeadSizes(kBf16)},
       {"AttentionF32", 4, HeadSizes(kF32)},
       {"DecodeAttention",
@@ -127,7 +127,7 @@ std::vector<Path> SmallPaths() {
 std::vector<OpCase> FullCardCases() {
   std::vector<OpCase> cases = {
       GateCase({300, 1072}, 128, kF32),
-      GateRouteCase({1000, 256}, 128, kF32, {Scoring::kSoftmax, 8, true}),
+      FusedRouterCase({1000, 256}, 128, kF32, {Scoring::kSoftmax, 8, true}),
       AttentionCase({{{1, 9000}, {300, 700}, {1, 40}}, 8, 1, 128, 16}),
       AttentionCase(Group(40, 2048, 32, 4, 128)),
       ProjectQkvCase({256, 4096}, {4, 128, 128, /*rope_fp32=*/true, /*norm=*/true}, 64),

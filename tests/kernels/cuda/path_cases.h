@@ -1,4 +1,4 @@
-// Cases for the tiles and paths that the CUDA back end chooses by shape and by card, beyond those
+// Cases for the tiles and paths that the CUDA backend chooses by shape and by card, beyond those
 // that the conformance suite happens to reach.
 #pragma once
 
