@@ -3,8 +3,8 @@
 import torch
 from torch.nn.functional import silu, softplus
 
-from tests.e2e.checkpoints import SLIDING, SPARSE
 from tests.e2e.formulas import B, Formulas, attend, dot, table
+from tests.families.deepseek_v4 import SLIDING, SPARSE
 
 
 def turn(x):

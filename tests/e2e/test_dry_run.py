@@ -6,51 +6,19 @@ import re
 import subprocess
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.e2e.checkpoints import edit_config, edit_tensors
 from tests.e2e.quantize import BLOCKS, MXFP4, quantize
+from tests.families import FAMILIES
+from tests.families.deepseek_v4 import V4_FLASH
+from tests.families.glm_moe_dsa import GLM_5
 from tests.harness.daemon import BIN, clean_environment
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-LARGE = {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
-LARGE |= {"num_attention_heads": 64, "index_head_dim": 128, "qk_rope_head_dim": 64}
-GLM_5 = LARGE | {
-    "model_type": "glm_moe_dsa",
-    "num_hidden_layers": 78,
-    "first_k_dense_replace": 3,
-    "hidden_size": 6144,
-    "intermediate_size": 12288,
-    "vocab_size": 154880,
-    "max_position_embeddings": 202752,
-    "num_key_value_heads": 64,
-    "num_experts_per_tok": 8,
-    "q_lora_rank": 2048,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192,
-    "v_head_dim": 256,
-    "index_n_heads": 32,
-    "index_topk": 2048,
-}
-V4_FLASH = LARGE | {
-    "model_type": "deepseek_v4",
-    "num_hidden_layers": 43,
-    "num_hash_layers": 3,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
-    "hidden_size": 4096,
-    "vocab_size": 129280,
-    "max_position_embeddings": 1 << 20,
-    "num_key_value_heads": 1,
-    "num_experts_per_tok": 6,
-    "head_dim": 512,
-    "q_lora_rank": 1024,
-    "o_groups": 8,
-    "o_lora_rank": 1024,
-    "index_n_heads": 64,
-    "index_topk": 512,
-    "sliding_window": 128,
-    "hc_mult": 4,
-}
+RELEASES = {name: each for family in FAMILIES.values() for name, each in family.releases.items()}
 
 
 def run(folder, *flags):
@@ -98,6 +66,17 @@ def shapes(text):
     return found
 
 
+@pytest.mark.parametrize("name", RELEASES)
+def test_a_published_model_suits_a_gpu_and_has_the_parameters_of_transformers(tmp_path, name):
+    folder = folder_of(RELEASES[name].config, tmp_path)
+    parameters = number(report(folder, "--device=cuda"), "parameters")
+    assert float(f"{parameters / 1e9:.3g}") == RELEASES[name].billions
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    tensors = set(model.state_dict(keep_vars=True).values())  # A tied one counts once.
+    assert parameters == sum(tensor.numel() for tensor in tensors if tensor.is_floating_point())
+
+
 def test_glm_5(tmp_path):
     text = report(folder_of(GLM_5, tmp_path))
     parameters = number(text, "parameters")
@@ -138,7 +117,8 @@ def test_deepseek_v4_flash(tmp_path):
     assert gigabytes(short, "weights") > 2.5 * gigabytes(text, "weights")
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "granitemoe", "llama"])
+# DeepSeek-V4 is listed under the names of its published files.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "deepseek_v4"])
 def test_the_list_is_what_transformers_writes(checkpoint, family):
     tensors = load_file(checkpoint(family) / "model.safetensors")
     text = report(checkpoint(family))

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.e2e.calls import emulated, essence
-from tests.e2e.checkpoints import FAMILIES, bits, random_tokens
+from tests.e2e.checkpoints import bits, random_tokens
+from tests.families import FAMILIES, and_the_rest
 from tests.harness.daemon import Daemon
 
 SETTINGS = [
@@ -101,12 +102,15 @@ def test_emulated_cuda_and_the_cpu_give_the_same_bits_in_fp32(checkpoint, family
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [
-        ("qwen3_moe", ["--enable-rl", "--high-precision-norm", "--lm-head-fp32"]),
-        ("glm4_moe", []),
-        ("glm_moe_dsa", []),
-        ("deepseek_v4", ["--high-precision-norm"]),
-    ],
+    and_the_rest(
+        [
+            ("qwen3_moe", ["--enable-rl", "--high-precision-norm", "--lm-head-fp32"]),
+            ("glm4_moe", []),
+            ("glm_moe_dsa", []),
+            ("deepseek_v4", ["--high-precision-norm"]),
+        ],
+        ["--enable-rl"],
+    ),
 )
 def test_emulated_cuda_is_batch_invariant_in_bf16(checkpoint, family, flags):
     folder = checkpoint(family, cuda_sizes=True)

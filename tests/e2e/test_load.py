@@ -5,7 +5,9 @@ import random
 import pytest
 
 from tests.e2e.calls import LONG, emulated, essence, join
-from tests.e2e.checkpoints import SLIDING, random_tokens, write
+from tests.e2e.checkpoints import random_tokens, write
+from tests.families import and_the_rest
+from tests.families.deepseek_v4 import SLIDING
 from tests.harness.daemon import Daemon
 
 COLD = "--enable-prefix-caching=false"
@@ -62,17 +64,22 @@ def assert_load_changes_nothing(loaded, cold, requests):
 
 @pytest.mark.parametrize(
     ("family", "page", "chunk", "pool_tokens"),
-    [
-        ("qwen3_moe", 16, 2048, 512),
-        ("qwen3_moe", 1, 33, 300),
-        ("glm4_moe", 5, 7, 200),
-        ("granitemoe", 32, 64, 384),
-        ("qwen3_moe", 8, 50, 160),  # One sequence at its longest, and no more.
-        ("deepseek_v3", 16, 64, 384),
-        ("glm_moe_dsa", 5, 33, 250),
-        ("deepseek_v4", 16, 2048, 512),
-        ("deepseek_v4", 3, 7, 201),
-    ],
+    and_the_rest(
+        [
+            ("qwen3_moe", 16, 2048, 512),
+            ("qwen3_moe", 1, 33, 300),
+            ("glm4_moe", 5, 7, 200),
+            ("granitemoe", 32, 64, 384),
+            ("qwen3_moe", 8, 50, 160),  # One sequence at its longest, and no more.
+            ("deepseek_v3", 16, 64, 384),
+            ("glm_moe_dsa", 5, 33, 250),
+            ("deepseek_v4", 16, 2048, 512),
+            ("deepseek_v4", 3, 7, 201),
+        ],
+        7,
+        40,
+        280,
+    ),
 )
 def test_random_traffic_equals_each_seed_alone(checkpoint, family, page, chunk, pool_tokens):
     requests = list(traffic(page, 250, longest_prompt=110, longest_output=50))

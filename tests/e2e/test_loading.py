@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from tests.e2e.checkpoints import (
-    SPARSE_FAMILIES,
     bits,
     edit_config,
     edit_tensors,
@@ -16,6 +15,7 @@ from tests.e2e.checkpoints import (
     with_hub_names,
     write,
 )
+from tests.families import FAMILIES, MOE_FAMILIES
 from tests.harness.daemon import Daemon
 
 
@@ -43,7 +43,7 @@ def test_fp32_weights_round_as_torch_rounds_them(tmp_path):
     assert outcome(tmp_path / "wide") == outcome(tmp_path / "narrow")
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "granitemoe", *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_shards_and_the_expert_layout_of_transformers_5(checkpoint, tmp_path, family):
     model = make_model(family).bfloat16()
     model.save_pretrained(tmp_path, max_shard_size="60KB", save_original_format=False)
@@ -56,7 +56,7 @@ def test_shards_and_the_expert_layout_of_transformers_5(checkpoint, tmp_path, fa
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "glm4_moe", "qwen3", "llama", "deepseek_v3", "glm_moe_dsa"]
+    "family", [name for name, family in FAMILIES.items() if not family.has_compressed_attention]
 )
 def test_the_config_spelling_of_transformers_4(checkpoint, tmp_path, family):
     config = json.loads((checkpoint(family) / "config.json").read_text())
@@ -119,14 +119,17 @@ def test_a_config_saved_on_windows(checkpoint, tmp_path):
     assert outcome(folder) == outcome(checkpoint("llama"))
 
 
-def test_prediction_layers_and_old_buffers_are_skipped(checkpoint, tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mtp_layers_and_old_buffers_are_skipped(checkpoint, tmp_path, family):
+    mtp = f"model.layers.{FAMILIES[family].config['num_hidden_layers']}"
+
     def add(tensors):
-        tensors["model.layers.3.eh_proj.weight"] = torch.ones(4, 4)
-        tensors["model.layers.3.input_layernorm.weight"] = torch.ones(78)
+        tensors[f"{mtp}.eh_proj.weight"] = torch.ones(4, 4)
+        tensors[f"{mtp}.input_layernorm.weight"] = torch.ones(78)
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(5)
 
-    folder = edit_tensors(checkpoint("glm4_moe"), tmp_path / "mtp", add)
-    assert outcome(folder) == outcome(checkpoint("glm4_moe"))
+    folder = edit_tensors(checkpoint(family), tmp_path / "mtp", add)
+    assert outcome(folder) == outcome(checkpoint(family))
 
 
 @pytest.mark.parametrize("both", [False, True])
@@ -140,7 +143,7 @@ def test_a_tied_embedding_under_either_name_or_both(checkpoint, tmp_path, both):
     assert outcome(folder) == outcome(checkpoint("granitemoe"))
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_dummy_weights_need_the_config_alone_and_repeat(checkpoint, tmp_path, family):
     (tmp_path / "config.json").write_bytes((checkpoint(family) / "config.json").read_bytes())
     first = outcome(tmp_path, "--load-format=dummy")

@@ -6,16 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.e2e import checkpoints
-from tests.e2e.checkpoints import (
-    FAMILIES,
-    HEAVY,
-    SPARSE,
-    SPARSE_FAMILIES,
-    YARN,
-    load_in_transformers,
-    random_tokens,
-    transformers_logprobs,
-)
+from tests.e2e.checkpoints import bits, load_in_transformers, random_tokens, transformers_logprobs
+from tests.families import FAMILIES, INDEXER_FAMILIES, MOE_FAMILIES
 from tests.harness.daemon import Daemon
 
 
@@ -48,27 +40,29 @@ def test_fp32_logprobs_are_within_1e_4_of_fp64(checkpoint, family, record_proper
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [
-        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
-        ("qwen3_moe", {"attention_bias": True, "tie_word_embeddings": True}),
-        ("glm4_moe", {"n_group": 1, "topk_group": 1, "use_qk_norm": False}),
-        ("glm4_moe", {"norm_topk_prob": False, "first_k_dense_replace": 0}),
-        ("glm4_moe", {"rope_parameters": YARN | {"original_max_position_embeddings": 512}}),
-        ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "beta_slow": 2}}),
-        ("qwen3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
-        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 0.9}}),
-        ("llama", {"rope_parameters": None, "num_key_value_heads": 6, "mlp_bias": False}),
-        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": None}),
-        ("glm_moe_dsa", {"index_topk": 530, "mlp_layer_types": ["sparse", "dense", "sparse"]}),
-        ("deepseek_v4", {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "index_topk": 70}),
-        ("deepseek_v4", {"sliding_window": 128, "compress_rates": {SPARSE: 4, HEAVY: 128}}),
-    ],
+    [(name, each) for name, family in FAMILIES.items() for each in family.variants],
 )
 def test_config_options_act_as_in_transformers(tmp_path, family, options, record_property):
     assert_fp32_matches(checkpoints.write(tmp_path, family, **options), record_property)
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [(name, each) for name, family in FAMILIES.items() for each in family.ignored],
+)
+def test_what_transformers_ignores_is_ignored(checkpoint, tmp_path, family, change):
+    def outcome(folder):
+        tokens = random_tokens(40)
+        theirs = transformers_logprobs(load_in_transformers(folder, torch.float32), tokens)
+        with Daemon(folder) as daemon:
+            fingerprint = daemon.call("GetServerInfo").numerics_fingerprint
+            return bits(theirs), bits(daemon.score(tokens).logprobs), fingerprint
+
+    changed = checkpoints.edit_config(checkpoint(family), tmp_path / "changed", **change)
+    assert outcome(changed) == outcome(checkpoint(family))
+
+
+@pytest.mark.parametrize("family", INDEXER_FAMILIES)
 def test_an_indexers_ties_go_to_the_earlier_key(tmp_path, family, record_property):
     """With one head, half of the scores are 0."""
     assert_fp32_matches(checkpoints.write(tmp_path, family, index_n_heads=1), record_property)
@@ -97,14 +91,14 @@ def test_bf16_error_is_at_most_a_quarter_above_transformers_own(
     with Daemon(checkpoint(family)) as daemon:
         ours = np.array([daemon.score(tokens).logprobs for tokens in texts])
     # The better of its two ways to add up experts.
-    ways = ["eager", "batched_mm"] if family not in ("qwen3", "llama") else ["eager"]
+    ways = ["eager", "batched_mm"] if family in MOE_FAMILIES else ["eager"]
     theirs = min(np.abs(in_transformers(torch.bfloat16, way) - exact).mean() for way in ways)
     ratio = np.abs(ours - exact).mean() / theirs
     record_property("error_ratio", float(ratio))
     assert ratio <= 1.25
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", "granitemoe", *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_routes_are_those_of_transformers(checkpoint, family):
     tokens = random_tokens(50)
     model = load_in_transformers(checkpoint(family), torch.float64)

@@ -11,6 +11,7 @@ import torch
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import VOCAB, bits, edit_tensors, random_tokens
 from tests.e2e.formulas import Formulas
+from tests.families import MOE_FAMILIES
 from tests.harness.daemon import BIN, Daemon
 
 RL = Formulas(moe_gate_fp32=True, rope_fp32=True)
@@ -160,9 +161,7 @@ def gate_is_fp32(folder, *flags):
     return served
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_moe", "glm4_moe", "deepseek_v3", "glm_moe_dsa", "deepseek_v4"]
-)
+@pytest.mark.parametrize("family", [name for name in MOE_FAMILIES if name != "granitemoe"])
 def test_the_gate_is_fp32_by_default_where_transformers_routes_in_fp32(checkpoint, family):
     model = checkpoints.make_model(family).bfloat16()
     x = torch.ones(1, model.config.hidden_size, dtype=torch.bfloat16)

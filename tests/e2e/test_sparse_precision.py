@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.e2e import checkpoints
-from tests.e2e.checkpoints import HEAVY, SLIDING, SPARSE, VOCAB, random_tokens
+from tests.e2e.checkpoints import VOCAB, random_tokens
 from tests.e2e.sparse_formulas import LatentFormulas, WindowedFormulas
+from tests.families.deepseek_v4 import HEAVY, SLIDING, SPARSE
 from tests.harness.daemon import Daemon
 
 KINDS = ["latent", SLIDING, SPARSE, HEAVY]

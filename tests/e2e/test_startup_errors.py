@@ -1,6 +1,7 @@
 """Whatever stops the daemon from starting, it says so in one line that names the cause."""
 
 import os
+import re
 import socket
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from tests.e2e.checkpoints import edit_config, edit_tensors
+from tests.families import FAMILIES
 from tests.harness.daemon import BIN, Daemon, clean_environment
 
 GATE = "model.layers.2.mlp.gate.weight"
@@ -86,15 +88,6 @@ def test_a_truncated_file(checkpoint, tmp_path):
         ("llama", {"hidden_size": "78"}, 'hidden_size is "78"; expected an integer'),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads is 0"),
         ("llama", {"num_key_value_heads": 4}, "num_key_value_heads is 4"),
-        ("deepseek_v3", {"attention_bias": True}, "attention_bias is true"),
-        ("deepseek_v3", {"qk_rope_head_dim": 7}, "qk_rope_head_dim is 7; it must be even"),
-        ("glm_moe_dsa", {"indexer_types": ["full"]}, "it needs an entry for each layer"),
-        ("glm_moe_dsa", {"indexer_types": ["shared"] * 3}, "no selection to share"),
-        ("glm_moe_dsa", {"index_head_dim": 8}, "index_head_dim is 8"),
-        ("deepseek_v4", {"layer_types": ..., "compress_ratios": [8] * 4}, "are 0, 4, 128"),
-        ("deepseek_v4", {"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid"'),
-        ("deepseek_v4", {"o_groups": 5}, "o_groups is 5"),
-        ("deepseek_v4", {"hc_mult": 9}, "hc_mult is 9; the limit is 8"),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("llama", {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ("llama", {"head_dim": 13}, "head_dim is 13"),
@@ -106,20 +99,20 @@ def test_a_truncated_file(checkpoint, tmp_path):
         ("llama", {"rope_parameters": {"factor": 4.0}}, "factor is 4.0; it needs a rope_type"),
         ("llama", {"rope_parameters": {"rope_theta": None}}, "rope_theta is null"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2e-38}}, "beyond fp32"),
-        ("qwen3", {"use_sliding_window": True}, "use_sliding_window is true"),
-        ("qwen3_moe", {"num_experts": 12}, "disagrees with num_experts"),
-        ("qwen3_moe", {"num_experts_per_tok": 12}, "num_experts_per_tok is 12"),
-        ("qwen3_moe", {"num_hidden_layers": 10**7}, "num_hidden_layers is 10000000"),
         ("llama", {"num_hidden_layers": 10**7}, "layers is 10000000; the limit is 4096"),
         ("llama", {"head_dim": 10**6}, "head_dim is 1000000; the limit is 4096"),
-        ("qwen3_moe", {"num_local_experts": 2**16 + 1}, "the limit is 65536 a layer"),
-        ("qwen3_moe", {"num_local_experts": 2**16, "num_hidden_layers": 16}, "or 10^6 experts"),
-        ("glm4_moe", {"n_group": 5}, "n_group is 5"),
-        ("glm4_moe", {"topk_group": 4}, "topk_group is 4"),
+        *((name, *each) for name, family in FAMILIES.items() for each in family.refused),
     ],
 )
 def test_a_bad_config(checkpoint, tmp_path, family, change, message):
     assert message in failure(edit_config(checkpoint(family), tmp_path / "bad", **change))
+
+
+@pytest.mark.quick
+def test_the_supported_families_are_those_that_the_tests_know(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unknown"}')
+    supported = re.search(r"the supported ones are (\w+(, \w+)*)", failure(tmp_path))[1]
+    assert sorted(supported.split(", ")) == sorted(FAMILIES)
 
 
 @pytest.mark.parametrize("target", ["gone", "generation_config.json"])

@@ -22,10 +22,12 @@ from typing import Any
 
 import numpy as np
 
-from tests.golden.models import MODELS, has_qk_norm, hashed_tokens, num_experts
+from tests.families import FAMILIES
+from tests.golden.models import hashed_tokens
 from tests.harness.daemon import BIN, PATIENCE, Daemon, clean_environment
 
 GOLDEN_FILE = Path(__file__).with_name("hashes.json")
+MODELS = {name: model for family in FAMILIES.values() for name, model in family.golden.items()}
 
 Hashes = dict[str, str]
 Reply = dict[str, Any]
@@ -61,11 +63,8 @@ class Case:
 
     @property
     def applies(self) -> bool:
-        config = MODELS[self.model].config
-        needs = {
-            "moe-gate-fp32": num_experts(config) > 0,
-            "high-precision-norm": has_qk_norm(config),
-        }
+        family = FAMILIES[MODELS[self.model].config["model_type"]]
+        needs = {"moe-gate-fp32": family.has_moe, "high-precision-norm": family.has_qk_norm}
         return needs.get(self.switch, True)
 
     @property

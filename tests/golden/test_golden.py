@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.golden import check
-from tests.golden.check import CASES, Case, assert_golden, read_goldens
-from tests.golden.models import MODELS, num_experts
+from tests.golden.check import CASES, MODELS, Case, assert_golden, read_goldens
+from tests.golden.models import num_experts
 
 pytestmark = pytest.mark.quick
 

@@ -10,6 +10,7 @@ import pytest
 
 import lockstep
 from tests.e2e.checkpoints import edit_config
+from tests.families import DENSE_FAMILIES
 from tests.harness.daemon import BIN, children_of, wait_until
 from tests.parallel.hosts import Host, has_ended, two_hosts
 from tests.python.updates import ManualUpdate, retrained, tensors_of
@@ -206,7 +207,10 @@ def test_ranks_compare_what_their_mappings_do(checkpoint, tmp_path):
     ("family", "flags", "message"),
     [
         ("qwen3_moe", ["--expert-parallel-size=12"], "this model has 11 experts a layer"),
-        ("llama", ["--expert-parallel-size=2"], "this model has 0 experts a layer"),
+        *(
+            (name, ["--expert-parallel-size=2"], "this model has 0 experts a layer")
+            for name in DENSE_FAMILIES
+        ),
         ("qwen3_moe", ["--expert-parallel-size=3", "--nnodes=2"], "does not divide"),
         ("qwen3_moe", ["--expert-parallel-size=2", "--nnodes=2"], "--nnodes needs --master-addr"),
         ("qwen3_moe", ["--node-rank=1"], "expected less than --nnodes"),

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from lockstep.torch import align
-from tests.e2e.checkpoints import SPARSE_FAMILIES, bits, edit_tensors, random_tokens, write
+from tests.e2e.checkpoints import bits, edit_tensors, random_tokens, write
+from tests.families import MOE_FAMILIES, and_the_rest
 from tests.harness.daemon import BIN, children_of, wait_until
 from tests.parallel.hosts import two_hosts
 from tests.python.equality import assert_equal_through_training, load
@@ -73,15 +74,15 @@ def test_one_to_four_ranks_give_the_bits_of_one_process(
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("family", SPARSE_FAMILIES)
-def test_sparse_attention_on_three_ranks_gives_the_bits_of_one_process(checkpoint, serve, family):
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_each_family_on_three_ranks_gives_the_bits_of_one_process(checkpoint, serve, family):
     group = serve(checkpoint(family), "--enable-rl", "--expert-parallel-size=3", *CRAMPED)
     assert outcomes(group) == outcomes(serve(checkpoint(family), "--enable-rl"))
 
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("qwen3_moe", 3), ("glm4_moe", 1), ("glm4_moe", 4), ("glm_moe_dsa", 2), ("deepseek_v4", 2)],
+    and_the_rest([("qwen3_moe", 3), ("glm4_moe", 1), ("glm4_moe", 4)], 2, among=MOE_FAMILIES),
 )
 def test_nccl_with_graphs_gives_the_bits_of_one_card(checkpoint, serve, family, ranks):
     folder, options = checkpoint(family, cuda_sizes=True), {"program": "lockstepd-emulated"}

@@ -15,6 +15,7 @@ from lockstep import _native
 from lockstep.torch import _devices, align, record_routes, token_logprobs
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import bits, random_tokens
+from tests.families import FAMILIES
 from tests.harness.daemon import BUILD, Daemon
 
 
@@ -143,8 +144,8 @@ def main():
     parser.add_argument("--daemon-flag", action="append", default=[], dest="flags")
     args = parser.parse_args()
     env = {"LD_LIBRARY_PATH": args.library_path} if args.library_path else None
-    chosen = {"all": slice(None), "first": slice(1), "rest": slice(1, None)}[args.families]
-    families = checkpoints.FAMILIES[chosen]
+    ordered = sorted(FAMILIES, key=lambda name: name != "qwen3_moe")
+    families = {"all": ordered, "first": ordered[:1], "rest": ordered[1:]}[args.families]
     passed = [check_family(each, args.emulated, args.flags, env) for each in families]
     return 0 if all(passed) else 1
 

@@ -12,19 +12,14 @@ import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lockstep.torch import align, token_logprobs, weight_hash
-from tests.e2e.checkpoints import (
-    SPARSE_FAMILIES,
-    edit_tensors,
-    load_in_transformers,
-    make_model,
-    random_tokens,
-)
+from tests.e2e.checkpoints import edit_tensors, load_in_transformers, make_model, random_tokens
+from tests.families import FAMILIES, SHARED_KEY_FAMILIES
 from tests.python.equality import assert_equal_bits, load
 
 IDS = torch.tensor([random_tokens(9)])
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "granitemoe", *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_names_parameters_and_outputs_stay(checkpoint, family):
     model = load_in_transformers(checkpoint(family), torch.float32)
     parameters, names = dict(model.named_parameters()), list(model.state_dict())
@@ -237,7 +232,7 @@ def test_a_call_that_cannot_be_exact_is_an_error(use, message):
         use(align(make_model("llama")))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", ["qwen3_moe", *SHARED_KEY_FAMILIES])
 def test_rows_of_nothing_but_padding_are_harmless(family):
     model = align(make_model(family))
     for mask in (torch.tensor([[1], [0]]).expand(2, 9), torch.zeros(2, 9)):

@@ -5,7 +5,8 @@ import torch
 
 import lockstep
 from lockstep.torch import align, token_logprobs, weight_hash
-from tests.e2e.checkpoints import FAMILIES, SPARSE_FAMILIES, bits, random_tokens, write
+from tests.e2e.checkpoints import bits, random_tokens, write
+from tests.families import FAMILIES, INDEXER_FAMILIES, QK_NORM_FAMILIES, and_the_rest
 from tests.python.equality import (
     assert_equal_bits,
     assert_equal_on_cuda,
@@ -47,7 +48,7 @@ def test_before_and_after_training_and_a_reload(
         ["--moe-gate-fp32"],
     ],
 )
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe", *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", QK_NORM_FAMILIES)
 def test_with_any_precision_that_a_client_reports(checkpoint, serve, family, flags):
     client = serve(checkpoint(family), *flags)
     assert_equal_bits(align(load(checkpoint(family)), client), client)
@@ -59,7 +60,7 @@ def test_latent_attention_in_one_step_with_rope_by_halves(serve, tmp_path):
     assert_equal_bits(align(load(tmp_path), client), client)
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize("family", INDEXER_FAMILIES)
 def test_at_each_length_at_which_a_key_or_a_selection_appears(checkpoint, serve, family):
     client = serve(checkpoint(family), "--enable-rl")
     model = align(load(checkpoint(family)), client)
@@ -83,7 +84,7 @@ def test_with_fp32_master_weights_under_autocast(checkpoint, serve, family):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen3_moe", *INDEXER_FAMILIES])
 def test_with_gradient_checkpointing_which_changes_no_gradient(
     checkpoint, serve, family, reentrant
 ):
@@ -123,13 +124,17 @@ def test_on_the_pretrained_model(pretrained, text_daemon):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [
-        ("qwen3_moe", ["--enable-rl", "--high-precision-norm", "--lm-head-fp32"]),
-        ("glm4_moe", []),
-        ("granitemoe", ["--enable-rl"]),
-        ("qwen3", ["--dtype=float32"]),
-        ("llama", []),
-    ],
+    and_the_rest(
+        [
+            ("qwen3_moe", ["--enable-rl", "--high-precision-norm", "--lm-head-fp32"]),
+            ("glm4_moe", []),
+            ("granitemoe", ["--enable-rl"]),
+            ("qwen3", ["--dtype=float32"]),
+            ("llama", []),
+        ],
+        ["--enable-rl"],
+        among=[name for name in FAMILIES if name not in INDEXER_FAMILIES],
+    ),
 )
 def test_through_the_cuda_path_on_the_emulator(checkpoint, family, flags):
     assert_equal_on_cuda(checkpoint(family, cuda_sizes=True), True, *flags)
@@ -137,7 +142,9 @@ def test_through_the_cuda_path_on_the_emulator(checkpoint, family, flags):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("glm_moe_dsa", []), ("deepseek_v4", ["--enable-rl", "--high-precision-norm"])],
+    and_the_rest(
+        [("deepseek_v4", ["--enable-rl", "--high-precision-norm"])], [], among=INDEXER_FAMILIES
+    ),
 )
 def test_selections_through_the_cuda_path_on_the_emulator(checkpoint, family, flags):
     assert_equal_on_cuda(checkpoint(family, cuda_sizes=True), True, *flags, length=17)

@@ -7,14 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 import lockstep.torch
 from lockstep.torch import _attention, align, token_logprobs
-from tests.e2e.checkpoints import (
-    FAMILIES,
-    SPARSE_FAMILIES,
-    load_in_transformers,
-    make_model,
-    random_tokens,
-    write,
-)
+from tests.e2e.checkpoints import load_in_transformers, make_model, random_tokens, write
+from tests.families import FAMILIES, SHARED_KEY_FAMILIES
 from tests.python.equality import arrange, load
 
 SEQUENCES = [random_tokens(length, seed=length) for length in (70, 5, 33)]
@@ -147,7 +141,7 @@ def test_runs_and_kernel_threads_change_no_bit(checkpoint, family, dtype):
         assert [name for name in first if not torch.equal(first[name], other[name])] == []
 
 
-@pytest.mark.parametrize("family", SPARSE_FAMILIES)
+@pytest.mark.parametrize("family", SHARED_KEY_FAMILIES)
 def test_sparse_attention_never_holds_a_square_of_scores(monkeypatch, family):
     class Largest(TorchDispatchMode):
         size = 0

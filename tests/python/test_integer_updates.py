@@ -5,11 +5,12 @@ import torch
 
 import lockstep
 from tests.e2e import checkpoints
+from tests.families import FAMILIES
 from tests.python.equality import emulated_kernels
 from tests.python.updates import PROMPT
 
 TABLE = "model.layers.0.mlp.gate.tid2eid"
-EXPERTS = checkpoints.OPTIONS["deepseek_v4"]["n_routed_experts"]
+EXPERTS = FAMILIES["deepseek_v4"].config["n_routed_experts"]
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from lockstep import Client, check, mismatch
 from lockstep.torch import _devices, align, record_routes, replay_routes
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import load_in_transformers, random_tokens
+from tests.families import MOE_FAMILIES, SHARED_KEY_FAMILIES
 from tests.python.equality import arrange
 
-MIXTURES = ["qwen3_moe", "glm4_moe", "granitemoe", *checkpoints.SPARSE_FAMILIES]
 SEQUENCES = [random_tokens(length, seed=length) for length in (12, 5)]
 
 
@@ -26,7 +26,7 @@ def own_routes(model, inputs):
 
 
 @pytest.mark.parametrize("layout", ["left", "packed"])
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_replay_forces_the_experts_and_trains_the_router(checkpoint, family, layout):
     model = load_in_transformers(checkpoint(family), torch.float32)
     inputs, _ = arrange(SEQUENCES, layout)
@@ -47,7 +47,7 @@ def test_replay_forces_the_experts_and_trains_the_router(checkpoint, family, lay
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_replaying_an_aligned_models_own_routes_moves_no_bit(family, dtype):
     model = align(checkpoints.make_model(family), dtype=dtype, moe_gate_fp32=False)
     inputs, _ = arrange(SEQUENCES, "left")
@@ -103,7 +103,7 @@ def run_check(monkeypatch, capsys):
 
 
 def test_check_shows_each_remedy_doing_better(tmp_path, serve, run_check):
-    sizes = checkpoints.CUDA_SIZES | {"num_hidden_layers": 5}
+    sizes = checkpoints.cuda_sizes("qwen3_moe") | {"num_hidden_layers": 5}
     folder = checkpoints.write(tmp_path, "qwen3_moe", **sizes)
     address = serve(folder, "--enable-rl").daemon.address
     status, text = run_check(folder, address, "--plot", tmp_path / "gap.png")
@@ -116,7 +116,7 @@ def test_check_shows_each_remedy_doing_better(tmp_path, serve, run_check):
     assert (tmp_path / "gap.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("family", checkpoints.SPARSE_FAMILIES)
+@pytest.mark.parametrize("family", SHARED_KEY_FAMILIES)
 def test_check_runs_the_families_whose_heads_share_a_key(tmp_path, serve, run_check, family):
     # Stock latent attention needs head_dim to be qk_rope_head_dim.
     sizes = checkpoints.cuda_sizes(family) | {"head_dim": 16}
@@ -157,7 +157,9 @@ def test_check_names_a_field_that_gives_routes_another_shape(
     checkpoint, serve, run_check, tmp_path, change, field
 ):
     client = serve(checkpoint("qwen3_moe", cuda_sizes=True), "--enable-rl")
-    folder = checkpoints.write(tmp_path, "qwen3_moe", **checkpoints.CUDA_SIZES | change)
+    folder = checkpoints.write(
+        tmp_path, "qwen3_moe", **checkpoints.cuda_sizes("qwen3_moe") | change
+    )
     status, text = run_check(folder, client.daemon.address, "-n1")
     assert (status, f"Differs: {field} in the trainer" in text) == (1, True), text
 

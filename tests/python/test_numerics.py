@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -14,19 +15,10 @@ import lockstep
 from lockstep import Precision, _native
 from lockstep.torch import _devices, align
 from lockstep.torch._plan import Plan
-from tests.e2e.checkpoints import (
-    AWKWARD,
-    FAMILIES,
-    HEAVY,
-    OPTIONS,
-    SLIDING,
-    SPARSE,
-    bits,
-    edit_config,
-    edit_tensors,
-    make_model,
-    random_tokens,
-)
+from tests.e2e.checkpoints import bits, edit_config, edit_tensors, make_model, random_tokens
+from tests.families import FAMILIES
+from tests.families._family import with_rope
+from tests.families.deepseek_v4 import HEAVY, SLIDING
 from tests.python.equality import assert_equal_bits, load
 
 TOKENS = random_tokens(23)
@@ -34,13 +26,13 @@ TOKENS = random_tokens(23)
 
 def as_written(family):
     """With sizes and options alone, as a person would write it."""
-    return {"model_type": family} | AWKWARD | OPTIONS[family]
+    return {"model_type": family} | FAMILIES[family].config
 
 
-def as_saved(family):
+def as_saved(config):
     """As transformers 5 saves it, with every default spelt out."""
-    options = json.loads(json.dumps(AWKWARD | OPTIONS[family]))
-    return json.loads(AutoConfig.for_model(family, **options).to_json_string(use_diff=False))
+    loaded = AutoConfig.for_model(**json.loads(json.dumps(config)))
+    return json.loads(loaded.to_json_string(use_diff=False))
 
 
 def numerics(config, **precision):
@@ -54,73 +46,13 @@ def difference(trainer, server):
 
 
 def rope(family, **changes):
-    return {"rope_parameters": OPTIONS[family]["rope_parameters"] | changes}
-
-
-def same_key(**changes):
-    return [({key: value}, key) for key, value in changes.items()]
-
-
-def in_rope(family, **changes):
-    return [(rope(family, **{k: v}), f"rope_parameters.{k}") for k, v in changes.items()]
-
-
-# By family, a change to config.json and the field that must be named for it.
-CHANGES = {
-    "qwen3_moe": [
-        *same_key(vocab_size=302, hidden_size=80, num_hidden_layers=4, tie_word_embeddings=True),
-        *same_key(rms_norm_eps=1.0000001e-6, num_attention_heads=4, num_key_value_heads=3),
-        *same_key(head_dim=24, attention_bias=True, intermediate_size=54, num_experts=12),
-        *same_key(num_experts_per_tok=4, moe_intermediate_size=30, norm_topk_prob=False),
-        *in_rope("qwen3_moe", rope_theta=1e4),
-        (rope("qwen3_moe", rope_type="yarn", factor=2), "rope_parameters.rope_type"),
-        ({"mlp_only_layers": [2]}, "mlp_layer_types[1]"),
-        ({"decoder_sparse_step": 3}, "mlp_layer_types[0]"),
-    ],
-    "glm4_moe": [
-        *same_key(use_qk_norm=False, n_shared_experts=1, routed_scaling_factor=2.0),
-        *same_key(n_group=4, topk_group=1),
-        ({"partial_rotary_factor": 1.0}, "rotary_dim"),
-        ({"first_k_dense_replace": 2}, "mlp_layer_types[1]"),
-    ],
-    "granitemoe": [
-        *same_key(embedding_multiplier=3, attention_multiplier=0.2, residual_multiplier=0.6),
-        *same_key(logits_scaling=2),
-    ],
-    "qwen3": [
-        *in_rope("qwen3", factor=2, beta_fast=16, beta_slow=2, truncate=False),
-        *in_rope("qwen3", original_max_position_embeddings=256, attention_factor=1.5),
-    ],
-    "llama": [
-        *same_key(mlp_bias=False),
-        *in_rope("llama", factor=4, low_freq_factor=2, high_freq_factor=8),
-        *in_rope("llama", original_max_position_embeddings=256),
-    ],
-    "deepseek_v3": [
-        *same_key(q_lora_rank=None, kv_lora_rank=28, qk_nope_head_dim=14, qk_rope_head_dim=12),
-        *same_key(v_head_dim=20, rope_interleave=False),
-        (rope("deepseek_v3", mscale=2), "rope_parameters.attention_factor"),
-        (rope("deepseek_v3", mscale=2, mscale_all_dim=2), "attention_multiplier"),
-    ],
-    "glm_moe_dsa": [
-        *same_key(index_n_heads=12, index_head_dim=16, index_topk=10),
-        ({"index_topk_pattern": "FFF"}, "indexer_types[1]"),
-    ],
-    "deepseek_v4": [
-        *same_key(head_dim=24, qk_rope_head_dim=10, q_lora_rank=38, o_groups=2, o_lora_rank=18),
-        *same_key(sliding_window=8, swiglu_limit=2, hc_mult=2, hc_sinkhorn_iters=5, hc_eps=1e-5),
-        ({"num_hash_layers": 2}, "mlp_layer_types[1]"),
-        ({"compress_rates": {SPARSE: 4, HEAVY: 12}}, "compress_ratios[2]"),
-        ({"rope_theta": 2e4}, "rope_parameters.main.rope_theta"),
-        ({"compress_rope_theta": 2e4}, "rope_parameters.compress.rope_theta"),
-    ],
-}
+    return with_rope(FAMILIES[family].config, **changes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_value_of_the_function_is_named_when_it_changes(family):
     config = as_written(family)
-    for change, field in CHANGES[family]:
+    for change, field in FAMILIES[family].numerics_changes:
         said = difference(numerics(config | change), numerics(config))
         assert said.startswith(f"{field} is "), change
 
@@ -157,17 +89,41 @@ def test_defaults_and_what_changes_no_result_do_not_count(family):
         "router_aux_loss_coef": 0.5,
     }
     expected = numerics(as_written(family))
-    assert numerics(as_saved(family)) == numerics(as_written(family) | unrelated) == expected
+    assert (
+        numerics(as_saved(as_written(family)))
+        == numerics(as_written(family) | unrelated)
+        == expected
+    )
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "llama", "deepseek_v3"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_key_that_is_left_out_is_missed_or_has_the_default_of_transformers(family):
+    def outcome(config):
+        try:
+            return numerics(config).decode()
+        except RuntimeError as error:
+            return "missed" if re.search("is missing|is not given", str(error)) else "refused"
+
+    for key in FAMILIES[family].config:
+        config = {k: v for k, v in as_written(family).items() if k != key}
+        assert outcome(config) == "missed" or outcome(config) == outcome(as_saved(config)), key
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        name
+        for name, family in FAMILIES.items()
+        if "rope_parameters" in family.config and not family.has_compressed_attention
+    ],
+)
 def test_the_spellings_of_transformers_4_and_5_agree(family):
     old = as_written(family)
     scaling = dict(old.pop("rope_parameters"))
     old["rope_theta"] = int(scaling.pop("rope_theta"))
     scaling["type"] = scaling.pop("rope_type")
     old["rope_scaling"] = scaling if len(scaling) > 1 else None
-    assert numerics(old) == numerics(as_saved(family))
+    assert numerics(old) == numerics(as_saved(as_written(family)))
 
 
 @pytest.mark.parametrize(
@@ -190,28 +146,15 @@ def test_the_longest_context_counts_where_rope_is_scaled_by_it():
     assert said.startswith("rope_parameters.factor is 2.0 in the trainer and 4.0")
 
 
-# A change here breaks every fingerprint that users have stored.
-RELEASED = {
-    "qwen3_moe": "eaa3a117f42ddc1e93f46cff0f26a071",
-    "glm4_moe": "97656e4077789cc7429d354d4d6c7ed4",
-    "granitemoe": "be0b3d0b802b8f12aabf2b6e48323267",
-    "qwen3": "d80b56dadcf46b921b1924d75943a8ef",
-    "llama": "cae92aa9875f397c31ad874f5a70ba3d",
-    "deepseek_v3": "ed3232da71c03af21536eb5f6b75c9de",
-    "glm_moe_dsa": "b6e2f7252d249bdfc5b90d5178b84a33",
-    "deepseek_v4": "07e7abaef8ac73021e8188da9719be7f",
-}
-
-
-def test_a_model_keeps_its_fingerprint():
-    found = {each: xxhash.xxh3_128_hexdigest(numerics(as_written(each))) for each in FAMILIES}
-    assert found == RELEASED
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_keeps_its_fingerprint(family):
+    assert xxhash.xxh3_128_hexdigest(numerics(as_written(family))) == FAMILIES[family].fingerprint
 
 
 def test_the_server_reports_and_logs_what_a_trainer_works_out(daemon, client):
     info = client.info()
     assert info.numerics.encode() == numerics(as_written("qwen3_moe"))
-    assert info.numerics_fingerprint == RELEASED["qwen3_moe"]
+    assert info.numerics_fingerprint == FAMILIES["qwen3_moe"].fingerprint
     assert f"numerics_fingerprint {info.numerics_fingerprint}, of {info.numerics}" in daemon.log
 
 

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 import lockstep
 from lockstep import _updates
 from lockstep.torch import weight_hash
-from tests.e2e.checkpoints import FAMILIES, bits, edit_config, edit_tensors, random_tokens
+from tests.e2e.checkpoints import bits, edit_config, edit_tensors, random_tokens
+from tests.families import FAMILIES, and_the_rest
 from tests.harness.daemon import wait_until
 from tests.python.equality import emulated_kernels, load
 from tests.python.updates import PROMPT, SAMPLING, fingerprint, in_flight, retrained, tensors_of
@@ -43,14 +44,15 @@ def update(client, path, folder, version=None, **options):
 
 def over(*families):
     """GLM-4.5 and DeepSeek-V4 on both back ends, and these on the CPU."""
-    both = itertools.product(["glm4_moe", "deepseek_v4"], ["cpu", "emulated"])
-    cases = [*both, *((family, "cpu") for family in families)]
+    both = list(itertools.product(["glm4_moe", "deepseek_v4"], ["cpu", "emulated"]))
+    cases = and_the_rest(both, "cpu", among=families)
     return pytest.mark.parametrize(("family", "start"), cases, indirect=["start"])
 
 
-@over("deepseek_v3", "glm_moe_dsa")
+@over(*FAMILIES)
 def test_a_a_b_a_by_every_path_with_a_warm_cache(checkpoint, family, start, tmp_path):
-    cached = 16 if family == "deepseek_v4" else len(PROMPT) - 1  # With a window, whole pages.
+    # With a sliding window, only whole blocks are reused.
+    cached = 16 if FAMILIES[family].has_compressed_attention else len(PROMPT) - 1
     a = checkpoint(family, cuda_sizes=True)
     b = retrained(a, tmp_path / "b")
     client = start(a)

@@ -35,7 +35,8 @@ def fingerprint(client):
     """It leaves the prompt in the prefix cache."""
     [sample] = client.generate(PROMPT, max_tokens=4, **SAMPLING).completions
     [span] = sample.weight_versions
-    return sample.token_ids, bits(sample.logprobs), sample.routed_experts.tolist(), span.weight_hash
+    routes = [] if sample.routed_experts is None else sample.routed_experts.tolist()
+    return sample.token_ids, bits(sample.logprobs), routes, span.weight_hash
 
 
 def in_flight(client, **sampling):
