@@ -62,7 +62,7 @@ def pretrained(sanitized):
 
 @pytest.fixture(scope="session")
 def daemon(checkpoint):
-    """A tiny mixture in RL mode, with no tokenizer."""
+    """A tiny MoE model in RL mode, with no tokenizer."""
     with Daemon(checkpoint("qwen3_moe"), "--enable-rl") as running:
         yield running
 

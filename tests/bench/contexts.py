@@ -35,7 +35,7 @@ V4 = {
     "o_lora_rank": 1024,
     "index_n_heads": 64,
 }
-LATENT = {
+MLA = {
     "hidden_size": 6144,
     "q_lora_rank": 2048,
     "kv_lora_rank": 512,
@@ -48,8 +48,8 @@ LAYERS: dict[str, dict[str, Any]] = {
     "sliding": V4 | {"compress_ratios": [0]},
     "heavily compressed": V4 | {"compress_ratios": [128]},
     "compressed sparse": V4 | {"compress_ratios": [4]},
-    "latent, sparse": LATENT | {"model_type": "glm_moe_dsa"},
-    "latent, dense": LATENT | {"model_type": "deepseek_v3"},
+    "MLA with DSA": MLA | {"model_type": "glm_moe_dsa"},
+    "dense MLA": MLA | {"model_type": "deepseek_v3"},
 }
 
 

@@ -2,7 +2,7 @@
 
     PYTHONPATH=build/python .venv/bin/python -m tests.bench.exactness_price [--device cuda]
 
-On a GPU, PyTorch's products are cuBLASLt's unconstrained ones, and ours are the mma.sync kernels,
+On a GPU, PyTorch's GEMMs are cuBLASLt's unconstrained ones, and ours are the mma.sync kernels,
 without the cuBLASLt algorithms that the daemon may admit. Before a case is timed, every output of
 both sides is held to an fp64 result. A case that fails is reported, and the others still run.
 """
@@ -230,7 +230,7 @@ def main() -> int:
     if args.device == "cuda":
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.cuda.set_stream(torch.cuda.Stream())  # The default one cannot be captured.
-    # On other cards grouped_mm reads its offsets back, which a graph cannot.
+    # On other GPUs grouped_mm reads its offsets back, which a graph cannot.
     grouped = args.device == "cpu" or torch.cuda.get_device_capability()[0] in {9, 10}
     return 0 if report(cases(Shape(args.model), args.context, grouped), args.json) else 1
 

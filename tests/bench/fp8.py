@@ -45,11 +45,11 @@ def write_copy(source: Path, target: Path) -> None:
 
 def compare(daemons: list[Daemon]) -> None:
     bf16, fp8 = map(verified_loads, daemons)
-    wide, narrow = (each.anonymous_bytes() / 1e9 for each in daemons)
-    print(f"memory: {wide:.2f} GB in bf16, {narrow:.2f} GB in FP8: {narrow / wide:.2f} times")
+    in_bf16, in_fp8 = (each.anonymous_bytes() / 1e9 for each in daemons)
+    print(f"memory: {in_bf16:.2f} GB in bf16, {in_fp8:.2f} GB in FP8: {in_fp8 / in_bf16:.2f} times")
     for name, load in LOADS.items():
-        wide, narrow, ratios = alternate(bf16, fp8, load)
-        print(f"{name}: {wide:.1f} and {narrow:.1f} tokens/s, ", end="")
+        in_bf16, in_fp8, ratios = alternate(bf16, fp8, load)
+        print(f"{name}: {in_bf16:.1f} and {in_fp8:.1f} tokens/s, ", end="")
         print(f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 

@@ -112,8 +112,8 @@ class Loads:
         self._idle_metrics()
 
         per_step = change_per_step(first, last)
-        drawn = "generation_tokens_total"
-        generated = (first[drawn] + last[drawn]) / 2 - start[drawn]
+        sampled = "generation_tokens_total"
+        generated = (first[sampled] + last[sampled]) / 2 - start[sampled]
         return Decode(
             streams,
             seconds=per_step["inter_token_latency_seconds_sum"] / streams,

@@ -37,11 +37,11 @@ class Shape:
         """`experts` counts those that it reads in all layers, and `keys` those of all sequences."""
         return 2 * (self._dense + experts * self._expert + self._head) + self.kv_bytes(keys)
 
-    def step_flops(self, tokens: int, context: float, draws: int) -> float:
+    def step_flops(self, tokens: int, context: float, samples: int) -> float:
         """Each token attends to `context` keys on average."""
         attention = 2 * self.heads * self.head_dim * context
         per_token = self._dense + self.layers * (self.top_k * self._expert + attention)
-        return 2 * (tokens * per_token + draws * self._head)
+        return 2 * (tokens * per_token + samples * self._head)
 
 
 def write_cut(folder: Path, **changes: int) -> Path:

@@ -106,7 +106,7 @@ def print_table(rounds: dict[str, list[Figures]]) -> None:
 
 def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> None:
     shape = Shape(folder)
-    # A small pool, so that untouched pages cannot flatter the memory figure.
+    # A small KV cache, so that untouched memory cannot flatter the memory figure.
     flags = ["--enable-rl", f"--threads={args.threads}", "--num-kv-blocks=128", "--block-size=16"]
     with Daemon(folder, *flags, *([] if args.model else ["--load-format=dummy"])) as daemon:
         info = daemon.call("GetServerInfo")
@@ -130,7 +130,7 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
     for name, values in machine.items():
         print(f"{name}: {spread(values, 1)}")
     needed = shape.weight_bytes + shape.kv_bytes(info.num_kv_blocks * info.block_size)
-    print(f"anonymous memory over weights and KV pool: {anonymous / needed:.3f}")
+    print(f"anonymous memory over weights and KV cache: {anonymous / needed:.3f}")
     print_table(rounds)
 
 

@@ -47,9 +47,9 @@ def test_a_groups_prompt_is_held_and_counted_once(tiny):
         loads = Loads(BIN / "lockstep", daemon.address, daemon.http_address)
         step = loads.decode(6, 200, 8, samples=3)
         computed = daemon.metric("iteration_tokens_total_sum")
-        drawn = daemon.metric("generation_tokens_total")
+        sampled = daemon.metric("generation_tokens_total")
     assert step.keys == pytest.approx(2 * 200 + 6 * (step.context - 200))
-    assert 2 * 199 - 6 <= computed - drawn < 3 * 200
+    assert 2 * 199 - 6 <= computed - sampled < 3 * 200
 
 
 class SteadyLoads:

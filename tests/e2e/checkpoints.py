@@ -93,11 +93,11 @@ def bits(floats):
 
 
 def load_in_transformers(folder, dtype, experts="eager"):
-    # The default, torch's grouped product, takes neither fp64 nor awkward sizes.
+    # The default, torch's grouped GEMM, takes neither fp64 nor awkward sizes.
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation=experts
     )
-    # DeepSeek-V4's norms are loaded in fp32, and its next product then fails.
+    # DeepSeek-V4's norms are loaded in fp32, and its next GEMM then fails.
     for name, module in model.named_modules():
         if name.endswith("norm"):
             module.to(dtype)

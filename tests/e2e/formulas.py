@@ -1,6 +1,6 @@
 """A Qwen3-MoE forward pass written from docs/precision.md, with every rounding spelled out.
 
-Matrix products follow the contract's order. Other sums and exp are taken in fp64, so they differ
+GEMMs follow the contract's order. Other sums and exp are taken in fp64, so they differ
 from the daemon's in the last bits of fp32. On the tests' inputs the next rounding erases that.
 """
 

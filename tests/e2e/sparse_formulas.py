@@ -12,13 +12,13 @@ def turn(x):
 
 
 def rotate_tail(x, positions, base, dim, rotated):
-    """`rotated(x, cos, sin)` makes the last `dim` channels, whose pairs are adjacent."""
+    """`rotated(x, cos, sin)` makes the last `dim` channels, whose pairs are interleaved."""
     cos, sin = (each.repeat_interleave(2, 1) for each in table(positions, base, dim))
     return B(torch.cat([x[..., :-dim], rotated(x[..., -dim:], cos, sin)], -1))
 
 
-class LatentFormulas(Formulas):
-    """The layer is dense, and the config's epsilon is that of the latent norms."""
+class MlaFormulas(Formulas):
+    """The layer is dense, and the config's epsilon is that of MLA's norms."""
 
     def rope(self, x, fp32):
         def rotated(x, cos, sin):
@@ -29,7 +29,7 @@ class LatentFormulas(Formulas):
 
     def attention(self, x):
         c, precise = self.config, self.high_precision_norm
-        plain, rank, heads = c["qk_nope_head_dim"], c["kv_lora_rank"], c["num_attention_heads"]
+        nope, rank, heads = c["qk_nope_head_dim"], c["kv_lora_rank"], c["num_attention_heads"]
         q = B(self.norm(self.linear(x, "self_attn.q_a_proj"), "self_attn.q_a_layernorm", precise))
         q = self.linear(q, "self_attn.q_b_proj").unflatten(1, (heads, -1)).transpose(0, 1)
         q = self.rope(q, self.rope_fp32)
@@ -37,10 +37,10 @@ class LatentFormulas(Formulas):
         key[:, :rank] = B(self.norm(key[:, :rank], "self_attn.kv_a_layernorm", precise))
 
         up = self.w["self_attn.kv_b_proj"].unflatten(0, (heads, -1))[:, None]
-        absorbed = torch.cat([B(dot(q[..., :plain], up[:, :, :plain].mT)), q[..., plain:]], -1)
+        absorbed = torch.cat([B(dot(q[..., :nope], up[:, :, :nope].mT)), q[..., nope:]], -1)
         seen = torch.ones(len(x), len(x)).tril().bool()
         latents = attend(absorbed, key, key[:, :rank], seen, q.shape[-1] ** -0.5)
-        values = B(dot(latents, up[:, :, plain:]))
+        values = B(dot(latents, up[:, :, nope:]))
         return self.linear(values.transpose(0, 1).flatten(1), "self_attn.o_proj")
 
     def experts(self, x):
@@ -48,13 +48,13 @@ class LatentFormulas(Formulas):
         return self.linear(inner, "mlp.down_proj")
 
 
-class WindowedFormulas(Formulas):
+class CompressedFormulas(Formulas):
     """The layer is not hashed, and its RoPE is not scaled."""
 
     def logits(self, folder, tokens):
         self.load(folder)
         streams = self.w["embed"][tokens][:, None].repeat(1, self.config["hc_mult"], 1)
-        for name, sublayer in ("attn", self.attention), ("ffn", self.mixture):
+        for name, sublayer in ("attn", self.attention), ("ffn", self.moe):
             x, write, matrix = self.read(streams, f"hc_{name}_")
             delta = sublayer(self.norm(x, f"{name}_norm"))
             mixed = B(dot(B(matrix).mT, streams.mT[:, None]))
@@ -93,11 +93,11 @@ class WindowedFormulas(Formulas):
         return self.rope(self.norm(x, norm, precise), self.rope_fp32 or precise, positions)
 
     def entries(self, x, name):
-        narrow = (lambda value: value) if self.high_precision_norm else B
+        downcast = (lambda value: value) if self.high_precision_norm else B
         bias, dim = self.w[f"{name}.ape"], len(self.w[f"{name}.norm"])
         ratio, runs = len(bias), len(x) // len(bias)
         values, gates = (
-            narrow(dot(x[: runs * ratio], self.w[f"{name}.{each}"])).unflatten(0, (runs, ratio))
+            downcast(dot(x[: runs * ratio], self.w[f"{name}.{each}"])).unflatten(0, (runs, ratio))
             for each in ("wkv", "wgate")
         )
         gates = gates + bias
@@ -107,8 +107,8 @@ class WindowedFormulas(Formulas):
                 for each in (values, gates)
             )
             gates[0, :ratio] = -torch.inf
-        shares = narrow(gates.double().softmax(1).float())
-        pooled = narrow(narrow(values * shares).double().sum(1).float())
+        shares = downcast(gates.double().softmax(1).float())
+        pooled = downcast(downcast(values * shares).double().sum(1).float())
         return self.key(pooled, f"{name}.norm", torch.arange(runs) * ratio)
 
     def by_head(self, low_q, name, dim):
@@ -149,7 +149,7 @@ class WindowedFormulas(Formulas):
         inner = B(B(silu(gate)) * self.linear(x, f"{name}.w3").clamp(-limit, limit))
         return self.linear(inner, f"{name}.w2")
 
-    def mixture(self, x):
+    def moe(self, x):
         c, gate = self.config, (lambda value: value) if self.moe_gate_fp32 else B
         logits = gate((x.double() @ self.w["ffn.gate"].double().T).float())
         scores = gate(gate(softplus(logits.double()).float()).sqrt())

@@ -72,7 +72,7 @@ def test_a_resubmitted_sample_continues_as_if_unbroken(daemon):
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.4}]
 )
-def test_draws_fit_the_distribution_that_transformers_would_use(daemon, sampling):
+def test_samples_fit_the_distribution_that_transformers_would_use(daemon, sampling):
     from transformers import (
         MinPLogitsWarper,
         TemperatureLogitsWarper,
@@ -225,7 +225,7 @@ def test_other_requests_carry_on_beside_bad_ones(checkpoint, tmp_path, family):
         assert "NaN" in refusal(daemon.start("Score", token_ids=[5, 0, 5]))[1]
         assert join([first, *good]) == list(expected.completions)
 
-        # A NaN must not reach another request through the pages of a common prefix.
+        # A NaN must not reach another request through the blocks of a common prefix.
         prefix = [token or 1 for token in random_tokens(40, seed=9)]
         bad = daemon.start("Generate", prompt_token_ids=[*prefix, 0, 5])
         innocent = daemon.sample(prefix, **sampling)
@@ -258,7 +258,7 @@ def test_a_cancelled_stream_makes_way_for_the_next_request(checkpoint):
         assert waiting.result().completions[0].finish_reason == "length"
 
 
-def test_a_deadline_frees_the_pages(daemon):
+def test_a_deadline_frees_the_blocks(daemon):
     call = daemon.start("Generate", timeout=0.5, prompt_token_ids=PROMPT, sampling=ENDLESS)
     assert refusal(call)[0] == grpc.StatusCode.DEADLINE_EXCEEDED
     finished = daemon.metric("request_success_total")

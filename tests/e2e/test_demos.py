@@ -7,14 +7,14 @@ import subprocess
 import pytest
 
 from tests.e2e import checkpoints
-from tests.harness.daemon import BIN, BUILD, PATIENCE, ROOT, clean_environment
+from tests.harness.daemon import BIN, BUILD, ROOT, TIMEOUT, clean_environment
 
 DEMO, EMULATED_DEMO = ROOT / "deploy/demo.sh", ROOT / "deploy/demo-emulated.sh"
 
 
 def run(*command, **env):
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=PATIENCE, env=clean_environment(env)
+        command, capture_output=True, text=True, timeout=TIMEOUT, env=clean_environment(env)
     )
 
 
@@ -69,7 +69,7 @@ def test_the_emulated_demo_fails_on_a_difference(tiny, tmp_path, fault, failure)
 
 @pytest.fixture
 def demo_beside_a_gpu(tiny, tmp_path):
-    """Runs a copy of the demo where nvidia-smi lists a card that CUDA cannot open."""
+    """Runs a copy of the demo where nvidia-smi lists a GPU that CUDA cannot open."""
     write_program(tmp_path / "deploy/setup.sh", 'echo "setup with $LOCKSTEP_CUDA"')
     write_program(tmp_path / ".venv/bin/hf", "")
     write_program(tmp_path / "tools/cmake", 'echo "cmake $*" >&2')

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.steps import STEPS
-from tests.harness.daemon import BUILD, PATIENCE, ROOT, clean_environment, wait_until
+from tests.harness.daemon import BUILD, ROOT, TIMEOUT, clean_environment, wait_until
 
 NEED_A_GPU = {"emulator", "exactness-price", "other-families", "memcheck", "racecheck"}
 # It never serves, and its child leaves its process group. Both ignore SIGTERM.
@@ -64,7 +64,7 @@ def start(script, folder, *flags, **env):
 
 class Outcome:
     def __init__(self, process, out):
-        self.output = process.communicate(timeout=PATIENCE)[0]
+        self.output = process.communicate(timeout=TIMEOUT)[0]
         self.status, self.out = process.returncode, out
         assert (out / "report.json").exists(), self.output
         self.report = json.loads((out / "report.json").read_text())
@@ -235,7 +235,7 @@ def test_the_checkouts_script_runs_the_builds_bundle_and_keeps_its_report_there(
     copy.rename(tmp_path / "gpu-bundle")
     flags = "--emulated", "--only", "self-check"
     process = start(ROOT / "tests/gpu.sh", tmp_path / "gpu-bundle", *flags, LOCKSTEP_BUILD_DIR="..")
-    process.wait(PATIENCE)
+    process.wait(TIMEOUT)
     (out,) = tmp_path.glob("gpu-report-*")
     assert Outcome(process, out).verdicts == {"self-check": "passed"}
 

@@ -64,7 +64,7 @@ def test_generate_equals_score_in_any_batch_chunk_size_and_thread_count(
     for flags in [
         ["--threads=2"],
         ["--threads=1", "--max-num-batched-tokens=1", "--block-size=1"],
-        # The pool holds the longest sequence and little else.
+        # The KV cache holds the longest sequence and little else.
         ["--threads=3", "--max-num-batched-tokens=37", "--block-size=5", "--num-kv-blocks=106"],
     ]:
         with Daemon(checkpoint(family), precision, *flags) as daemon:

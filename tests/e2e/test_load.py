@@ -63,7 +63,7 @@ def assert_load_changes_nothing(loaded, cold, requests):
 
 
 @pytest.mark.parametrize(
-    ("family", "page", "chunk", "pool_tokens"),
+    ("family", "block", "chunk", "kv_tokens"),
     and_the_rest(
         [
             ("qwen3_moe", 16, 2048, 512),
@@ -81,9 +81,9 @@ def assert_load_changes_nothing(loaded, cold, requests):
         280,
     ),
 )
-def test_random_traffic_equals_each_seed_alone(checkpoint, family, page, chunk, pool_tokens):
-    requests = list(traffic(page, 250, longest_prompt=110, longest_output=50))
-    flags = [f"--block-size={page}", f"--num-kv-blocks={pool_tokens // page}"]
+def test_random_traffic_equals_each_seed_alone(checkpoint, family, block, chunk, kv_tokens):
+    requests = list(traffic(block, 250, longest_prompt=110, longest_output=50))
+    flags = [f"--block-size={block}", f"--num-kv-blocks={kv_tokens // block}"]
     with (
         Daemon(checkpoint(family), "--enable-rl", f"--max-num-batched-tokens={chunk}", *flags) as a,
         Daemon(checkpoint(family), "--enable-rl", "--threads=1", COLD) as cold,
@@ -100,7 +100,7 @@ def test_random_traffic_on_emulated_cuda(checkpoint, family):
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32, 33])
-def test_a_prompt_on_a_page_edge_or_wholly_cached_gives_the_cold_result(checkpoint, length):
+def test_a_prompt_on_a_block_edge_or_wholly_cached_gives_the_cold_result(checkpoint, length):
     request = {
         "prompt_token_ids": random_tokens(length),
         "sampling": LONG | {"seed": 1},
@@ -112,17 +112,17 @@ def test_a_prompt_on_a_page_edge_or_wholly_cached_gives_the_cold_result(checkpoi
     assert essence(warm.completions[0]) == essence(cold.completions[0])
 
 
-def test_a_sliding_layer_holds_no_page_behind_its_window(tmp_path):
+def test_a_sliding_layer_holds_no_block_behind_its_window(tmp_path):
     write(tmp_path, "deepseek_v4", num_hidden_layers=1, layer_types=[SLIDING])
-    page = 4 * 22 * 2  # tokens, channels, bytes
+    block = 4 * 22 * 2  # tokens, channels, bytes
     with Daemon(tmp_path, "--enable-rl", "--block-size=4") as daemon:
         sampling = {"ignore_eos": True, "n": 64}  # They take long to fill the context.
         stream = daemon.start(
             "GenerateStream", prompt_token_ids=random_tokens(999), sampling=sampling
         )
         next(stream)
-        # Two pages behind each sample, its own, and at most two more of a step that is under way.
-        assert 0 < daemon.metric("kv_cache_held_bytes") <= 64 * 5 * page
+        # Two blocks behind each sample, its own, and at most two more of a step that is under way.
+        assert 0 < daemon.metric("kv_cache_held_bytes") <= 64 * 5 * block
         stream.cancel()
 
 
@@ -147,5 +147,5 @@ def test_a_group_prefills_its_prompt_once(checkpoint, family, again, caching):
     with Daemon(checkpoint(family), f"--enable-prefix-caching={caching}") as daemon:
         sampling = {"n": 50, "max_tokens": 1}
         daemon.call("Generate", prompt_token_ids=random_tokens(203), sampling=sampling)
-        # The others compute the last token again, for its logits; with a window, the last page.
+        # The others compute the last token again, for its logits; with a window, the last block.
         assert daemon.metric("iteration_tokens_total_sum") == 203 + 49 * again

@@ -38,9 +38,9 @@ def test_fp32_weights_round_as_torch_rounds_them(tmp_path):
     with torch.no_grad():
         for tensor in model.parameters():
             tensor *= 1.0039
-    model.save_pretrained(tmp_path / "wide")
-    model.bfloat16().save_pretrained(tmp_path / "narrow")
-    assert outcome(tmp_path / "wide") == outcome(tmp_path / "narrow")
+    model.save_pretrained(tmp_path / "fp32")
+    model.bfloat16().save_pretrained(tmp_path / "bf16")
+    assert outcome(tmp_path / "fp32") == outcome(tmp_path / "bf16")
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
@@ -104,11 +104,11 @@ def test_each_way_to_say_which_layers_share_an_indexer(checkpoint, tmp_path, spe
 
 
 @pytest.mark.parametrize("name", ["hc_attn_fn", "hc_ffn_base", "attn_sink", "compressor.ape"])
-def test_deepseek_v4s_small_fp32_tensors_are_not_narrowed(checkpoint, tmp_path, name):
+def test_deepseek_v4s_small_fp32_tensors_are_not_downcast(checkpoint, tmp_path, name):
     def nudge(tensors):  # by less than bf16 can hold
         tensors.update({n: t.float() * 1.001 for n, t in tensors.items() if n.endswith(name)})
 
-    folder = edit_tensors(checkpoint("deepseek_v4"), tmp_path / "wide", nudge)
+    folder = edit_tensors(checkpoint("deepseek_v4"), tmp_path / "fp32", nudge)
     assert outcome(folder) != outcome(checkpoint("deepseek_v4"))
 
 

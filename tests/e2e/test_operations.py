@@ -15,7 +15,7 @@ from tests.e2e.calls import ENDLESS, LONG, PROMPT, join, refusal
 from tests.e2e.checkpoints import edit_config, random_tokens
 from tests.harness.daemon import (
     BIN,
-    PATIENCE,
+    TIMEOUT,
     Daemon,
     clean_environment,
     free_ports,
@@ -44,7 +44,7 @@ def test_health_is_not_serving_until_the_model_has_loaded(checkpoint):
         wait_until(http_health)
         assert http_health() == (503, "NOT_SERVING: loading\n")
         channel = grpc.insecure_channel(f"127.0.0.1:{port}")
-        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), PATIENCE)
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), TIMEOUT)
         assert next(watch).status == Health.NOT_SERVING
         early = channel.unary_unary("/lockstep.v1.Inference/Generate").future(b"")
         assert refusal(early) == (grpc.StatusCode.UNAVAILABLE, "the model is still loading")
@@ -59,7 +59,7 @@ def test_health_is_not_serving_until_the_model_has_loaded(checkpoint):
 
 
 def test_sigterm_lets_requests_finish_and_refuses_new_ones(checkpoint):
-    with Daemon(checkpoint("llama"), f"--drain-seconds={PATIENCE}") as daemon:
+    with Daemon(checkpoint("llama"), f"--drain-seconds={TIMEOUT}") as daemon:
         endless = daemon.start("GenerateStream", prompt_token_ids=PROMPT, sampling=ENDLESS)
         next(endless)
         queued = daemon.start("Generate", prompt_token_ids=PROMPT, sampling=LONG)
@@ -73,7 +73,7 @@ def test_sigterm_lets_requests_finish_and_refuses_new_ones(checkpoint):
 
         endless.cancel()
         assert queued.result().completions[0].finish_reason == "length"
-        assert daemon.process.wait(PATIENCE) == 0
+        assert daemon.process.wait(TIMEOUT) == 0
 
 
 @pytest.mark.parametrize(("seconds", "signals"), [(1, 1), (10**6, 2)])
@@ -87,7 +87,7 @@ def test_the_end_of_a_drain_returns_partial_outputs(checkpoint, seconds, signals
         samples = call.result().completions
         assert [sample.finish_reason for sample in samples] == ["abort"] * ENDLESS["n"]
         assert samples[0].token_ids
-        assert daemon.process.wait(PATIENCE) == 0
+        assert daemon.process.wait(TIMEOUT) == 0
 
 
 def test_metrics_count_what_was_served(checkpoint, tmp_path):
@@ -143,7 +143,7 @@ def test_metrics_count_what_was_served(checkpoint, tmp_path):
 )
 def test_http_answers_odd_requests(daemon, sent, status):
     host, port = daemon.http_address.split(":")
-    with socket.create_connection((host, int(port)), PATIENCE) as connection:
+    with socket.create_connection((host, int(port)), TIMEOUT) as connection:
         connection.sendall(sent)
         assert connection.makefile("rb").readline().split()[1] == status
 
@@ -254,7 +254,7 @@ def test_text_is_limited_before_it_is_worked_on(text_daemon):
     assert text_daemon.call("Detokenize", token_ids=ids).text == text
 
 
-def test_an_unknown_variable_draws_a_warning(checkpoint):
+def test_an_unknown_variable_gives_a_warning(checkpoint):
     variables = {"LOCKSTEP_HOME": "secret", "LOCKSTEP_THREADS": "1"}
     with Daemon(checkpoint("llama"), env=variables) as daemon:
         [warning] = [line for line in daemon.log.splitlines() if "variable" in line]

@@ -24,11 +24,11 @@ def one_layer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_layer")
     checkpoints.write(folder / "bf16", "qwen3_moe", num_hidden_layers=1)
 
-    def widen(tensors):
+    def upcast(tensors):
         tensors.update({name: tensor.float() for name, tensor in tensors.items()})
         tensors["model.layers.0.mlp.gate.weight"] *= 1.003
 
-    return edit_tensors(folder / "bf16", folder / "model", widen)
+    return edit_tensors(folder / "bf16", folder / "model", upcast)
 
 
 def served_logits(daemon):
@@ -145,8 +145,8 @@ def test_the_correction_bias_stays_fp32_without_the_gate_flag(checkpoint, tmp_pa
             bias[[5, 6, 7]] += 2**-12
             tensors[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = bias
 
-    narrow = "--moe-gate-fp32=false"
-    with Daemon(edit_tensors(checkpoint("glm4_moe"), tmp_path / "tied", tie), narrow) as daemon:
+    bf16_gate = "--moe-gate-fp32=false"
+    with Daemon(edit_tensors(checkpoint("glm4_moe"), tmp_path / "tied", tie), bf16_gate) as daemon:
         assert list(daemon.score([1, 2]).routed_experts) == [5, 6, 7, 5, 6, 7]
 
 
@@ -169,13 +169,13 @@ def test_the_gate_is_fp32_by_default_where_transformers_routes_in_fp32(checkpoin
     assert gate_is_fp32(checkpoint(family)) == (logits.dtype == torch.float32)
 
 
-def test_the_gate_is_fp32_by_default_where_it_is_stored_wider(checkpoint, one_layer, tmp_path):
-    def widen_and_rename(tensors):
+def test_the_gate_is_fp32_by_default_where_it_is_stored_in_fp32(checkpoint, one_layer, tmp_path):
+    def upcast_and_rename(tensors):
         tensors["router"] = tensors.pop("model.layers.2.mlp.gate.weight").float()
 
     (tmp_path / "mapping.aoa").write_text("router -> model.layers.2.mlp.gate.weight\n")
     mapping = f"--aoa-config={tmp_path}/mapping.aoa"
-    folder = edit_tensors(checkpoint("qwen3_moe"), tmp_path / "model", widen_and_rename)
+    folder = edit_tensors(checkpoint("qwen3_moe"), tmp_path / "model", upcast_and_rename)
     assert gate_is_fp32(folder, mapping)
     assert not gate_is_fp32(folder, mapping, "--moe-gate-fp32=false")
     assert not gate_is_fp32(one_layer)

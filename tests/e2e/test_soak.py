@@ -45,7 +45,7 @@ def run_round(daemon, number):
     for stream in fates["reads"]:
         assert len(join(stream)[0].token_ids) == 16
 
-    # The stalled hold no pages, and lose nothing if they come back.
+    # The stalled hold no blocks, and lose nothing if they come back.
     daemon.wait_until_idle()
     for stream in fates["stalls"][::10]:
         assert len(join(stream)[0].token_ids) == 16
@@ -54,7 +54,7 @@ def run_round(daemon, number):
     return daemon.anonymous_bytes()
 
 
-def test_memory_stays_flat_and_every_page_comes_back(checkpoint, record_property, sanitized):
+def test_memory_stays_flat_and_every_block_comes_back(checkpoint, record_property, sanitized):
     with Daemon(checkpoint("qwen3_moe"), "--threads=1", "--num-kv-blocks=600") as daemon:
         memory = [run_round(daemon, number) for number in range(1 if sanitized else ROUNDS)]
         assert daemon.metric("kv_cache_usage_perc") == 0

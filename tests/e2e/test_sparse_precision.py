@@ -1,4 +1,4 @@
-"""The precision switches in latent and windowed attention."""
+"""The precision switches in MLA and compressed attention."""
 
 from dataclasses import asdict
 
@@ -8,32 +8,32 @@ import torch
 
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import VOCAB, random_tokens
-from tests.e2e.sparse_formulas import LatentFormulas, WindowedFormulas
+from tests.e2e.sparse_formulas import CompressedFormulas, MlaFormulas
 from tests.families.deepseek_v4 import HEAVY, SLIDING, SPARSE
 from tests.harness.daemon import Daemon
 
-KINDS = ["latent", SLIDING, SPARSE, HEAVY]
+KINDS = ["mla", SLIDING, SPARSE, HEAVY]
 TOKENS = random_tokens(15)  # past the window, three sparse entries and two heavy ones
 SMALL = {"num_hidden_layers": 1, "hidden_size": 20, "rope_parameters": None}
 
 
 def write_layer(folder, kind, **options):
-    if kind == "latent":
+    if kind == "mla":
         return checkpoints.write(folder, "deepseek_v3", **SMALL | options)
-    windowed = {
+    compressed = {
         "layer_types": [kind],
         "num_hash_layers": 0,
         "num_attention_heads": 3,
         "compress_rates": {SPARSE: 4, HEAVY: 6},
         "index_topk": 2,
     }
-    checkpoints.write(folder / "saved", "deepseek_v4", **SMALL | windowed | options)
+    checkpoints.write(folder / "saved", "deepseek_v4", **SMALL | compressed | options)
     return checkpoints.with_hub_names(folder / "saved", folder / "hub")
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def layer(request, tmp_path_factory):
-    formulas = LatentFormulas if request.param == "latent" else WindowedFormulas
+    formulas = MlaFormulas if request.param == "mla" else CompressedFormulas
     return write_layer(tmp_path_factory.mktemp("layer"), request.param), formulas
 
 
@@ -61,14 +61,14 @@ def test_logits_follow_the_stated_formula(layer, flags, env, switches):
     expected = asdict(formulas()) | dict.fromkeys(switches, True)
     assert agrees(**expected)
     for name, on in expected.items():
-        irrelevant = name == "moe_gate_fp32" and formulas is LatentFormulas
+        irrelevant = name == "moe_gate_fp32" and formulas is MlaFormulas
         assert agrees(**expected | {name: not on}) == irrelevant, name
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_high_precision_norm_is_closer_to_fp64(tmp_path, kind, record_property):
     """Every expert and entry is chosen, so that no flipped choice drowns the roundings."""
-    options = {} if kind == "latent" else {"index_topk": 99, "n_routed_experts": 3}
+    options = {} if kind == "mla" else {"index_topk": 99, "n_routed_experts": 3}
     folder = write_layer(tmp_path, kind, **options)
     texts = [random_tokens(256, seed) for seed in range(32)]
     model = checkpoints.load_in_transformers(folder, torch.float64)

@@ -24,7 +24,7 @@ import numpy as np
 
 from tests.families import FAMILIES
 from tests.golden.models import hashed_tokens
-from tests.harness.daemon import BIN, PATIENCE, Daemon, clean_environment
+from tests.harness.daemon import BIN, TIMEOUT, Daemon, clean_environment
 
 GOLDEN_FILE = Path(__file__).with_name("hashes.json")
 MODELS = {name: model for family in FAMILIES.values() for name, model in family.golden.items()}
@@ -104,7 +104,7 @@ def ask(daemon: Daemon, *arguments: str) -> Reply:
     """The command-line client prints each float with the digits that give its bits back."""
     command = [str(BIN / "lockstep"), "--server", daemon.address, "--json", *arguments]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=PATIENCE, env=clean_environment()
+        command, capture_output=True, text=True, timeout=TIMEOUT, env=clean_environment()
     )
     if done.returncode != 0:
         raise RuntimeError(f"lockstep {arguments[0]} failed: {done.stderr}\n{daemon.log}")

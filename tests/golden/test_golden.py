@@ -43,12 +43,12 @@ def test_no_recorded_case_has_been_dropped():
 def test_each_switch_gives_log_probs_of_its_own(model, arithmetic):
     prefix = f"{arithmetic}/{model}/"
     entries = {k.removeprefix(prefix): v for k, v in GOLDENS.items() if k.startswith(prefix)}
-    if not num_experts(MODELS[model].config):  # There is no gate for RL mode to widen.
+    if not num_experts(MODELS[model].config):  # There is no gate for RL mode to upcast.
         assert entries.pop("rl") == entries["rope-fp32"]
     assert len({each["logprobs"] for each in entries.values()}) == len(entries) > 2
     for switch, hashes in entries.items():
-        widens_a_weight = switch in ("moe-gate-fp32", "rl", "float32")
-        assert (hashes["weight_hash"] != entries["default"]["weight_hash"]) == widens_a_weight
+        upcasts_a_weight = switch in ("moe-gate-fp32", "rl", "float32")
+        assert (hashes["weight_hash"] != entries["default"]["weight_hash"]) == upcasts_a_weight
 
 
 @pytest.mark.parametrize("model", MODELS)

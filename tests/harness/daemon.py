@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build"))
 BIN = BUILD / "bin"
 SERVICE = "lockstep.v1.Inference"
-PATIENCE = 600  # seconds; only a hang should reach it
+TIMEOUT = 600  # seconds; only a hang should reach it
 
 
 def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -31,7 +31,7 @@ def clean_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the condition never held")
@@ -64,7 +64,7 @@ def http_get(url: str, ca_file: Path | None = None) -> tuple[int, str]:
         ),
     )
     try:
-        with opener.open(url, timeout=PATIENCE) as response:
+        with opener.open(url, timeout=TIMEOUT) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -92,7 +92,7 @@ class Daemon:
         self.process = subprocess.Popen(
             [str(part) for part in (*command, *flags)], stderr=self._log, env=clean_environment(env)
         )
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (serving := re.search(r"serving on (\S+) ", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
@@ -168,7 +168,7 @@ class Daemon:
         self,
         name: str,
         *,
-        timeout: float = PATIENCE,
+        timeout: float = TIMEOUT,
         channel: grpc.Channel | None = None,
         **fields: Any,
     ) -> Any:

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from tests.e2e.checkpoints import bits
-from tests.harness.daemon import PATIENCE, wait_until
+from tests.harness.daemon import TIMEOUT, wait_until
 from tests.http_api.wire import (
     COMPLETIONS,
     ENDLESS,
@@ -88,7 +88,7 @@ def send_slowly(server, first, drip):
         answer = select.poll()  # select() takes no descriptor past 1,023.
         answer.register(connection, select.POLLIN)
         with contextlib.suppress(ConnectionError):
-            for _ in range(PATIENCE * 2):
+            for _ in range(TIMEOUT * 2):
                 if answer.poll(500):
                     break
                 connection.sendall(drip)
@@ -240,7 +240,7 @@ def test_control_is_off_outside_rl_mode(folder, trained):
     with Server(folder) as plain:
         for path, body in [("/pause", None), ("/update_weights", {"weight_dir": str(trained)})]:
             assert "--enable-rl" in plain.refusal(path, body)[1]
-        assert plain.drawn(COMPLETIONS, **SHORT) == plain.expected("RAW", **SHORT)
+        assert plain.sampled(COMPLETIONS, **SHORT) == plain.expected("RAW", **SHORT)
 
 
 def test_sigterm_returns_partial_output(folder, background):
@@ -252,11 +252,11 @@ def test_sigterm_returns_partial_output(folder, background):
             leaving.under_way(lambda: None)
         leaving.process.terminate()
         for (surface, stream), call in zip(WAYS, calls, strict=True):
-            drawn, values, reason = essence(surface, call.result() if stream else [call.result()])
-            assert (drawn[0], values[0], reason) == (tokens[0], logprobs[0], "abort")
-        assert leaving.process.wait(PATIENCE) == 0
+            sampled, values, reason = essence(surface, call.result() if stream else [call.result()])
+            assert (sampled[0], values[0], reason) == (tokens[0], logprobs[0], "abort")
+        assert leaving.process.wait(TIMEOUT) == 0
 
 
 def test_slow_senders_are_cut_off(slow_senders):
     for sender in slow_senders:
-        assert sender.result(PATIENCE / 2) in (408, None)
+        assert sender.result(TIMEOUT / 2) in (408, None)

@@ -106,9 +106,9 @@ class Run:
         prompt = PROMPT[: dice.randint(2, len(PROMPT))]
         sampling = {"seed": dice.getrandbits(60), "max_tokens": dice.randint(1, 200)}
         surface, stream = dice.choice([*WAYS, ("gRPC", True), ("gRPC", False)])
-        draw = self._over_grpc if surface == "gRPC" else self._over_http
+        generate = self._over_grpc if surface == "gRPC" else self._over_http
         scored = not stream and dice.random() < 0.7
-        tokens, logprobs, spans, reason = draw(surface, stream, prompt, scored, sampling)
+        tokens, logprobs, spans, reason = generate(surface, stream, prompt, scored, sampling)
         assert reason == ("length" if len(tokens) == sampling["max_tokens"] else "abort")
         self.samples.append(Sample(prompt, sampling["seed"], tokens, logprobs, spans))
         self.note(f"{surface}, stream={stream}")

@@ -152,7 +152,7 @@ def test_deltas_give_the_bits_of_a_cold_start(
         assert engine.post("/update_weights_from_disk", update)["success"]
         engine.post("/continue_generation", {})
     assert engine.read("/model_info")["weight_version"] == "3"
-    assert engine.drawn(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
+    assert engine.sampled(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
 
 
 def test_a_pull_reaches_any_version_from_any_other(engine, trainer, pull, local, folder, trained):
@@ -200,7 +200,7 @@ def test_generation_goes_on_while_a_pull_and_an_update_wait_for_the_folder(
 ):
     engine.post("/pull_weights", pull(0))
     trainer.publish(trained)
-    expected = engine.drawn(SGLANG, **SHORT)
+    expected = engine.sampled(SGLANG, **SHORT)
     with open(local / ".lockstep-lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         calls = [
@@ -208,7 +208,7 @@ def test_generation_goes_on_while_a_pull_and_an_update_wait_for_the_folder(
             background(engine.post, "/update_weights_from_disk", {"model_path": str(local)}),
         ]
         for _ in range(20):
-            assert engine.drawn(SGLANG, **SHORT) == expected
+            assert engine.sampled(SGLANG, **SHORT) == expected
         assert not any(call.done() for call in calls)
     assert all(call.result()["success"] for call in calls)
 

@@ -100,8 +100,8 @@ def test_a_later_turn_is_served_though_no_routes_are_wanted(server, tokenizer):
     """It sends routed_experts_prompt_start with every turn after the first."""
     result = rendered_rollout(server, tokenizer, routed_experts_prompt_start=5, top_p=0.8, **SHORT)
     [sample] = server.completions(prompt=result["prompt_ids"], top_p=0.8, **SHORT)
-    drawn = result["completion_ids"], bits(result["completion_logprobs"])
-    assert drawn == tokens_and_bits(sample)
+    sampled = result["completion_ids"], bits(result["completion_logprobs"])
+    assert sampled == tokens_and_bits(sample)
     assert (result["sampling_mask"], result["routed_experts"]) == (kept_sets(sample), None)
 
 

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from lockstep import _api, _updates
 from tests.bench import memory
-from tests.harness.daemon import PATIENCE, wait_until
+from tests.harness.daemon import TIMEOUT, wait_until
 from tests.http_api.wire import COMPLETIONS, SGLANG, SHORT, TOKENS, request_for
 
 SIZE = 16_000_000
@@ -102,7 +102,7 @@ def field(number, payload):
 
 def send_bytes(server, method, *messages, **options):
     """The code and the message of a call of any kind, which on the wire is a stream both ways."""
-    call = server.channel.stream_stream(f"/{method}")(iter(messages), timeout=PATIENCE, **options)
+    call = server.channel.stream_stream(f"/{method}")(iter(messages), timeout=TIMEOUT, **options)
     try:
         list(call)
     except grpc.RpcError as error:

@@ -128,11 +128,11 @@ def test_a_rollout_has_routes_for_every_layer(server, tokenizer, top_p, mode, st
 
 
 def test_no_limit_is_128_tokens_and_a_null_one_is_none(server):
-    assert len(server.drawn(SGLANG, ignore_eos=True)[0]) == 128
+    assert len(server.sampled(SGLANG, ignore_eos=True)[0]) == 128
     late_stop = {"min_tokens": 140, "stop_token_ids": list(range(32)), "seed": 1}
-    drawn = server.drawn(SGLANG, max_tokens=None, **late_stop)
-    assert len(drawn[0]) > 140
-    assert drawn == server.expected("TEMPERATURE", **late_stop)
+    sampled = server.sampled(SGLANG, max_tokens=None, **late_stop)
+    assert len(sampled[0]) > 140
+    assert sampled == server.expected("TEMPERATURE", **late_stop)
 
 
 def test_a_nucleus_that_drops_nothing_still_lists_the_sampled_token(server):
@@ -203,7 +203,7 @@ def test_an_abort_before_the_first_token_can_be_read(server, background):
 
 def test_an_update_from_disk(folder, trained, trained_server, background, tmp_path):
     with Server(folder, "--enable-rl") as engine:
-        before = engine.drawn(SGLANG, **SHORT)
+        before = engine.sampled(SGLANG, **SHORT)
         call = engine.under_way(lambda: background(engine.post, SGLANG, endless()))
         engine.post("/pause_generation", {})
         assert essence(SGLANG, [call.result()])[2] == "abort"
@@ -222,7 +222,7 @@ def test_an_update_from_disk(folder, trained, trained_server, background, tmp_pa
 
         assert held.result()["meta_info"]["weight_version"] == "1"
         assert_is_sample(held.result(), trained_server.completions("TEMPERATURE", **ROLLOUT)[0])
-        assert engine.drawn(SGLANG, **SHORT) != before
+        assert engine.sampled(SGLANG, **SHORT) != before
 
 
 def test_a_flush_empties_the_prefix_cache(server):
@@ -237,11 +237,11 @@ def test_memory_comes_back_in_stages_around_an_update(folder, trained, trained_s
         engine.ok("POST", path, json=body).json()
 
     with Server(folder, "--enable-rl") as engine:
-        before = engine.drawn(SGLANG, **SHORT)
+        before = engine.sampled(SGLANG, **SHORT)
         control("/release_memory_occupation", {})
         assert engine.refusal(SGLANG, rollout())[0] == 503
         control("/resume_memory_occupation", {"tags": None})
-        assert engine.drawn(SGLANG, **SHORT) == before
+        assert engine.sampled(SGLANG, **SHORT) == before
 
         engine.ok("GET", "/flush_cache")
         control("/release_memory_occupation", {})
@@ -251,7 +251,7 @@ def test_memory_comes_back_in_stages_around_an_update(folder, trained, trained_s
         control("/update_weights_from_disk", {"model_path": str(trained), "weight_version": "1"})
         control("/continue_generation", {})
         control("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
-        assert engine.drawn(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
+        assert engine.sampled(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
 
 
 def test_a_torch_process_group_is_refused_with_the_way_out(server):

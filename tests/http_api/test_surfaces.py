@@ -63,7 +63,7 @@ def test_a_seed_gives_the_bits_of_grpc(server, surface, stream):
     if surface != SGLANG:
         cases.append(SHORT | {"repetition_penalty": 1.7})
     for sampling in cases:
-        assert server.drawn(surface, stream, **sampling) == server.expected(mode, **sampling)
+        assert server.sampled(surface, stream, **sampling) == server.expected(mode, **sampling)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_the_mode_of_logprobs_is_a_flag_for_vllm_alone(folder, flags, mode):
     with Server(folder, *flags) as server:
         modes = {n: server.expected(n, **TRUNCATED) for n in ("RAW", "TEMPERATURE", "PROCESSED")}
         assert len({str(each) for each in modes.values()}) == 3
-        assert server.drawn(COMPLETIONS, **TRUNCATED) == modes[mode]
-        assert server.drawn(TOKENS, **TRUNCATED) == modes[mode]
-        assert server.drawn(SGLANG, **TRUNCATED) == modes["TEMPERATURE"]
+        assert server.sampled(COMPLETIONS, **TRUNCATED) == modes[mode]
+        assert server.sampled(TOKENS, **TRUNCATED) == modes[mode]
+        assert server.sampled(SGLANG, **TRUNCATED) == modes["TEMPERATURE"]
 
 
 @pytest.mark.parametrize("surface", SURFACES)
@@ -98,7 +98,9 @@ def test_off_values_change_nothing(server, surface):
     off = {name: value for name, (_, value) in UNIMPLEMENTED[surface].items()}
     off |= {"top_p": 1, "min_p": 0, "repetition_penalty": 1, "n": 1, "stop": None}
     for top_k in [-1] if surface == SGLANG else [-1, 0]:
-        assert server.drawn(surface, **SHORT, **off, top_k=top_k) == server.drawn(surface, **SHORT)
+        assert server.sampled(surface, **SHORT, **off, top_k=top_k) == server.sampled(
+            surface, **SHORT
+        )
 
 
 @pytest.mark.parametrize("surface", SURFACES)
@@ -150,5 +152,5 @@ def test_grpcurl_needs_only_reflection(server):
     body = json.dumps({"prompt_token_ids": PROMPT, "sampling": TRUNCATED})
     reply = grpcurl("-d", body, server.address, "lockstep.v1.Inference/Generate")
     [sample] = json.loads(reply)["completions"]
-    drawn = sample.get("token_ids") or sample["tokenIds"], bits(sample["logprobs"])
-    assert drawn == server.expected("TEMPERATURE", **TRUNCATED)
+    sampled = sample.get("token_ids") or sample["tokenIds"], bits(sample["logprobs"])
+    assert sampled == server.expected("TEMPERATURE", **TRUNCATED)

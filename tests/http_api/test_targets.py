@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness.daemon import PATIENCE
+from tests.harness.daemon import TIMEOUT
 from tests.http_api.test_guards import CONTROL, INFERENCE, LIMIT, OTHERS
 from tests.http_api.wire import ENDLESS, SGLANG, Server, essence, request_for
 
@@ -15,7 +15,7 @@ ROUTES = [*INFERENCE, *CONTROL, *OTHERS, ("GET", "/health"), ("GET", "/metrics")
 def verbatim(server, method, target, **headers):
     """The status, the error's message and the headers. `requests` would normalise the target."""
     port = int(server.http_address.rpartition(":")[2])
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
     connection.request(method, target, headers=headers)
     with connection.getresponse() as reply:
         body = reply.read()

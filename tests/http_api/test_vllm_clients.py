@@ -38,8 +38,8 @@ def trl(server):
 def assert_are_samples(output, samples):
     assert output["completion_ids"] == [list(each.token_ids) for each in samples]
     assert output["logprob_token_ids"] == [[[t] for t in each.token_ids] for each in samples]
-    drawn = [bits(np.ravel(each)) for each in output["logprobs"]]
-    assert drawn == [bits(each.logprobs) for each in samples]
+    sampled = [bits(np.ravel(each)) for each in output["logprobs"]]
+    assert sampled == [bits(each.logprobs) for each in samples]
 
 
 def cached_tokens(server):
@@ -102,7 +102,7 @@ def test_a_pause_aborts_by_default_and_holds_new_requests(server, background):
     call = server.under_way(lambda: background(server.post, TOKENS, request_for(TOKENS, **ENDLESS)))
     server.post("/pause")
     assert essence(TOKENS, [call.result()])[2] == "abort"
-    held = background(server.drawn, COMPLETIONS, **SHORT)
+    held = background(server.sampled, COMPLETIONS, **SHORT)
     wait_until(lambda: server.metric("num_requests_waiting"))
     assert not held.done()
     server.post("/resume")
@@ -117,11 +117,11 @@ def test_waking_goes_in_stages_around_an_update(folder, trained, trained_server)
         engine.post("/sleep?level=1")
         assert engine.refusal(COMPLETIONS, request_for(COMPLETIONS, **SHORT))[0] == 503
         engine.post("/wake_up")
-        assert engine.drawn(SGLANG, **SHORT) == before
+        assert engine.sampled(SGLANG, **SHORT) == before
 
         engine.post("/sleep?level=2")
         engine.post("/wake_up?tags=weights")
         assert engine.refusal(COMPLETIONS, request_for(COMPLETIONS, **SHORT))[0] == 503
         engine.post("/update_weights", {"weight_dir": str(trained)})
         engine.post("/wake_up?tags=kv_cache")
-        assert engine.drawn(COMPLETIONS, **SHORT) == trained_server.expected(**SHORT)
+        assert engine.sampled(COMPLETIONS, **SHORT) == trained_server.expected(**SHORT)

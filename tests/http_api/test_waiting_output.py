@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from tests.e2e.calls import refusal
-from tests.harness.daemon import PATIENCE, wait_until
+from tests.harness.daemon import TIMEOUT, wait_until
 from tests.http_api.wire import COMPLETIONS, Server, head
 
 LIMIT_MB = 20
@@ -29,7 +29,7 @@ def unread(server, path, body):
     data = json.dumps(body).encode()
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.settimeout(PATIENCE)
+        connection.settimeout(TIMEOUT)
         connection.connect(("127.0.0.1", int(server.http_address.rpartition(":")[2])))
         connection.sendall(head(path, len(data)) + data)
         assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"

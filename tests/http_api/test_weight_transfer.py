@@ -1,4 +1,4 @@
-"""vLLM's weight-transfer routes, between an emulated card and a trainer on the NCCL stand-in."""
+"""vLLM's weight-transfer routes, between an emulated GPU and a trainer on the NCCL stand-in."""
 
 import base64
 
@@ -104,11 +104,11 @@ def version(engine):
 def test_an_update_in_two_parts_appears_at_its_finish(
     engine, join, background, new, cold_start, packed_in
 ):
-    assert engine.drawn(COMPLETIONS, **BRIEF) != cold_start
+    assert engine.sampled(COMPLETIONS, **BRIEF) != cold_start
     trainer, generated = join(packed_in), engine.metric("generation_tokens_total")
     before = version(engine)
     engine.post("/start_weight_update", {})
-    held = background(engine.drawn, COMPLETIONS, **BRIEF)
+    held = background(engine.sampled, COMPLETIONS, **BRIEF)
     wait_until(lambda: engine.metric("num_requests_waiting") or held.done())
     for part in halves(new):
         trainer.send(part)
@@ -157,7 +157,7 @@ def test_a_failed_part_fails_the_finish(engine, join, new, cold_start):
     engine.post("/start_weight_update", {})
     trainer.send(first | second)
     engine.post("/finish_weight_update", {"weight_version": "8"})
-    assert (version(engine), engine.drawn(COMPLETIONS, **BRIEF)) == ("8", cold_start)
+    assert (version(engine), engine.sampled(COMPLETIONS, **BRIEF)) == ("8", cold_start)
 
 
 def test_grpc_cannot_resume_an_open_transfer_and_its_pause_outlasts_the_finish(
@@ -175,11 +175,11 @@ def test_grpc_cannot_resume_an_open_transfer_and_its_pause_outlasts_the_finish(
         engine.post("/finish_weight_update", {"weight_version": "7"})
     assert client.info().paused
     client.resume()
-    assert engine.drawn(COMPLETIONS, **BRIEF) == cold_start
+    assert engine.sampled(COMPLETIONS, **BRIEF) == cold_start
 
 
 def test_a_part_that_could_not_be_read_fails_the_finish(engine):
-    before = engine.drawn(COMPLETIONS, **BRIEF)
+    before = engine.sampled(COMPLETIONS, **BRIEF)
     engine.post("/start_weight_update", {})
     assert "dtype_names" in engine.refusal("/update_weights", {"update_info": {"names": ["a"]}})[1]
     message = engine.refusal("/finish_weight_update", {"weight_version": "7"})[1]
@@ -188,7 +188,7 @@ def test_a_part_that_could_not_be_read_fails_the_finish(engine):
         engine.post("/start_weight_update", {})
         assert engine.send("POST", path, data=data).status_code == 400
         assert "1 parts were sent" in engine.refusal("/finish_weight_update", {})[1]
-    assert (version(engine), engine.drawn(COMPLETIONS, **BRIEF)) == ("initial", before)
+    assert (version(engine), engine.sampled(COMPLETIONS, **BRIEF)) == ("initial", before)
 
 
 def test_a_tcp_store_is_refused_with_the_way_out(engine):

@@ -8,7 +8,7 @@ import numpy as np
 import requests
 
 from tests.e2e.checkpoints import bits, random_tokens
-from tests.harness.daemon import PATIENCE, Daemon, wait_until
+from tests.harness.daemon import TIMEOUT, Daemon, wait_until
 
 MODEL = "tiny"
 PROMPT = random_tokens(20)
@@ -30,7 +30,7 @@ class Endpoint:
         with requests.Session() as session:
             session.trust_env = False
             return session.request(
-                method, self.url + path, timeout=PATIENCE, verify=self._verify, **options
+                method, self.url + path, timeout=TIMEOUT, verify=self._verify, **options
             )
 
     def ok(self, method, path, **options):
@@ -56,7 +56,7 @@ class Endpoint:
         assert reply.status_code >= 400, (path, body, reply.text)
         return reply.status_code, reply.text
 
-    def drawn(self, surface, stream=False, **sampling):
+    def sampled(self, surface, stream=False, **sampling):
         """The tokens and the bits of their log-probs."""
         reply = self.post(surface, request_for(surface, stream, **sampling))
         return essence(surface, reply if stream else [reply])[:2]
@@ -94,7 +94,7 @@ class Server(Daemon, Endpoint):
 
     def open_socket(self):
         host, port = self.http_address.rsplit(":", 1)
-        return socket.create_connection((host, int(port)), timeout=PATIENCE)
+        return socket.create_connection((host, int(port)), timeout=TIMEOUT)
 
 
 def strict_json(data):

@@ -115,25 +115,25 @@ def test_tensors_larger_than_a_window_and_a_shard_survive(tmp_path):
     assert_same(load(converted(there, config, "--reverse")), {"w": wide})
 
 
-def test_casts_round_as_torch_does_and_widening_is_undone_for_every_bit_pattern(tmp_path):
+def test_casts_round_as_torch_does_and_upcasting_is_undone_for_every_bit_pattern(tmp_path):
     patterns = np.arange(1 << 16, dtype=np.uint32)
     lows = [0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001]
     floats = np.concatenate([patterns << 16 | low for low in lows]).view(np.float32)
     floats = floats[~np.isnan(floats)]
     config = write_config(tmp_path, ["f -> b, dtype='bfloat16'", "f -> h, dtype='float16'"])
-    done = convert(save(tmp_path / "wide", {"f": floats}), config)
+    done = convert(save(tmp_path / "fp32", {"f": floats}), config)
     assert "f: rounded from F32 to BF16" in done.stderr
     tensor = torch.from_numpy(floats)
     rounded = {"b": tensor.bfloat16().view(torch.uint16).numpy(), "h": tensor.half().numpy()}
     assert_same(load(done.folder), rounded)
     assert "f: was rounded to BF16" in convert(done.folder, config, "--reverse").stderr
 
-    narrow = {"b": patterns.astype(np.uint16), "h": patterns.astype(np.uint16).view(np.float16)}
+    halves = {"b": patterns.astype(np.uint16), "h": patterns.astype(np.uint16).view(np.float16)}
     config = write_config(tmp_path, ["b -> b, dtype='float32'", "h -> h, dtype='float32'"])
-    there = converted(save(tmp_path / "narrow", narrow), config)
-    numbers = ~np.isnan(narrow["h"])
-    assert_same({"h": load(there)["h"][numbers]}, {"h": narrow["h"][numbers].astype(np.float32)})
-    assert_same(load(converted(there, config, "--reverse")), narrow)
+    there = converted(save(tmp_path / "halves", halves), config)
+    numbers = ~np.isnan(halves["h"])
+    assert_same({"h": load(there)["h"][numbers]}, {"h": halves["h"][numbers].astype(np.float32)})
+    assert_same(load(converted(there, config, "--reverse")), halves)
 
 
 def test_a_merge_is_never_cut_by_a_guess(tmp_path):

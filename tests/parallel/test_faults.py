@@ -47,9 +47,9 @@ def running(client):
 
 
 def is_held_up(host):
-    with lockstep.Client(host.address(), timeout=1) as impatient:
+    with lockstep.Client(host.address(), timeout=1) as hurried:
         try:
-            impatient.generate([1], max_tokens=1)
+            hurried.generate([1], max_tokens=1)
         except lockstep.LockstepError as error:
             return error.code == "DEADLINE_EXCEEDED"
     return False

@@ -84,7 +84,7 @@ def test_each_family_on_three_ranks_gives_the_bits_of_one_process(checkpoint, se
     ("family", "ranks"),
     and_the_rest([("qwen3_moe", 3), ("glm4_moe", 1), ("glm4_moe", 4)], 2, among=MOE_FAMILIES),
 )
-def test_nccl_with_graphs_gives_the_bits_of_one_card(checkpoint, serve, family, ranks):
+def test_nccl_with_graphs_gives_the_bits_of_one_gpu(checkpoint, serve, family, ranks):
     folder, options = checkpoint(family, cuda_sizes=True), {"program": "lockstepd-emulated"}
     alone = serve(folder, *EMULATED, **options)
     group = serve(folder, *EMULATED, f"--expert-parallel-size={ranks}", **options)

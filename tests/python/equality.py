@@ -114,7 +114,7 @@ def assert_equal_on_cuda(folder, emulated, *flags, transport="cuda_ipc", length=
 def check_family(family, emulated, flags, env):
     """Prints a line for each trial, and returns whether all passed."""
     trials = [("--enable-rl", "cuda_ipc"), ("--enable-rl=false", "cuda_ipc")]
-    if emulated or torch.cuda.device_count() > 1:  # NCCL refuses two ranks on one card.
+    if emulated or torch.cuda.device_count() > 1:  # NCCL refuses two ranks on one GPU.
         trials.append(("--enable-rl", "nccl"))
     passed = True
     with tempfile.TemporaryDirectory() as folder:

@@ -60,9 +60,9 @@ def fp32_gates(checkpoint, tmp_path):
     return edit_tensors(checkpoint("glm4_moe"), tmp_path / "model", perturb)
 
 
-def test_a_narrowed_gate_is_read_again(fp32_gates, serve):
+def test_a_downcast_gate_is_read_again(fp32_gates, serve):
     client = serve(fp32_gates, "--enable-rl")
-    model = load(fp32_gates).bfloat16()  # This narrows the correction bias too.
+    model = load(fp32_gates).bfloat16()  # This downcasts the correction bias too.
     gate = model.model.layers[1].mlp.gate.weight
     align(model, client)
     assert model.model.layers[1].mlp.gate.weight is gate
@@ -81,7 +81,7 @@ def test_a_rounded_gate_that_cannot_be_read_again_is_an_error(fp32_gates, serve,
     assert_equal_bits(align(model, client, checkpoint=moved), client)
 
 
-def test_a_gate_that_was_rounded_and_then_widened_is_read_again(fp32_gates, serve):
+def test_a_gate_that_was_rounded_and_then_upcast_is_read_again(fp32_gates, serve):
     client = serve(fp32_gates, "--enable-rl")
     for model in (load(fp32_gates).float(), load(fp32_gates, torch.float32).bfloat16().float()):
         assert_equal_bits(align(model, client), client)
@@ -109,7 +109,7 @@ def test_resuming_from_a_state_dict_keeps_a_trained_gate_or_raises(checkpoint, f
     assert_equal_bits(align(model, client), client)
 
 
-def test_a_gate_that_the_daemon_has_as_it_stands_is_only_widened(fp32_gates, serve):
+def test_a_gate_that_the_daemon_has_as_it_stands_is_only_upcast(fp32_gates, serve):
     client = serve(fp32_gates, "--enable-rl")
     model = load(fp32_gates)
     gate = model.model.layers[1].mlp.gate.weight
@@ -147,7 +147,7 @@ def test_all_that_the_daemon_keeps_in_fp32_is_read_again(serve, tmp_path, hub_na
         "layers.1.self_attn.compressor.indexer.position_bias",
     ],
 )
-def test_any_of_those_that_is_narrowed_or_cut_after_align_is_noticed(name):
+def test_any_of_those_that_is_downcast_or_cut_after_align_is_noticed(name):
     model = align(make_model("deepseek_v4"))
     parameter = model.model.get_parameter(name)
     whole = parameter.data

@@ -101,11 +101,11 @@ def test_sleep_frees_the_memory(checkpoint, serve, tmp_path, device, level):
     flags = ["--enable-rl", "--load-format=dummy", "--max-num-seqs=1", f"--device={device}"]
     client = serve(folder, *flags, program="lockstepd-emulated")
     weights = 2 * 2 * 400_000 * 48
-    client.sleep()  # Dummy weights are made on the card, and leave the staging buffers untouched.
+    client.sleep()  # Dummy weights are made on the GPU, and leave the staging buffers untouched.
     client.wake()
     awake = client.daemon.anonymous_bytes()
     client.sleep(level)
-    # The emulated card's memory is the host's, so at level 1 the weights only move.
+    # The emulated GPU's memory is the host's, so at level 1 the weights only move.
     assert awake - client.daemon.anonymous_bytes() > (0.9 if level == 2 else -0.1) * weights
 
 

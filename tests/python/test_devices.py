@@ -11,7 +11,7 @@ import torch
 from lockstep import _native
 from lockstep.torch import _devices
 from lockstep.torch._devices import IDLE_SECONDS, KEPT_STREAMS
-from tests.harness.daemon import BUILD, PATIENCE
+from tests.harness.daemon import BUILD, TIMEOUT
 
 FIRST = 0x100
 OTHERS = [0x200 + i for i in range(KEPT_STREAMS)]
@@ -107,14 +107,14 @@ def test_a_device_stays_open_while_another_thread_is_in_a_call(trainer):
     def held_up(*arguments):
         if not entered.is_set():
             entered.set()
-            assert go_on.wait(PATIENCE)
+            assert go_on.wait(TIMEOUT)
         scale(*arguments)
 
     trainer.library.lockstep_scale = held_up
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(trainer.use, FIRST)
         try:
-            assert entered.wait(PATIENCE)
+            assert entered.wait(TIMEOUT)
             trainer.move_on()
             assert trainer.closed == []
         finally:

@@ -54,7 +54,7 @@ def test_with_any_precision_that_a_client_reports(checkpoint, serve, family, fla
     assert_equal_bits(align(load(checkpoint(family)), client), client)
 
 
-def test_latent_attention_in_one_step_with_rope_by_halves(serve, tmp_path):
+def test_mla_without_q_lora_and_with_non_interleaved_rope(serve, tmp_path):
     write(tmp_path, "deepseek_v3", q_lora_rank=None, rope_interleave=False)
     client = serve(tmp_path, "--high-precision-norm")
     assert_equal_bits(align(load(tmp_path), client), client)

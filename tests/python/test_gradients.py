@@ -51,8 +51,8 @@ def train_step(model, logprobs_of, inputs):
 def test_fp32_is_as_near_to_fp64_as_stock_autograd_is(tmp_path, monkeypatch, family, overrides):
     """The tolerance is derived from the inputs: it is how far rounding takes the stock fp32 model.
 
-    Ours makes as many roundings in another order, so its error is another draw of that size. The
-    factor covers the spread of two such draws. A wrong term would be off by 10^4 times as much.
+    Ours makes as many roundings in another order, so its error is another sample of that size. The
+    factor covers the spread of two such samples. A wrong term would be off by 10^4 times as much.
     """
     monkeypatch.setitem(_attention.BLOCK_SCORES, "cpu", 15000)  # 70 is split, 33s are paired.
     folder = write(tmp_path, family, **overrides)
@@ -91,7 +91,7 @@ def test_a_hyper_connections_scale_has_the_gradient_that_its_projection_implies(
 def test_bf16_gradients_are_as_near_as_those_of_stock_bf16(tmp_path, family):
     # With every expert chosen, no rounding can flip a route.
     folder = write(tmp_path, family, num_experts_per_tok=7)
-    # One batch gives a bias's error too few numbers, and stock's draw depends on the CPU.
+    # One batch gives a bias's error too few numbers, and stock's error depends on the CPU.
     batches = [SEQUENCES]
     batches += [
         [random_tokens(len(each), seed + i) for i, each in enumerate(SEQUENCES)]
@@ -156,7 +156,7 @@ def test_sparse_attention_never_holds_a_square_of_scores(monkeypatch, family):
     model, length = align(make_model(family)).model, 1000
     with Largest() as largest:
         model(torch.tensor([random_tokens(length)])).last_hidden_state.sum().backward()
-    # The widest activation is DeepSeek-V4's streams.
+    # The widest activation is DeepSeek-V4's residual streams.
     assert 1 << 17 < largest.size <= length * 4 * model.config.hidden_size < length**2 / 3
 
 

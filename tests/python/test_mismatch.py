@@ -118,7 +118,7 @@ def test_check_shows_each_remedy_doing_better(tmp_path, serve, run_check):
 
 @pytest.mark.parametrize("family", SHARED_KEY_FAMILIES)
 def test_check_runs_the_families_whose_heads_share_a_key(tmp_path, serve, run_check, family):
-    # Stock latent attention needs head_dim to be qk_rope_head_dim.
+    # Stock MLA needs head_dim to be qk_rope_head_dim.
     sizes = checkpoints.cuda_sizes(family) | {"head_dim": 16}
     folder = checkpoints.write(tmp_path, family, **sizes)
     address = serve(folder, "--enable-rl", "--high-precision-norm").daemon.address

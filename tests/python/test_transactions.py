@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.torch import save_file
 
 import lockstep
-from tests.harness.daemon import PATIENCE, wait_until
+from tests.harness.daemon import TIMEOUT, wait_until
 from tests.python.updates import PROMPT, ManualUpdate, fingerprint, retrained, tensors_of
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
@@ -39,7 +39,7 @@ def queued_request(daemon):
 
 def watch_health(daemon):
     stub = health_pb2_grpc.HealthStub(daemon.channel)
-    return (each.status for each in stub.Watch(health_pb2.HealthCheckRequest(), PATIENCE))
+    return (each.status for each in stub.Watch(health_pb2.HealthCheckRequest(), TIMEOUT))
 
 
 @pytest.mark.quick

@@ -1,4 +1,4 @@
-"""A failed update leaves the old weights serving, or nothing serving. Never a mixture."""
+"""After a failed update the old weights are served, or none: never partially updated ones."""
 
 import os
 import subprocess

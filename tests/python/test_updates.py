@@ -24,7 +24,7 @@ STEPS = "iteration_tokens_total_count"
 
 @pytest.fixture(params=["cpu", "emulated"])
 def start(request, serve):
-    """Serves a folder in RL mode, on each back end in turn."""
+    """Serves a folder in RL mode, on each backend in turn."""
     cuda = {"program": "lockstepd-emulated"} if request.param == "emulated" else {}
     flags = ["--enable-rl", "--num-kv-blocks=64", f"--device={'cuda' if cuda else 'cpu'}"]
 
@@ -43,7 +43,7 @@ def update(client, path, folder, version=None, **options):
 
 
 def over(*families):
-    """GLM-4.5 and DeepSeek-V4 on both back ends, and these on the CPU."""
+    """GLM-4.5 and DeepSeek-V4 on both backends, and these on the CPU."""
     both = list(itertools.product(["glm4_moe", "deepseek_v4"], ["cpu", "emulated"]))
     cases = and_the_rest(both, "cpu", among=families)
     return pytest.mark.parametrize(("family", "start"), cases, indirect=["start"])
@@ -118,7 +118,7 @@ def test_each_kind_of_tensor_alone(checkpoint, start, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
-def test_updates_under_load_never_serve_a_mixture(checkpoint, family, serve, tmp_path):
+def test_updates_under_load_never_serve_partial_weights(checkpoint, family, serve, tmp_path):
     """With no pause, and with scores that take many steps."""
     a = checkpoint(family)
     folders = {"initial": a, "0": retrained(a, tmp_path / "b"), "1": a}
@@ -165,17 +165,17 @@ def test_updates_under_load_never_serve_a_mixture(checkpoint, family, serve, tmp
 @pytest.mark.parametrize("gate", ["--moe-gate-fp32", "--moe-gate-fp32=false"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_values_round_as_they_do_at_load(checkpoint, serve, tmp_path, dtype, gate):
-    def widen(tensors):
+    def upcast(tensors):
         tensors.update({name: (each.float() * 1.003).to(dtype) for name, each in tensors.items()})
 
     a = checkpoint("glm4_moe")
-    wide = edit_tensors(a, tmp_path / "wide", widen)
+    stored = edit_tensors(a, tmp_path / "stored", upcast)
     client = serve(a, gate, "--dynamic-load-weight")
     original = fingerprint(client)
-    client.update_weights({name: each.numpy() for name, each in tensors_of(wide).items()})
-    assert fingerprint(client) == fingerprint(serve(wide, gate))
+    client.update_weights({name: each.numpy() for name, each in tensors_of(stored).items()})
+    assert fingerprint(client) == fingerprint(serve(stored, gate))
     info = client.info()
-    assert info.weight_hash == weight_hash(load(wide, torch.float32), info.precision)
+    assert info.weight_hash == weight_hash(load(stored, torch.float32), info.precision)
     client.update_weights(tensors_of(a))
     assert fingerprint(client) == original
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 
-def widened(bf16):
+def upcast(bf16):
     return bf16 if bf16.dtype == np.float32 else (bf16.astype(np.uint32) << 16).view(np.float32)
 
 
@@ -37,7 +37,7 @@ def paddle(tensors, config, fleet=False, grouped=False):
         if name.endswith("_proj.weight"):
             tensor = tensor.T
         elif name.endswith("mlp.gate.weight"):
-            tensor = widened(tensor).T if qwen and not fleet else widened(tensor)
+            tensor = upcast(tensor).T if qwen and not fleet else upcast(tensor)
         if fleet:
             name = name.replace("model.embed_tokens", "model.embedding.embed_tokens")
             name = name.replace("lm_head", "model.lm_head")
