@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM
 from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _results, mismatch
 from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
 from lockstep.torch._agreement import numerics_difference
-from lockstep.torch._families import Role, find
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
+from lockstep.torch._roles import Role, find
 
 PROMPTS = [
     "The proof proceeds by induction on",

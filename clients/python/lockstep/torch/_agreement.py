@@ -9,8 +9,8 @@ import torch
 from lockstep import _native
 from lockstep._results import ServerInfo
 from lockstep._tensors import is_sharded
-from lockstep.torch._families import plain_name
 from lockstep.torch._plan import Plan
+from lockstep.torch._roles import plain_name
 
 # What modules that keep their own forward method have copied from the config.
 _CONSTANTS = ("embedding_multiplier", "residual_multiplier")

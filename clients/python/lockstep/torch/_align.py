@@ -12,12 +12,12 @@ from lockstep import _native
 from lockstep._client import Client
 from lockstep._results import Precision, ServerInfo, differences
 from lockstep._tensors import is_sharded
-from lockstep.torch import _forwards, _latent, _streams, _windowed
+from lockstep.torch import _compressed_attention, _forwards, _hyper_connections, _mla
 from lockstep.torch._agreement import check_config, live_settings, numerics_difference
-from lockstep.torch._families import FAMILIES, Role, class_name, find, plain_name, role_of
+from lockstep.torch._fp32 import widen
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan
-from lockstep.torch._wide import widen
+from lockstep.torch._roles import FAMILIES, Role, class_name, find, plain_name, role_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,17 +32,17 @@ _FORWARDS: dict[Role, Callable[..., Any]] = {
     Role.MLP: _forwards.mlp,
     Role.ROUTER: _forwards.router,
     Role.EXPERTS: _forwards.experts,
-    Role.LATENT_ATTENTION: _latent.attention,
-    Role.LATENT_INDEXER: _latent.indexer,
-    Role.LAYER_NORM: _latent.layer_norm,
-    Role.WINDOWED_ATTENTION: _windowed.attention,
-    Role.COMPRESSOR: _windowed.compressor,
-    Role.COMPRESSED_INDEXER: _windowed.indexer,
-    Role.SCORER: _windowed.scorer,
-    Role.BLOCK_LINEAR: _windowed.block_linear,
-    Role.STREAM_LAYER: _streams.layer,
-    Role.STREAM_READER: _streams.reader,
-    Role.STREAM_HEAD: _streams.head,
+    Role.LATENT_ATTENTION: _mla.attention,
+    Role.LATENT_INDEXER: _mla.indexer,
+    Role.LAYER_NORM: _mla.layer_norm,
+    Role.WINDOWED_ATTENTION: _compressed_attention.attention,
+    Role.COMPRESSOR: _compressed_attention.compressor,
+    Role.COMPRESSED_INDEXER: _compressed_attention.indexer,
+    Role.SCORER: _compressed_attention.scorer,
+    Role.BLOCK_LINEAR: _compressed_attention.block_linear,
+    Role.STREAM_LAYER: _hyper_connections.layer,
+    Role.STREAM_READER: _hyper_connections.reader,
+    Role.STREAM_HEAD: _hyper_connections.head,
 }
 
 

@@ -14,11 +14,11 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from lockstep._native import RopeForm
 from lockstep.torch._attention import attend
 from lockstep.torch._experts import Experts, Gate, Route, are_experts
-from lockstep.torch._families import router_output
+from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import Divide, Linear, RmsNorm, Rope, SwiGlu
 from lockstep.torch._layout import Layout
 from lockstep.torch._plan import Plan
-from lockstep.torch._wide import require_wide
+from lockstep.torch._roles import router_output
 
 
 def decoder(

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lockstep import _tensors
 from lockstep._results import Precision
+from lockstep.torch._fp32 import wide_tensors
 from lockstep.torch._plan import DTYPES
-from lockstep.torch._wide import wide_tensors
 
 
 def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa: B008

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lockstep._native import RoutingRule
 from lockstep.torch._experts import are_experts, routing_weights
-from lockstep.torch._families import Role, class_name, find, router_output
 from lockstep.torch._layout import Layout
+from lockstep.torch._roles import Role, class_name, find, router_output
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from lockstep.torch._families import Role, find, role_of
-from lockstep.torch._wide import OWNERS
+from lockstep.torch._fp32 import OWNERS
+from lockstep.torch._roles import Role, find, role_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from lockstep._native import StreamRule
 from lockstep.torch import _kernels
 from lockstep.torch._experts import Gate
+from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import Formula
 from lockstep.torch._plan import Plan
-from lockstep.torch._wide import require_wide
 
 
 def layer(

@@ -1,4 +1,7 @@
-"""The forward methods of DeepSeek-V4's attention, after runtime/models/layers/compressed_attention.cc."""
+"""The forward methods of compressed attention (CSA, HCA).
+
+They follow runtime/models/layers/compressed_attention.cc.
+"""
 
 import functools
 from typing import Any
@@ -8,11 +11,11 @@ from torch import Tensor
 
 from lockstep._native import RopeForm
 from lockstep.torch import _kernels
+from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import BlockLinear, Formula, Rope
 from lockstep.torch._layout import Layout, Reach, Runs
 from lockstep.torch._plan import Plan
 from lockstep.torch._sparse_attention import SparseAttention, select
-from lockstep.torch._wide import require_wide
 
 
 class Rotation:

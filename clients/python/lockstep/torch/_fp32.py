@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.utils.hub import cached_file
 
 from lockstep._tensors import is_sharded
-from lockstep.torch._families import Role, find, plain_name
+from lockstep.torch._roles import Role, find, plain_name
 
 Source = str | os.PathLike[str]
 
