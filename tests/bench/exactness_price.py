@@ -118,7 +118,7 @@ def rowwise(shape: Shape, rows: int) -> Iterator[Case]:
     yield Case(
         f"fp32 gate, {rows} rows",
         partial(noise, rows, shape.hidden),
-        lambda x: _kernels.gate(x, gate, torch.float32),
+        lambda x: _kernels.router_logits(x, gate, torch.float32),
         lambda x: functional.linear(x.float(), gate),
         lambda x: exact.linear(x, gate),
     )

@@ -5,18 +5,18 @@ import torch
 
 from lockstep._native import RopeForm, RoutingRule, StreamRule
 from lockstep.torch import _kernels
-from lockstep.torch._layout import Reach, Runs
+from lockstep.torch._layout import KeySets, Runs
 from tests.python.equality import emulated_kernels
 
 pytestmark = pytest.mark.quick
 
 TOKENS, PAIRS = (Runs([4], ratio, torch.device("cpu")) for ratio in (1, 2))
-EVERY = Reach(TOKENS, TOKENS, None)
+EVERY = KeySets(TOKENS, TOKENS, None)
 z = torch.zeros
 
 
-def attend(keys, recent=None, reach=EVERY, value_dim=16, width=16):
-    return _kernels.sparse_attention(z(4, 2, width), keys, recent, None, reach, 1.0, value_dim)
+def attend(keys, recent=None, key_sets=EVERY, value_dim=16, width=16):
+    return _kernels.sparse_attention(z(4, 2, width), keys, recent, None, key_sets, 1.0, value_dim)
 
 
 def read(streams, coefficients, rule):
@@ -51,7 +51,7 @@ REFUSED = {
     "sparse_attention: the keys must have the type": lambda: attend(z(4, 16).bfloat16()),
     "sparse_attention: .*no wider": lambda: attend(z(4, 16), value_dim=32),
     "sparse_attention: .*need each other": lambda: attend(z(4, 16), z(4, 16)),
-    "sparse_attention: .*no key": lambda: attend(z(2, 16), reach=EVERY._replace(runs=PAIRS)),
+    "sparse_attention: .*no key": lambda: attend(z(2, 16), key_sets=EVERY._replace(runs=PAIRS)),
     "read_streams: there must be from 1 to 8": lambda: read(9, 99, StreamRule(9, 1)),
     "read_streams: the streams do not fit": lambda: read(3, 8, StreamRule(2, 1)),
     "read_streams: the coefficients": lambda: read(2, 7, StreamRule(2, 1)),

@@ -39,7 +39,7 @@ class Trainer:
 
         self.library.lockstep_open_cuda, self.library.lockstep_close = open_cuda, close
         monkeypatch.setattr(_native, "library", lambda: self.library)
-        monkeypatch.setattr(_devices, "_cards", {})
+        monkeypatch.setattr(_devices, "_gpus", {})
         monkeypatch.setattr(_devices, "monotonic", lambda: self.now)
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda: self._current.stream)
@@ -47,11 +47,11 @@ class Trainer:
             torch.cuda, "is_current_stream_capturing", lambda: self._current.capturing
         )
 
-    def device(self, stream, card=0, capturing=False, external=False):
+    def device(self, stream, gpu=0, capturing=False, external=False):
         stream_id = stream if external else 1
         self._current.stream = types.SimpleNamespace(cuda_stream=stream, stream_id=stream_id)
         self._current.capturing = capturing
-        return _devices.device_for(torch.device("cuda", card))
+        return _devices.device_for(torch.device("cuda", gpu))
 
     def use(self, *streams, **options):
         for stream in streams:
@@ -92,10 +92,10 @@ def test_streams_that_take_turns_are_opened_once(trainer):
     assert (trainer.opened, trainer.closed) == (streams, [])
 
 
-def test_a_few_streams_on_each_card_outlast_a_long_rollout(trainer):
+def test_a_few_streams_on_each_gpu_outlast_a_long_rollout(trainer):
     for _ in range(2):
         trainer.use(*OTHERS)
-        trainer.use(FIRST, card=1)
+        trainer.use(FIRST, gpu=1)
         trainer.now += 10 * IDLE_SECONDS
     assert (trainer.opened, trainer.closed) == ([*OTHERS, FIRST], [])
 

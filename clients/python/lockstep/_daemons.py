@@ -95,16 +95,16 @@ class Daemons:
             self._client.info()  # It is the cheap way to find that the daemon is still away.
             return self._client.update_weights(self._state_dict(), self._version)
 
-        return self._patiently(send)
+        return self._until_available(send)
 
     def _behind(self) -> dict[int, Weights]:
         """The ranks whose daemons serve something else, and what that is."""
-        info = _ranks.together(lambda: self._patiently(self._client.info))
+        info = _ranks.together(lambda: self._until_available(self._client.info))
         served = _ranks.gather(Weights(info.weight_version, info.weight_hash))
         wanted = Weights(self._version, self._hash)
         return {rank: weights for rank, weights in enumerate(served) if weights != wanted}
 
-    def _patiently(self, call: Callable[[], Result]) -> Result:
+    def _until_available(self, call: Callable[[], Result]) -> Result:
         deadline = None
         while True:
             try:

@@ -99,7 +99,7 @@ def _markdown(rows: list[list[str]]) -> str:
 
 
 def plot(results: Mapping[str, Mismatch], path: str | os.PathLike[str]) -> None:
-    """Draws the tail of the gaps, and the routers' disagreement by layer. It needs matplotlib."""
+    """Plots the tail of the gaps, and the routers' disagreement by layer. It needs matplotlib."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")

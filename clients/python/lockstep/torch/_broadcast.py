@@ -13,7 +13,7 @@ from lockstep._snapshot import Snapshot
 from lockstep.torch import _devices
 
 PACKED_BYTES = 256 << 20
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 StartCall = Callable[..., Any]
 Guard = Callable[[Iterator[Tensor]], Iterator[Tensor]]  # It may withhold a part, and raise.
@@ -34,7 +34,7 @@ class Broadcaster:
         self.id = made.raw
         size = 1 + daemon_ranks
         self._call = start_join(nccl_unique_id=self.id, rank_offset=1, world_size=size)
-        arguments = self.id, size, PATIENCE_SECONDS, self._give_up, ctypes.byref(self._group)
+        arguments = self.id, size, TIMEOUT_SECONDS, self._give_up, ctypes.byref(self._group)
         self._beside_call(lambda: self._device.call("nccl_open", *arguments))
 
     def send(self, call: Any, tensors: Iterator[Tensor], guard: Guard = iter) -> Any:

@@ -13,7 +13,7 @@ from lockstep._native import RopeForm
 from lockstep.torch import _kernels
 from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import BlockLinear, Formula, Rope
-from lockstep.torch._layout import Layout, Reach, Runs
+from lockstep.torch._layout import KeySets, Layout, Runs
 from lockstep.torch._plan import Plan
 from lockstep.torch._sparse_attention import SparseAttention, select
 
@@ -57,9 +57,9 @@ def attention(
     distant, runs, selected = None, tokens, None
     if compresses:
         distant, runs, selected = module.compressor(x, low_q, layout, rotate)
-    reach = Reach(tokens, runs, selected, model.window)
+    key_sets = KeySets(tokens, runs, selected, model.window)
     attended = SparseAttention.apply(
-        q, distant, recent, module.sinks, reach, model.attention_scale, model.head_dim
+        q, distant, recent, module.sinks, key_sets, model.attention_scale, model.head_dim
     )
     attended = rotate(attended, tokens.positions, inverse=True)
     low_out = module.o_a_proj(attended.flatten(1).unflatten(1, (model.output_groups, -1)))

@@ -42,15 +42,15 @@ class Device:
 
 def _close(library: ctypes.CDLL, handle: ctypes.c_void_p) -> None:
     """The library waits for the stream's queued work before it frees anything."""
-    # It also selects its card for this thread. The guard puts torch's choice back.
+    # It also selects its GPU for this thread. The guard puts torch's choice back.
     with torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_initialized() else -1):
         library.lockstep_close(handle)
 
 
-class Card:
+class Gpu:
     """A GPU's devices, one for each stream. Any thread may use it.
 
-    Each holds a workspace of 1/512 of the card's memory, and opening one runs the self-check. So a
+    Each holds a workspace of 1/512 of the GPU's memory, and opening one runs the self-check. So a
     device is let go only when it has been idle for IDLE_SECONDS and KEPT_STREAMS others have been
     used since: streams that take turns stay open, however many they are.
     """
@@ -86,7 +86,7 @@ class Card:
                     del self._recent[stream]
 
 
-_cards: dict[int, Card] = {}
+_gpus: dict[int, Gpu] = {}
 
 
 @functools.cache
@@ -99,7 +99,7 @@ def device_for(where: torch.device) -> Device:
         return _cpu(_threads or torch.get_num_threads())
     if where.type != "cuda":
         raise ValueError(f"Lockstep has kernels for cpu and cuda, and this tensor is on {where}")
-    card = _cards.get(where.index) or _cards.setdefault(where.index, Card(where.index))
+    gpu = _gpus.get(where.index) or _gpus.setdefault(where.index, Gpu(where.index))
     with torch.cuda.device(where):
         stream = torch.cuda.current_stream()
         # A CUDA graph may be replayed at any time, and its kernels point into the workspace.
@@ -107,9 +107,9 @@ def device_for(where: torch.device) -> Device:
         # Closing waits on the stream, and an ExternalStream's owner may have destroyed it by then.
         # torch gives such a stream its handle for an id.
         external = stream.stream_id == stream.cuda_stream != 0
-        device = card.device(stream.cuda_stream, pin=capturing or external)
+        device = gpu.device(stream.cuda_stream, pin=capturing or external)
         if not capturing:  # Freeing memory would end the capture.
-            card.close_idle()
+            gpu.close_idle()
     return device
 
 

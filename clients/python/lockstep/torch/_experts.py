@@ -30,11 +30,11 @@ def are_experts(ids: Tensor, count: int) -> bool:
     return not (((ids < 0) | (ids >= count)).any() or (ids.sort().values.diff() == 0).any())
 
 
-class Gate(Op):
+class RouterLogits(Op):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _kernels.gate(x, weight, dtype)
+        return _kernels.router_logits(x, weight, dtype)
 
     @staticmethod
     @differentiates
@@ -70,7 +70,7 @@ class Route(Op):
 
 
 class Experts(Op):
-    """Of the activations it keeps only gate and up, which are the narrowest."""
+    """Of the activations it keeps only gate and up, which are the smallest."""
 
     @staticmethod
     def forward(
@@ -118,10 +118,10 @@ class Experts(Op):
             part = of_both[run] @ operand(gate_up[expert], dtype)
             of_x.index_add_(0, sources[run], part.float())
 
-        def outer(weight: Tensor, product: Any) -> Tensor:
+        def outer(weight: Tensor, factors: Any) -> Tensor:
             gradient = torch.empty_like(weight)
             for expert, run in enumerate(runs):
-                left, right = product(run)
+                left, right = factors(run)
                 if left.dtype == weight.dtype:
                     torch.mm(left.T, right, out=gradient[expert])
                 else:

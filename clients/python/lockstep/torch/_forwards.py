@@ -13,7 +13,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from lockstep._native import RopeForm
 from lockstep.torch._attention import attend
-from lockstep.torch._experts import Experts, Gate, Route, are_experts
+from lockstep.torch._experts import Experts, Route, RouterLogits, are_experts
 from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import Divide, Linear, RmsNorm, Rope, SwiGlu
 from lockstep.torch._layout import Layout
@@ -144,7 +144,7 @@ def router(plan: Plan, module: Any, x: Tensor, input_ids: Tensor | None = None) 
     require_wide("a router", bias, module.weight if plan.precision.moe_gate_fp32 else None)
     given = _hashed_experts(module, input_ids) if hasattr(module, "tid2eid") else None
     dtype = torch.float32 if plan.precision.moe_gate_fp32 else x.dtype
-    logits = Gate.apply(x.reshape(-1, x.shape[-1]), module.weight, dtype)
+    logits = RouterLogits.apply(x.reshape(-1, x.shape[-1]), module.weight, dtype)
     rounding = torch.float32 if plan.model.router_is_fp32 else dtype
     routes = Route.apply(logits, bias, given, plan.model.rule, rounding)
     return router_output(module, logits, *routes)

@@ -1,4 +1,4 @@
-"""The row-wise ops and the dense product, as autograd functions.
+"""The row-wise ops and the dense GEMM, as autograd functions.
 
 Each forward is a kernel. Each backward is the derivative of the same formula without its roundings,
 in torch ops that add in a fixed order. autograd casts a gradient to its input's type.
@@ -33,7 +33,7 @@ def differentiates(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """For a product in backward. Most CPUs multiply bf16 many times slower than fp32."""
+    """For a GEMM in backward. Most CPUs multiply bf16 many times slower than fp32."""
     rounded = tensor.to(dtype)
     return rounded if tensor.is_cuda else rounded.float()
 

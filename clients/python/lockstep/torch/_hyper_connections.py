@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep._native import StreamRule
 from lockstep.torch import _kernels
-from lockstep.torch._experts import Gate
+from lockstep.torch._experts import RouterLogits
 from lockstep.torch._fp32 import require_wide
 from lockstep.torch._functions import Formula
 from lockstep.torch._plan import Plan
@@ -43,7 +43,7 @@ def _read(
     require_wide("a hyper-connection", projection, scale, base)
     # The view adds this module's two gradients first, as FSDP would, so that sharding moves no bit.
     streams = streams.view_as(streams)
-    logits = Gate.apply(streams.flatten(2).flatten(0, 1), projection, torch.float32)
+    logits = RouterLogits.apply(streams.flatten(2).flatten(0, 1), projection, torch.float32)
     kernel, formula = (
         functools.partial(each, norm_epsilon=plan.model.norm_epsilon, rule=plan.model.streams)
         for each in (_kernels.read_streams, _read_formula)

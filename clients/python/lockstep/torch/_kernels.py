@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep import _native, _tensors
 from lockstep.torch import _devices
-from lockstep.torch._layout import Reach, Runs
+from lockstep.torch._layout import KeySets, Runs
 
 DTYPES = {torch.bfloat16: 0, torch.float32: 1}
 
@@ -85,7 +85,7 @@ def _run(op: str, *arguments: Any) -> None:
         for each in arguments
     ]
     [where] = places
-    # The library selects its card for this thread. The guard puts torch's choice back.
+    # The library selects its GPU for this thread. The guard puts torch's choice back.
     with torch.cuda.device(where.index if where.type == "cuda" else -1):
         _devices.device_for(where).call(op, *converted)
 
@@ -214,23 +214,23 @@ def sparse_attention(
     distant: Tensor | None,
     recent: Tensor | None,
     sinks: Tensor | None,
-    reach: Reach,
+    key_sets: KeySets,
     scale: float,
     value_dim: int,
 ) -> Tensor:
     """q is [tokens, heads, width]."""
     _require_shapes("sparse_attention", (sinks, q.shape[1:2]))
-    keys = _native.Keys(window=reach.window)
+    keys = _native.Keys(window=key_sets.window)
     if distant is not None:
         distant = distant.contiguous()  # It must outlive the pointer.
-        keys.distant = _Entries(distant, reach.runs).convert()
+        keys.distant = _Entries(distant, key_sets.runs).convert()
     if recent is not None:
         recent = recent.contiguous()
-        keys.recent = _Entries(recent, reach.tokens).convert()
-    if reach.selected is not None:
-        keys.selected, keys.top_k = reach.selected.data_ptr(), reach.selected.shape[1]
+        keys.recent = _Entries(recent, key_sets.tokens).convert()
+    if key_sets.selected is not None:
+        keys.selected, keys.top_k = key_sets.selected.data_ptr(), key_sets.selected.shape[1]
     out = _empty(q, *q.shape[:2], value_dim)
-    where = keys, _places(reach.tokens)
+    where = keys, _places(key_sets.tokens)
     sinks = _floats(sinks, torch.float32)
     _run(
         "sparse_attention",
@@ -268,9 +268,9 @@ def write_streams(x: Tensor, delta: Tensor, coefficients: Tensor) -> Tensor:
     return out
 
 
-def gate(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def router_logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.shape[1] != x.shape[1]:
-        raise ValueError(f"a gate of shape {list(weight.shape)} got rows of {x.shape[1]}")
+        raise ValueError(f"a router weight of shape {list(weight.shape)} got rows of {x.shape[1]}")
     out = _empty(x, len(x), len(weight), dtype=dtype)
     _run("gate", _Rows(x), _floats(weight, dtype), _Rows(out))
     return out

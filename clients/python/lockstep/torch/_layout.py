@@ -82,7 +82,7 @@ class Runs:
         self.starts = (first_runs * ratio).to(device, torch.int32)
 
 
-class Reach(NamedTuple):
+class KeySets(NamedTuple):
     """Which keys each token attends to, where all heads share them."""
 
     tokens: Runs

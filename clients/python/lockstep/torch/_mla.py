@@ -8,7 +8,7 @@ from torch import Tensor
 from lockstep._native import RopeForm
 from lockstep.torch import _kernels
 from lockstep.torch._functions import BlockLinear, Rope
-from lockstep.torch._layout import Layout, Reach
+from lockstep.torch._layout import KeySets, Layout
 from lockstep.torch._plan import Plan
 from lockstep.torch._sparse_attention import SparseAttention, select
 
@@ -42,9 +42,9 @@ def attention(
 
     chooser = getattr(module, "indexer", None)
     selected = prev_topk_indices if chooser is None else chooser(x, low_q, layout)
-    reach = Reach(layout.runs(), layout.runs(), selected)
+    key_sets = KeySets(layout.runs(), layout.runs(), selected)
     attended = SparseAttention.apply(
-        q, key, None, None, reach, model.attention_scale, model.kv_rank
+        q, key, None, None, key_sets, model.attention_scale, model.kv_rank
     )
     out = layout.unpack(module.o_proj(BlockLinear.apply(attended, value_up).flatten(1)))
     return (out, None, selected) if model.index_top_k else (out, None)

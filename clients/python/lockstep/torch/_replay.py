@@ -88,7 +88,7 @@ def _parts(model: nn.Module) -> tuple[Any, list[Any]]:
     decoders = [module for _, module in find(model, Role.DECODER)]
     routers = [module for _, module in find(model, Role.ROUTER)]
     if len(decoders) != 1 or not routers:
-        raise TypeError(f"{class_name(model)} holds no mixture of experts that Lockstep serves")
+        raise TypeError(f"{class_name(model)} holds no MoE model that Lockstep serves")
     return decoders[0], routers
 
 

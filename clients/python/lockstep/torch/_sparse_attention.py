@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lockstep.torch import _attention, _kernels
 from lockstep.torch._functions import Op, differentiates
-from lockstep.torch._layout import Layout, Reach
+from lockstep.torch._layout import KeySets, Layout
 
 # A block's queries all meet all of its keys, so a larger one wastes more.
 _BLOCK_QUERIES = 128
@@ -33,31 +33,31 @@ class SparseAttention(Op):
         distant: Tensor | None,
         recent: Tensor | None,
         sinks: Tensor | None,
-        reach: Reach,
+        key_sets: KeySets,
         scale: float,
         value_dim: int,
     ) -> Tensor:
         # Checkpointing frees only what is saved in this way, and a selection is large.
-        ctx.save_for_backward(q, distant, recent, sinks, reach.selected)
-        ctx.reach, ctx.scale = reach._replace(selected=None), scale
-        return _kernels.sparse_attention(q, distant, recent, sinks, reach, scale, value_dim)
+        ctx.save_for_backward(q, distant, recent, sinks, key_sets.selected)
+        ctx.key_sets, ctx.scale = key_sets._replace(selected=None), scale
+        return _kernels.sparse_attention(q, distant, recent, sinks, key_sets, scale, value_dim)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
         q, distant, recent, sinks, selected = ctx.saved_tensors
-        reach: Reach = ctx.reach._replace(selected=selected)
+        key_sets: KeySets = ctx.key_sets._replace(selected=selected)
         parts = [q.new_empty(0, q.shape[2]) if each is None else each for each in (distant, recent)]
         keys = torch.cat(parts).float()
         of_q, of_keys = torch.empty_like(q), torch.zeros_like(keys)
         of_sinks = keys.new_zeros(q.shape[1])
 
-        most = reach.runs.longest // reach.runs.ratio if distant is not None else 0
-        scores = q.shape[1] * (most + reach.window + _BLOCK_QUERIES)
+        most = key_sets.runs.longest // key_sets.runs.ratio if distant is not None else 0
+        scores = q.shape[1] * (most + key_sets.window + _BLOCK_QUERIES)
         size = min(max(_attention.BLOCK_SCORES[q.device.type] // scores, 1), _BLOCK_QUERIES)
         for first in range(0, len(q), size):
             block = slice(first, min(first + size, len(q)))
-            rows, seen = _keys_of(reach, block, len(parts[0]))
+            rows, seen = _keys_of(key_sets, block, len(parts[0]))
             # Were they not contiguous, torch would copy the keys for each query.
             queries, of_out = (each[block].float().contiguous() for each in (q, grad))
             inputs = queries, keys[rows], seen, sinks, of_out
@@ -71,28 +71,28 @@ class SparseAttention(Op):
         return *(each if needed else None for each, needed in wanted), None, None, None
 
 
-def _keys_of(reach: Reach, block: slice, distant: int) -> tuple[Tensor, Tensor]:
+def _keys_of(key_sets: KeySets, block: slice, distant: int) -> tuple[Tensor, Tensor]:
     """The rows that a block of queries reads, and [queries, rows]: which reads which.
 
     The rows are the `distant` keys, and then the recent ones.
     """
-    positions = reach.tokens.positions[block].long()
+    positions = key_sets.tokens.positions[block].long()
     found = []
     if distant:
-        ratio = reach.runs.ratio
-        firsts = reach.runs.starts[reach.tokens.sequences[block]].long() // ratio
-        if reach.selected is None:
+        ratio = key_sets.runs.ratio
+        firsts = key_sets.runs.starts[key_sets.tokens.sequences[block]].long() // ratio
+        if key_sets.selected is None:
             found.append(_ranges(firsts, firsts + (positions + 1) // ratio))
         else:
-            query, place = (reach.selected[block] >= 0).nonzero(as_tuple=True)
-            chosen = firsts[query] + reach.selected[block][query, place]
+            query, place = (key_sets.selected[block] >= 0).nonzero(as_tuple=True)
+            chosen = firsts[query] + key_sets.selected[block][query, place]
             rows, column = chosen.unique(return_inverse=True)
             seen = rows.new_zeros(len(positions), len(rows), dtype=torch.bool)
             seen[query, column] = True
             found.append((rows, seen))
-    if reach.window:
+    if key_sets.window:
         ends = distant + 1 + torch.arange(block.start, block.stop, device=positions.device)
-        found.append(_ranges(ends - (positions + 1).clamp(max=reach.window), ends))
+        found.append(_ranges(ends - (positions + 1).clamp(max=key_sets.window), ends))
     return torch.cat([rows for rows, _ in found]), torch.cat([seen for _, seen in found], 1)
 
 

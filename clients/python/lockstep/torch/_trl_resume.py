@@ -30,7 +30,7 @@ class ReproducibleTrainer(GRPOTrainer):
         return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        # A data loader draws from torch's generator, which also shuffles training's rollouts.
+        # A data loader advances torch's generator, which also shuffles training's rollouts.
         with _random_state_restored(self.accelerator.device):
             return super().evaluation_loop(*args, **kwargs)
 
