@@ -7,9 +7,6 @@
 
 namespace lockstep::capi {
 
-// A GPU reads rows in vectors of this size.
-inline constexpr uintptr_t kVectorBytes = 16;
-
 // Turns C's arguments into the op's, and keeps the first thing that is wrong with them.
 class Call {
  public:
@@ -68,7 +65,7 @@ class Call {
       Require(false, absl::StrCat("this device needs widths that are multiples of ", multiple,
                                   ", and one is ", width));
     }
-    Require(reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0, "a matrix is not aligned");
+    Require(reinterpret_cast<uintptr_t>(data) % LOCKSTEP_ALIGNMENT == 0, "a matrix is not aligned");
   }
 
   template <typename Args>

@@ -52,8 +52,8 @@ const char* lockstep_arithmetic(const lockstep_device* device) {
   return NameOf(device->arithmetic);
 }
 
-int lockstep_export(lockstep_device* device, const void* data, int64_t bytes, char handle[64],
-                    int64_t* offset) {
+int lockstep_export(lockstep_device* device, const void* data, int64_t bytes,
+                    char handle[LOCKSTEP_IPC_HANDLE_BYTES], int64_t* offset) {
   return Guard([&]() -> absl::Status {
     const std::lock_guard lock(device->mutex);
     LS_ASSIGN_OR_RETURN(const ExportedBuffer exported, device->backend->Export(data, bytes));

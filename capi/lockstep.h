@@ -16,6 +16,9 @@ extern "C" {
 
 enum { LOCKSTEP_BF16 = 0, LOCKSTEP_F32 = 1 };
 enum { LOCKSTEP_SOFTMAX = 0, LOCKSTEP_SIGMOID = 1, LOCKSTEP_SQRT_SOFTPLUS = 2 };
+enum { LOCKSTEP_IPC_HANDLE_BYTES = 64, LOCKSTEP_NCCL_ID_BYTES = 128 };
+/* A GPU reads rows in vectors of this many bytes, so a matrix must start at a multiple of it. */
+enum { LOCKSTEP_ALIGNMENT = 16 };
 
 /* Row-major, with `stride` elements from one row to the next. */
 typedef struct {
@@ -120,16 +123,17 @@ void lockstep_close(lockstep_device* device);
 /* Of its bf16 products, as GetServerInfo spells it. */
 const char* lockstep_arithmetic(const lockstep_device* device);
 /* Names memory for Control.UpdateWeights. `handle` and `offset` are the host's. */
-int lockstep_export(lockstep_device* device, const void* data, int64_t bytes, char handle[64],
-                    int64_t* offset);
+int lockstep_export(lockstep_device* device, const void* data, int64_t bytes,
+                    char handle[LOCKSTEP_IPC_HANDLE_BYTES], int64_t* offset);
 
 /* Rank 0 of an NCCL group, for Control.JoinBroadcast. Opening and broadcasting wait for the others,
  * for up to `seconds`, or until `give_up`, which may be null, returns other than 0. After a failure
  * the group can only be closed. `id` is the host's. */
 typedef struct lockstep_nccl lockstep_nccl;
-int lockstep_nccl_id(lockstep_device* device, char id[128]);
-int lockstep_nccl_open(lockstep_device* device, const char id[128], int32_t world_size,
-                       int32_t seconds, int (*give_up)(void), lockstep_nccl** group);
+int lockstep_nccl_id(lockstep_device* device, char id[LOCKSTEP_NCCL_ID_BYTES]);
+int lockstep_nccl_open(lockstep_device* device, const char id[LOCKSTEP_NCCL_ID_BYTES],
+                       int32_t world_size, int32_t seconds, int (*give_up)(void),
+                       lockstep_nccl** group);
 int lockstep_nccl_broadcast(lockstep_nccl* group, void* data, int64_t bytes);
 void lockstep_nccl_close(lockstep_nccl* group);
 

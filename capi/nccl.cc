@@ -9,9 +9,12 @@ struct lockstep_nccl {  // NOLINT(readability-identifier-naming)
 };
 
 namespace lockstep::capi {
+
+static_assert(LOCKSTEP_NCCL_ID_BYTES == kNcclIdBytes);
+
 extern "C" {
 
-int lockstep_nccl_id(lockstep_device* device, char id[128]) {
+int lockstep_nccl_id(lockstep_device* device, char id[LOCKSTEP_NCCL_ID_BYTES]) {
   return Guard([&]() -> absl::Status {
     const std::lock_guard lock(device->mutex);
     LS_ASSIGN_OR_RETURN(const std::string made, device->backend->NewNcclId());
@@ -20,8 +23,9 @@ int lockstep_nccl_id(lockstep_device* device, char id[128]) {
   });
 }
 
-int lockstep_nccl_open(lockstep_device* device, const char id[128], int32_t world_size,
-                       int32_t seconds, int (*give_up)(), lockstep_nccl** group) {
+int lockstep_nccl_open(lockstep_device* device, const char id[LOCKSTEP_NCCL_ID_BYTES],
+                       int32_t world_size, int32_t seconds, int (*give_up)(),
+                       lockstep_nccl** group) {
   return Guard([&]() -> absl::Status {
     const std::lock_guard lock(device->mutex);
     NcclOptions options{{id, kNcclIdBytes}, 0, world_size, std::chrono::seconds(seconds)};

@@ -1,5 +1,5 @@
-# The package needs two built files: the kernels, and the API as descriptors, which unlike generated
-# code suit every release of protobuf.
+# The package needs three built files: the kernels, their header as cffi reads it, and the API as
+# descriptors, which unlike generated code suit every release of protobuf.
 
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -10,7 +10,7 @@ endif()
 
 # A build folder's python/ can go on PYTHONPATH.
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
-file(MAKE_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package}/lib)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/lockstep
   lockstep/*.py lockstep/py.typed lockstep/torch)
 foreach(source IN LISTS sources)
@@ -22,11 +22,21 @@ file(GLOB protos CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/proto/lockstep/v1/*.pro
 add_custom_command(OUTPUT ${package}/api.binpb DEPENDS ${protos}
   COMMAND ${protoc} -I ${PROJECT_SOURCE_DIR}/proto --descriptor_set_out=${package}/api.binpb
     ${protos})
-add_custom_target(lockstep_descriptors ALL DEPENDS ${package}/api.binpb)
+
+# cffi takes no directives, and knows the types of stdint.h by itself.
+set(header ${PROJECT_SOURCE_DIR}/capi/lockstep.h)
+file(TOUCH ${CMAKE_CURRENT_BINARY_DIR}/stdint.h)
+add_custom_command(OUTPUT ${package}/lib/lockstep.cdef DEPENDS ${header}
+  COMMAND ${CMAKE_C_COMPILER} -E -P -nostdinc -I ${CMAKE_CURRENT_BINARY_DIR} ${header}
+    -o ${package}/lib/lockstep.cdef)
+
+add_custom_target(lockstep_descriptors ALL
+  DEPENDS ${package}/api.binpb ${package}/lib/lockstep.cdef)
+add_dependencies(lockstep_shared lockstep_descriptors)
 
 if(SKBUILD)
   install(FILES ${package}/api.binpb DESTINATION lockstep)
-  install(FILES ${PROJECT_SOURCE_DIR}/capi/lockstep.h DESTINATION lockstep/lib)
+  install(FILES ${header} ${package}/lib/lockstep.cdef DESTINATION lockstep/lib)
   # The wheel carries Abseil and Highway, so it needs only the C and C++ runtimes.
   install(TARGETS lockstep_shared
     RUNTIME_DEPENDENCIES PRE_INCLUDE_REGEXES "^lib(absl|hwy)" PRE_EXCLUDE_REGEXES ".*"

@@ -80,7 +80,9 @@ def attention(shape: Shape, sequences: int, queries: int, keys: int) -> Case:
 
     def ours(kv: Tensor) -> Tensor:
         out = torch.empty_like(q)
-        batch = _native.Sequences(spans.data_ptr(), first_keys.data_ptr(), sequences, queries, keys)
+        batch = _native.Sequences(
+            *map(_kernels._address, (spans, first_keys)), sequences, queries, keys
+        )
         *inputs, rows = (_kernels._Rows(each.flatten(2)) for each in (q, kv[0], kv[1], out))
         _kernels._run("attention", *inputs, shape.head_dim, shape.head_dim**-0.5, batch, rows, None)
         return out

@@ -16,7 +16,7 @@ from tests.gpu.findings import Failure, Skip
 from tests.gpu.isolation import ending
 
 CLIENT = ["grpc", "google.protobuf", "numpy"]
-TRAINER = [*CLIENT, "xxhash", "torch", "transformers"]
+TRAINER = [*CLIENT, "cffi", "xxhash", "torch", "transformers"]
 MOST_JOBS = 8
 
 

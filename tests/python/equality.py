@@ -93,7 +93,7 @@ def assert_equal_through_training(model, client, temperature=1.0, transport="str
 def emulated_kernels():
     """CPU tensors go through the C ABI's CUDA path."""
     library = _native.load(str(BUILD / "tests/lib/liblockstep-emulated.so"))
-    device = _devices.Device(library, "cuda", 0, 0)
+    device = _devices.Device(library, "cuda", 0, _native.ffi.NULL)
     with mock.patch.object(_devices, "device_for", return_value=device):
         yield
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep._native import RopeForm, RoutingRule, StreamRule
+from lockstep._native import RopeForm, RoutingRule, StreamRule, constants
 from lockstep.torch import _kernels
 from lockstep.torch._layout import KeySets, Runs
 from tests.python.equality import emulated_kernels
@@ -39,8 +39,8 @@ REFUSED = {
     "rope: .*within the head": lambda: rope(10),
     "swiglu: the limit": lambda: _kernels.swiglu(z(4, 8), z(4, 8), 0),
     "block_matmul: the widths": lambda: _kernels.block_linear(z(4, 2, 8), z(3, 5, 8)),
-    "route: these scores need a bias": lambda: route(RoutingRule.SQRT_SOFTPLUS, None),
-    "route: a table needs": lambda: route(RoutingRule.SOFTMAX, z(4, 1)),
+    "route: these scores need a bias": lambda: route(constants.LOCKSTEP_SQRT_SOFTPLUS, None),
+    "route: a table needs": lambda: route(constants.LOCKSTEP_SOFTMAX, z(4, 1)),
     "pool: .*twice that": lambda: _kernels.pool(z(4, 24), z(4, 24), z(2, 24), PAIRS, 8),
     "pool: .*differ in shape": lambda: _kernels.pool(z(4, 4), z(4, 8), z(2, 8), PAIRS, 8),
     "select: the keys": lambda: _kernels.select(z(4, 2, 8), z(4, 2), z(2, 4), PAIRS, TOKENS, 1),

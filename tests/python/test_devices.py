@@ -30,11 +30,11 @@ class Trainer:
 
         def open_cuda(ordinal, stream, handle):
             real_open(ordinal, stream, handle)
-            streams[handle._obj.value] = stream
-            self.opened.append(stream)
+            streams[handle[0]] = int(_native.ffi.cast("intptr_t", stream))
+            self.opened.append(streams[handle[0]])
 
         def close(handle):
-            self.closed.append(streams.pop(handle.value))
+            self.closed.append(streams.pop(handle))
             real_close(handle)
 
         self.library.lockstep_open_cuda, self.library.lockstep_close = open_cuda, close
@@ -66,7 +66,12 @@ class Trainer:
 
 def assert_computes(device):
     x = torch.arange(16.0)
-    device.call("scale", _native.Matrix(x.data_ptr(), 1, 1, 16, 16), 3, 1)
+    device.call(
+        "scale",
+        _native.Matrix(_native.pointer(x.data_ptr()), _native.constants.LOCKSTEP_F32, 1, 16, 16),
+        3,
+        1,
+    )
     assert x.tolist() == list(range(0, 48, 3))
 
 

@@ -1,141 +1,73 @@
-"""capi/lockstep.h, through ctypes."""
+"""capi/lockstep.h, through cffi. The build leaves the preprocessed header beside the library."""
 
-import ctypes
+import collections
 import functools
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_void_p
+import types
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
+import cffi
 
-def _integers(*names: str) -> list[tuple[str, Any]]:
-    return [(name, c_int32) for name in names]
+_FOLDER = resources.files("lockstep") / "lib"
 
+ffi: Any = cffi.FFI()
+ffi.cdef((_FOLDER / "lockstep.cdef").read_text())
 
-def _floats(*names: str) -> list[tuple[str, Any]]:
-    return [(name, c_float) for name in names]
+# The enums of the header, which need no library.
+constants: Any = ffi.dlopen(None)
 
-
-class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_integers("dtype", "rows", "cols"), ("stride", c_int64))
-
-
-class Weight(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_integers("dtype", "groups", "rows", "cols"))
+# From an address. C takes a void* for any other pointer.
+pointer: Callable[[int], Any] = functools.partial(ffi.cast, ffi.typeof("void*"))
 
 
-class RoutingRule(ctypes.Structure):
-    SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)
-    _fields_ = (
-        *_integers("scoring", "top_k", "normalize", "num_groups", "top_groups"),
-        ("scale", c_float),
-    )
+def _struct(name: str) -> Any:
+    """A named tuple that cffi passes as that struct. What is left out is zero."""
+    fields = ffi.typeof(f"lockstep_{name}").fields
+    zeros = [_zero(field.type) for _, field in fields]
+    title = name.title().replace("_", "")
+    return collections.namedtuple(title, [key for key, _ in fields], defaults=zeros)
 
 
-class Sequences(ctypes.Structure):
-    _fields_ = (
-        ("sequences", c_void_p),
-        ("first_keys", c_void_p),
-        *_integers("count", "max_queries", "max_keys"),
-    )
+def _zero(kind: Any) -> Any:
+    """cffi does not clear what an argument's initializer leaves out."""
+    if kind.kind == "struct":
+        return tuple(_zero(field.type) for _, field in kind.fields)
+    return ffi.NULL if kind.kind == "pointer" else 0
 
 
-class RopeForm(ctypes.Structure):
-    _fields_ = (*_integers("first", "adjacent", "narrow_table", "inverse"),)
+Entries = _struct("entries")
+Keys = _struct("keys")
+Matrix = _struct("matrix")
+Places = _struct("places")
+Precision = _struct("precision")
+RopeForm = _struct("rope_form")
+RoutingRule = _struct("routing_rule")
+Sequences = _struct("sequences")
+StreamRule = _struct("stream_rule")
+Weight = _struct("weight")
 
 
-class Places(ctypes.Structure):
-    _fields_ = (("positions", c_void_p), ("sequences", c_void_p), ("max_length", c_int32))
+def text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
 
 
-class Entries(ctypes.Structure):
-    _fields_ = (("rows", Matrix), ("starts", c_void_p), ("ratio", c_int32))
+def load(path: str) -> Any:
+    """The library's functions, which raise RuntimeError where they would return -1."""
+    # cffi would unload it at exit, while its threads still run.
+    loaded = ffi.dlopen(path, ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 
+    def checked(function: Any) -> Any:
+        def call(*arguments: Any) -> None:
+            if function(*arguments) != 0:
+                raise RuntimeError(text(loaded.lockstep_error()))
 
-class Keys(ctypes.Structure):
-    _fields_ = (
-        ("distant", Entries),
-        ("selected", c_void_p),
-        ("top_k", c_int32),
-        ("recent", Entries),
-        ("window", c_int32),
-    )
+        return call if ffi.typeof(function).result.cname == "int" else function
 
-
-class StreamRule(ctypes.Structure):
-    _fields_ = (*_integers("streams", "sinkhorn_rounds"), ("epsilon", c_float))
-
-
-class Model(ctypes.Structure):
-    _fields_ = (
-        *_integers("head_dim", "rotary_dim", "router_is_fp32", "qk_norm"),
-        *_floats("norm_epsilon", "attention_scale", "logits_divisor", "swiglu_limit"),
-        ("rule", RoutingRule),
-        *_integers("kv_rank", "plain_dim", "adjacent_rope"),
-        ("latent_epsilon", c_float),
-        *_integers("index_dim", "index_top_k", "window", "output_groups"),
-        ("streams", StreamRule),
-    )
-
-
-class Precision(ctypes.Structure):
-    _fields_ = (
-        *_integers("dtype", "moe_gate_fp32", "rope_fp32", "high_precision_norm", "lm_head_fp32"),
-    )
-
-
-GiveUp = ctypes.CFUNCTYPE(ctypes.c_int)
-
-_INT, _PTR = c_int32, c_void_p
-_FALLIBLE: dict[str, list[Any]] = {
-    "read_config": [c_char_p, POINTER(Model)],
-    "describe_numerics": [c_char_p, Precision, POINTER(c_char_p)],
-    "compare_numerics": [c_char_p, c_char_p],
-    "rope_table": [c_char_p, _INT, _INT, _PTR],
-    "open_cpu": [_INT, POINTER(_PTR)],
-    "open_cuda": [_INT, _PTR, POINTER(_PTR)],
-    "export": [_PTR, _PTR, c_int64, c_char_p, POINTER(c_int64)],
-    "nccl_id": [_PTR, c_char_p],
-    "nccl_open": [_PTR, c_char_p, _INT, _INT, GiveUp, POINTER(_PTR)],
-    "nccl_broadcast": [_PTR, _PTR, c_int64],
-    "scale": [_PTR, Matrix, c_float, c_float],
-    "rms_norm": [_PTR, Matrix, _PTR, _INT, c_float, _INT, Matrix],
-    "layer_norm": [_PTR, Matrix, _PTR, _PTR, c_float, Matrix],
-    "rope": [_PTR, Matrix, _INT, _INT, _PTR, _PTR, _INT, RopeForm, Matrix],
-    "matmul": [_PTR, Matrix, Weight, _PTR, _PTR, _PTR, Matrix],
-    "block_matmul": [_PTR, Matrix, Weight, Matrix],
-    "swiglu": [_PTR, Matrix, Matrix, c_float, Matrix],
-    "attention": [_PTR, Matrix, Matrix, Matrix, _INT, c_float, Sequences, Matrix, _PTR],
-    "pool": [_PTR, Entries, Matrix, _PTR, Places, Matrix, _PTR, _PTR],
-    "select": [_PTR, Matrix, Matrix, Entries, Places, _INT, _PTR],
-    "sparse_attention": [_PTR, Matrix, _INT, Keys, Places, c_float, _PTR, Matrix],
-    "read_streams": [_PTR, Matrix, Matrix, _PTR, _PTR, c_float, StreamRule, Matrix],
-    "write_streams": [_PTR, Matrix, Matrix, Matrix],
-    "gate": [_PTR, Matrix, _PTR, Matrix],
-    "route": [_PTR, Matrix, _PTR, RoutingRule, _INT, _PTR, _PTR, _PTR, _PTR],
-    "dispatch": [_PTR, _PTR, _INT, _INT, _INT, _PTR, _PTR, _PTR],
-    "combine": [_PTR, Matrix, _PTR, _PTR, _PTR, _INT, Matrix],
-    "log_probs": [_PTR, Matrix, _PTR, _PTR, _PTR],
-}
-
-
-def load(path: str) -> ctypes.CDLL:
-    """Its functions raise RuntimeError where they would return -1."""
-    loaded = ctypes.CDLL(path)
-
-    def check(result: Any, *_: Any) -> Any:
-        if result != 0:
-            raise RuntimeError(loaded.lockstep_error().decode(errors="replace"))
-
-    for name, parameters in _FALLIBLE.items():
-        function = getattr(loaded, f"lockstep_{name}")
-        function.argtypes, function.errcheck = parameters, check
-    loaded.lockstep_error.restype = loaded.lockstep_arithmetic.restype = c_char_p
-    loaded.lockstep_arithmetic.argtypes = loaded.lockstep_nccl_close.argtypes = [_PTR]
-    loaded.lockstep_close.argtypes = [_PTR]
-    loaded.lockstep_close.restype = loaded.lockstep_nccl_close.restype = None
-    return loaded
+    names = (name for name in dir(loaded) if name.startswith("lockstep_"))
+    return types.SimpleNamespace(**{name: checked(getattr(loaded, name)) for name in names})
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    return load(str(resources.files("lockstep") / "lib" / "liblockstep.so"))
+def library() -> Any:
+    return load(str(_FOLDER / "liblockstep.so"))

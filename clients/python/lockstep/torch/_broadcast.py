@@ -1,14 +1,13 @@
 """The trainer's side of an update over NCCL."""
 
-import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep import _native
 from lockstep._errors import translated_errors
+from lockstep._native import constants, ffi, pointer
 from lockstep._snapshot import Snapshot
 from lockstep.torch import _devices
 
@@ -26,15 +25,15 @@ class Broadcaster:
         self._where = where
         self._device = _devices.device_for(where)
         self._library = self._device.library
-        self._group = ctypes.c_void_p()
+        self._group = ffi.new("lockstep_nccl**")
         # NCCL would wait for a daemon that has refused the call.
-        self._give_up = _native.GiveUp(self._refused)
-        made = ctypes.create_string_buffer(128)
+        self._give_up = ffi.callback("int(void)", self._refused)
+        made = ffi.new("char[]", constants.LOCKSTEP_NCCL_ID_BYTES)
         self._device.call("nccl_id", made)
-        self.id = made.raw
+        self.id = bytes(ffi.buffer(made))
         size = 1 + daemon_ranks
         self._call = start_join(nccl_unique_id=self.id, rank_offset=1, world_size=size)
-        arguments = self.id, size, TIMEOUT_SECONDS, self._give_up, ctypes.byref(self._group)
+        arguments = self.id, size, TIMEOUT_SECONDS, self._give_up, self._group
         self._beside_call(lambda: self._device.call("nccl_open", *arguments))
 
     def send(self, call: Any, tensors: Iterator[Tensor], guard: Guard = iter) -> Any:
@@ -44,16 +43,17 @@ class Broadcaster:
             for part in guard(_pack(tensors, self._where)):
                 if part.is_cuda:
                     torch.cuda.current_stream(self._where).synchronize()
-                self._library.lockstep_nccl_broadcast(self._group, part.data_ptr(), part.nbytes)
+                data = pointer(part.data_ptr())
+                self._library.lockstep_nccl_broadcast(self._group[0], data, part.nbytes)
                 del part  # before the next is packed
 
         self._call = call
         return self._beside_call(broadcast)
 
     def close(self) -> None:
-        if self._group:
-            self._library.lockstep_nccl_close(self._group)
-            self._group = ctypes.c_void_p()
+        if self._group[0]:
+            self._library.lockstep_nccl_close(self._group[0])
+            self._group[0] = ffi.NULL
 
     def _refused(self) -> bool:
         return bool(self._call.done() and (self._call.cancelled() or self._call.exception()))

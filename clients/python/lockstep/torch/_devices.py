@@ -1,6 +1,5 @@
 """The C ABI's devices, each opened on first use. Those of idle CUDA streams are closed."""
 
-import ctypes
 import functools
 import threading
 import weakref
@@ -28,19 +27,20 @@ def set_num_threads(threads: int | None) -> None:
 class Device:
     """An open lockstep_device. It closes with its last reference, and so never during a call."""
 
-    def __init__(self, library: ctypes.CDLL, kind: str, *arguments: int) -> None:
+    def __init__(self, library: Any, kind: str, *arguments: Any) -> None:
         self.library = library
-        self._handle = ctypes.c_void_p()
-        getattr(library, f"lockstep_open_{kind}")(*arguments, ctypes.byref(self._handle))
+        opened = _native.ffi.new("lockstep_device**")
+        getattr(library, f"lockstep_open_{kind}")(*arguments, opened)
+        self._handle = opened[0]
         # By exit the CUDA runtime may have gone.
         weakref.finalize(self, _close, library, self._handle).atexit = False
-        self.arithmetic: str = library.lockstep_arithmetic(self._handle).decode()
+        self.arithmetic = _native.text(library.lockstep_arithmetic(self._handle))
 
     def call(self, op: str, *arguments: Any) -> None:
         getattr(self.library, f"lockstep_{op}")(self._handle, *arguments)
 
 
-def _close(library: ctypes.CDLL, handle: ctypes.c_void_p) -> None:
+def _close(library: Any, handle: Any) -> None:
     """The library waits for the stream's queued work before it frees anything."""
     # It also selects its GPU for this thread. The guard puts torch's choice back.
     with torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_initialized() else -1):
@@ -68,7 +68,7 @@ class Gpu:
         # Opening and closing wait for a stream, so neither happens under the lock.
         with self._lock:
             found = self._open.get(stream)
-        opened = found or Device(_native.library(), "cuda", self._ordinal, stream)
+        opened = found or Device(_native.library(), "cuda", self._ordinal, _native.pointer(stream))
         with self._lock:
             device = self._open.setdefault(stream, opened)
             if pin:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep._native import RoutingRule
+from lockstep._native import constants
 from lockstep.torch import _kernels
 from lockstep.torch._functions import Op, differentiates, operand, swiglu_gradients
 
@@ -15,9 +15,9 @@ from lockstep.torch._functions import Op, differentiates, operand, swiglu_gradie
 def routing_weights(logits: Tensor, experts: Tensor, scoring: int, normalize: bool) -> Tensor:
     """The chosen experts' weights before any scale, in torch's own arithmetic."""
     logits = logits.float()
-    if scoring != RoutingRule.SOFTMAX:
+    if scoring != constants.LOCKSTEP_SOFTMAX:
         chosen = logits.gather(1, experts)
-        sigmoid = scoring == RoutingRule.SIGMOID
+        sigmoid = scoring == constants.LOCKSTEP_SIGMOID
         scores = chosen.sigmoid() if sigmoid else functional.softplus(chosen).sqrt()
         return scores / (scores.sum(1, keepdim=True) + 1e-20) if normalize else scores
     if normalize:
@@ -50,7 +50,7 @@ class Route(Op):
         logits: Tensor,
         bias: Tensor | None,
         given: Tensor | None,
-        rule: RoutingRule,
+        rule: Any,
         rounding: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         experts, weights = _kernels.route(logits, bias, given, rule, rounding)

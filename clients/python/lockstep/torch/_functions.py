@@ -149,7 +149,7 @@ class Rope(Op):
         positions: Tensor,
         table: Tensor,
         fp32: bool,
-        form: RopeForm,
+        form: Any,
         dtype: torch.dtype,
     ) -> Tensor:
         ctx.angles = positions, table

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep._native import StreamRule
 from lockstep.torch import _kernels
 from lockstep.torch._experts import RouterLogits
 from lockstep.torch._fp32 import require_wide
@@ -61,7 +60,7 @@ def _write(streams: Tensor, delta: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def _read_formula(
-    x: Tensor, logits: Tensor, scale: Tensor, base: Tensor, norm_epsilon: float, rule: StreamRule
+    x: Tensor, logits: Tensor, scale: Tensor, base: Tensor, norm_epsilon: float, rule: Any
 ) -> tuple[Tensor, Tensor]:
     n = rule.streams
     logits = logits * (x.square().mean((-2, -1)) + norm_epsilon).rsqrt()[..., None]
@@ -75,7 +74,7 @@ def _read_formula(
     return (coefficients[0][..., None] * x).sum(-2), torch.cat(coefficients, -1)
 
 
-def _sinkhorn(logits: Tensor, rule: StreamRule) -> Tensor:
+def _sinkhorn(logits: Tensor, rule: Any) -> Tensor:
     matrix: Tensor = logits.softmax(-1) + rule.epsilon
     for axis in [-2] + [-1, -2] * (rule.sinkhorn_rounds - 1):
         matrix = matrix / (matrix.sum(axis, keepdim=True) + rule.epsilon)

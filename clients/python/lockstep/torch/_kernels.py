@@ -1,6 +1,5 @@
 """Calls the kernels on tensors. Nothing here knows of gradients."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,23 +7,27 @@ import torch
 from torch import Tensor
 
 from lockstep import _native, _tensors
+from lockstep._native import constants, ffi, pointer
 from lockstep.torch import _devices
 from lockstep.torch._layout import KeySets, Runs
 
-DTYPES = {torch.bfloat16: 0, torch.float32: 1}
+DTYPES: dict[torch.dtype, int] = {
+    torch.bfloat16: constants.LOCKSTEP_BF16,
+    torch.float32: constants.LOCKSTEP_F32,
+}
 
 
 class _Rows:
     """Marks a tensor as a lockstep_matrix over its last dimension."""
 
     def __init__(self, tensor: Tensor) -> None:
-        rows = tensor.reshape(-1, tensor.shape[-1])
+        rows = tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
         apart = rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1]
         self.tensor = rows if apart else rows.clone(memory_format=torch.contiguous_format)
 
     def convert(self) -> Any:
         rows = self.tensor
-        return _native.Matrix(rows.data_ptr(), _code(rows.dtype), *rows.shape, rows.stride(0))
+        return _native.Matrix(_address(rows), _code(rows.dtype), *rows.shape, rows.stride(0))
 
 
 class _Weight:
@@ -34,7 +37,7 @@ class _Weight:
         self.tensor = _dense(tensor).view(-1, *tensor.shape[-2:])
 
     def convert(self) -> Any:
-        return _native.Weight(self.tensor.data_ptr(), _code(self.tensor.dtype), *self.tensor.shape)
+        return _native.Weight(_address(self.tensor), _code(self.tensor.dtype), *self.tensor.shape)
 
 
 class _Entries:
@@ -45,12 +48,19 @@ class _Entries:
 
     def convert(self) -> Any:
         rows = _Rows(self.tensor).convert()
-        return _native.Entries(rows, self._runs.starts.data_ptr(), self._runs.ratio)
+        return _native.Entries(rows, _address(self._runs.starts), self._runs.ratio)
 
 
-def _places(runs: Runs) -> _native.Places:
+_MARKS = _Rows, _Weight, _Entries
+
+
+def _address(tensor: Tensor) -> Any:
+    return pointer(tensor.data_ptr())
+
+
+def _places(runs: Runs) -> Any:
     """Of the runs' last tokens."""
-    return _native.Places(runs.positions.data_ptr(), runs.sequences.data_ptr(), runs.longest)
+    return _native.Places(_address(runs.positions), _address(runs.sequences), runs.longest)
 
 
 def _code(dtype: torch.dtype) -> int:
@@ -61,7 +71,8 @@ def _code(dtype: torch.dtype) -> int:
 
 def _dense(tensor: Tensor) -> Tensor:
     """A parameter that is a view into a flat buffer may not be aligned for a GPU's loads."""
-    return tensor.contiguous() if tensor.data_ptr() % 16 == 0 else tensor.clone().contiguous()
+    aligned = tensor.data_ptr() % constants.LOCKSTEP_ALIGNMENT == 0
+    return tensor.contiguous() if aligned else tensor.clone().contiguous()
 
 
 def _floats(tensor: Tensor | None, rounding: torch.dtype) -> Tensor | None:
@@ -69,21 +80,22 @@ def _floats(tensor: Tensor | None, rounding: torch.dtype) -> Tensor | None:
 
 
 def _run(op: str, *arguments: Any) -> None:
-    """Bare tensors must be contiguous, and go as pointers."""
-    tensors = [getattr(each, "tensor", each) for each in arguments]
-    places = {tensor.device for tensor in tensors if isinstance(tensor, Tensor)}
+    """Bare tensors must be contiguous, and go as pointers. None is a null pointer."""
+    tensors, converted = [], []
+    for each in arguments:
+        if isinstance(each, _MARKS):
+            tensors.append(each.tensor)
+            converted.append(each.convert())
+        elif isinstance(each, Tensor):
+            tensors.append(each)
+            converted.append(_address(each))
+        else:
+            converted.append(ffi.NULL if each is None else each)
+    places = {tensor.device for tensor in tensors}
     if len(places) != 1:
         raise RuntimeError(f"{op}: its tensors are on several devices: {sorted(map(str, places))}")
     if any(map(_tensors.is_sharded, tensors)):
         raise TypeError(f"{op}: got a DTensor; FSDP2 is supported, and tensor parallelism is not")
-    converted = [
-        each.data_ptr()
-        if isinstance(each, Tensor)
-        else each.convert()
-        if isinstance(each, _Rows | _Weight | _Entries)
-        else each
-        for each in arguments
-    ]
     [where] = places
     # The library selects its GPU for this thread. The guard puts torch's choice back.
     with torch.cuda.device(where.index if where.type == "cuda" else -1):
@@ -107,9 +119,9 @@ def export(tensor: Tensor) -> tuple[bytes, int]:
     """The CUDA IPC handle of a contiguous tensor's allocation, and its offset there."""
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)
-    handle, offset = ctypes.create_string_buffer(64), ctypes.c_int64()
-    _run("export", tensor, tensor.nbytes, handle, ctypes.byref(offset))
-    return handle.raw, offset.value
+    handle, offset = ffi.new("char[]", constants.LOCKSTEP_IPC_HANDLE_BYTES), ffi.new("int64_t*")
+    _run("export", tensor, tensor.nbytes, handle, offset)
+    return bytes(ffi.buffer(handle)), offset[0]
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
@@ -141,7 +153,7 @@ def rope(
     positions: Tensor,
     table: Tensor,
     fp32: bool,
-    form: _native.RopeForm,
+    form: Any,
     dtype: torch.dtype,
 ) -> Tensor:
     """x is [tokens, heads, head_dim]."""
@@ -183,7 +195,7 @@ def attention(
     """The three are [tokens, heads, head_dim], and `spans` is lockstep_sequences.sequences."""
     out, log_sum_exp = _empty(q), _empty(q, *q.shape[:2], dtype=torch.float32)
     first_keys = spans[:, 0].contiguous()
-    batch = _native.Sequences(spans.data_ptr(), first_keys.data_ptr(), len(spans), longest, longest)
+    batch = _native.Sequences(_address(spans), _address(first_keys), len(spans), longest, longest)
     inputs = [_Rows(each.flatten(1)) for each in (q, k, v)]
     _run("attention", *inputs, q.shape[2], scale, batch, _Rows(out.flatten(1)), log_sum_exp)
     return out, log_sum_exp
@@ -220,17 +232,17 @@ def sparse_attention(
 ) -> Tensor:
     """q is [tokens, heads, width]."""
     _require_shapes("sparse_attention", (sinks, q.shape[1:2]))
-    keys = _native.Keys(window=key_sets.window)
+    keys: dict[str, Any] = {"window": key_sets.window}
     if distant is not None:
         distant = distant.contiguous()  # It must outlive the pointer.
-        keys.distant = _Entries(distant, key_sets.runs).convert()
+        keys["distant"] = _Entries(distant, key_sets.runs).convert()
     if recent is not None:
         recent = recent.contiguous()
-        keys.recent = _Entries(recent, key_sets.tokens).convert()
+        keys["recent"] = _Entries(recent, key_sets.tokens).convert()
     if key_sets.selected is not None:
-        keys.selected, keys.top_k = key_sets.selected.data_ptr(), key_sets.selected.shape[1]
+        keys |= {"selected": _address(key_sets.selected), "top_k": key_sets.selected.shape[1]}
     out = _empty(q, *q.shape[:2], value_dim)
-    where = keys, _places(key_sets.tokens)
+    where = _native.Keys(**keys), _places(key_sets.tokens)
     sinks = _floats(sinks, torch.float32)
     _run(
         "sparse_attention",
@@ -250,7 +262,7 @@ def read_streams(
     scale: Tensor,
     base: Tensor,
     norm_epsilon: float,
-    rule: _native.StreamRule,
+    rule: Any,
 ) -> tuple[Tensor, Tensor]:
     """x is [..., streams, width]. Returns the sublayer's input, and the coefficients."""
     parts = 1 if logits.shape[-1] == rule.streams else 3
@@ -280,7 +292,7 @@ def route(
     logits: Tensor,
     bias: Tensor | None,
     given: Tensor | None,
-    rule: _native.RoutingRule,
+    rule: Any,
     rounding: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """`given` has each row's experts, if the logits do not choose them."""

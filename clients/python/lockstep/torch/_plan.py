@@ -1,6 +1,6 @@
-import ctypes
 import dataclasses
 import json
+import types
 from typing import Any
 
 import torch
@@ -31,26 +31,30 @@ class Plan:
     config: bytes
     precision: Precision  # whose dtype is empty if the weights and autocast decide
     arithmetic: str | None  # the server's
-    model: _native.Model = dataclasses.field(default_factory=_native.Model)
+    model: Any = None
     tables: dict[tuple[torch.device, bool], Tensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def make(cls, config: Any, precision: Precision, arithmetic: str | None) -> "Plan":
         fields = json.loads(config.to_json_string(use_diff=False)) | {"architectures": None}
         plan = cls(json.dumps(fields).encode(), precision, arithmetic)
+        model = _native.ffi.new("lockstep_model*")
         try:
-            _native.library().lockstep_read_config(plan.config, plan.model)
+            _native.library().lockstep_read_config(plan.config, model)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
+        plan.model = types.SimpleNamespace(**{key: getattr(model, key) for key in dir(model)})
+        for key, kind in (("rule", _native.RoutingRule), ("streams", _native.StreamRule)):
+            setattr(plan.model, key, kind(*(getattr(getattr(model, key), f) for f in kind._fields)))
         return plan
 
     def numerics(self) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""
         dtype = _kernels.DTYPES[DTYPES[self.precision.dtype]]
         precision = _native.Precision(**dataclasses.asdict(self.precision) | {"dtype": dtype})
-        text = ctypes.c_char_p()
-        _native.library().lockstep_describe_numerics(self.config, precision, ctypes.byref(text))
-        return text.value or b""
+        text = _native.ffi.new("const char**")
+        _native.library().lockstep_describe_numerics(self.config, precision, text)
+        return _native.text(text[0]).encode()
 
     def activations(self, weight: Tensor) -> torch.dtype:
         if self.precision.dtype:
@@ -74,7 +78,7 @@ class Plan:
             with torch.inference_mode(False):
                 table = torch.empty(rows, self.model.rotary_dim, dtype=torch.float32, device="cpu")
                 _native.library().lockstep_rope_table(
-                    self.config, compressed, rows, table.data_ptr()
+                    self.config, compressed, rows, _native.pointer(table.data_ptr())
                 )
                 self.tables[key] = table.to(device)
         return self.tables[key]

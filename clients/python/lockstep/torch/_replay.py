@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from lockstep._native import RoutingRule
+from lockstep._native import constants
 from lockstep.torch._experts import are_experts, routing_weights
 from lockstep.torch._layout import Layout
 from lockstep.torch._roles import Role, class_name, find, router_output
@@ -92,15 +92,15 @@ def _parts(model: nn.Module) -> tuple[Any, list[Any]]:
     return decoders[0], routers
 
 
-def _scoring(router: nn.Module) -> int:
+def _scoring(router: nn.Module) -> Any:
     if not hasattr(router, "score_fn"):
         biased = hasattr(router, "e_score_correction_bias")
-        return RoutingRule.SIGMOID if biased else RoutingRule.SOFTMAX
+        return constants.LOCKSTEP_SIGMOID if biased else constants.LOCKSTEP_SOFTMAX
     if not (name := class_name(router.get_submodule("score_fn"))).endswith(
         "SqrtSoftplusActivation"
     ):
         raise TypeError(f"the router scores with {name}, which Lockstep does not serve")
-    return RoutingRule.SQRT_SOFTPLUS
+    return constants.LOCKSTEP_SQRT_SOFTPLUS
 
 
 def _checked(index: int, routes: Any, shape: tuple[int, int], count: int) -> Tensor:
