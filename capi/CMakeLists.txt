@@ -1,7 +1,7 @@
-add_library(lockstep_capi OBJECT device.cc model.cc nccl.cc ops.cc sparse_ops.cc stream_ops.cc)
+add_library(lockstep_capi OBJECT device.cc model.cc nccl.cc ops.cc sparse_ops.cc hyper_connection_ops.cc)
 target_link_libraries(lockstep_capi PUBLIC lockstep_check lockstep_cpu lockstep_model_config)
 
-# libNAME.so, with a CUDA back end that is real in the package and emulated in the tests.
+# libNAME.so, with a CUDA backend that is real in the package and emulated in the tests.
 function(lockstep_shared_library target name cuda_backend)
   add_library(${target} SHARED)
   target_link_libraries(${target} PRIVATE lockstep_capi ${cuda_backend})

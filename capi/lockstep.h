@@ -85,10 +85,10 @@ typedef struct {
   int32_t head_dim, rotary_dim, router_is_fp32, qk_norm;
   float norm_epsilon, attention_scale, logits_divisor, swiglu_limit;
   lockstep_routing_rule rule;
-  /* Of latent attention, whose norms have an epsilon of their own. */
+  /* Of MLA, whose norms have an epsilon of their own. */
   int32_t kv_rank, plain_dim, adjacent_rope;
   float latent_epsilon;
-  /* Of indexers, windowed attention and hyper-connections: 0 in a model that has none. */
+  /* Of indexers, compressed attention and hyper-connections: 0 in a model that has none. */
   int32_t index_dim, index_top_k, window, output_groups;
   lockstep_stream_rule streams;
 } lockstep_model;
@@ -112,15 +112,15 @@ int lockstep_describe_numerics(const char* json, lockstep_precision precision,
 /* Fails with the first field in which two such texts differ, and both of its values. */
 int lockstep_compare_numerics(const char* trainer, const char* server);
 /* Fills host memory: [positions, rotary_dim]. `compressed` asks for the table of the layers of
- * windowed attention that have a compressor. */
+ * compressed attention that have a compressor. */
 int lockstep_rope_table(const char* json, int32_t compressed, int32_t positions, float* table);
 
 /* Both run the self-check. On a CPU an op has finished when it returns. On a GPU it has been queued
- * on `stream`, a cudaStream_t; open the card once for each stream. */
+ * on `stream`, a cudaStream_t; open the GPU once for each stream. */
 int lockstep_open_cpu(int32_t threads, lockstep_device** device);
 int lockstep_open_cuda(int32_t ordinal, void* stream, lockstep_device** device);
 void lockstep_close(lockstep_device* device);
-/* Of its bf16 products, as GetServerInfo spells it. */
+/* Of its bf16 GEMMs, as GetServerInfo spells it. */
 const char* lockstep_arithmetic(const lockstep_device* device);
 /* Names memory for Control.UpdateWeights. `handle` and `offset` are the host's. */
 int lockstep_export(lockstep_device* device, const void* data, int64_t bytes,

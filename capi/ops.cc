@@ -33,7 +33,7 @@ int lockstep_rms_norm(lockstep_device* device, lockstep_matrix x, const float* w
   call.RequireShape(args.x, args.out);
   call.RequireVectors(weight, width, width);
   call.Require(width > 0 && x.cols % width == 0, "the width does not divide the rows");
-  call.Require(out.dtype == x.dtype || out.dtype == LOCKSTEP_F32, "out is narrower than x");
+  call.Require(out.dtype == x.dtype || out.dtype == LOCKSTEP_F32, "out is bf16 and x is fp32");
   return call.Run(&Ops::RmsNorm, args);
 }
 
@@ -52,15 +52,14 @@ int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, 
                   const int32_t* positions, const float* table, int32_t fp32,
                   lockstep_rope_form form, lockstep_matrix out) {
   Call call(device, "rope");
-  const RopeArgs args{
-      call.Activation(x),
-      head_dim,
-      rotary_dim,
-      positions,
-      table,
-      fp32 != 0,
-      call.Activation(out),
-      {form.first, form.adjacent != 0, form.narrow_table != 0, form.inverse != 0}};
+  const RopeArgs args{call.Activation(x),
+                      head_dim,
+                      rotary_dim,
+                      positions,
+                      table,
+                      fp32 != 0,
+                      call.Activation(out),
+                      {form.first, form.adjacent != 0, form.narrow_table != 0, form.inverse != 0}};
   call.RequireShape(args.x, args.out);
   call.RequireHeads(args.x, head_dim);
   call.Require(rotary_dim > 0 && rotary_dim % 2 == 0 && form.first >= 0 &&

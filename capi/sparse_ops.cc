@@ -1,4 +1,4 @@
-// Checks what kernels/sparse_ops.h leaves to the caller. A contiguous sequence is one page.
+// Checks what kernels/sparse_ops.h leaves to the caller. A contiguous sequence is one KV block.
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-# Decides whether the CUDA back end is built. Sets LOCKSTEP_HAS_CUDA, and for the tests
+# Decides whether the CUDA backend is built. Sets LOCKSTEP_HAS_CUDA, and for the tests
 # LOCKSTEP_NCCL_INCLUDE_DIR.
 #
 # nvcc is CMAKE_CUDA_COMPILER if that is given. Otherwise it is looked for in $CUDACXX, in .cuda
@@ -11,7 +11,7 @@ if(NOT cuda_choice MATCHES "^(ON|OFF|AUTO)$")
   message(FATAL_ERROR "LOCKSTEP_CUDA is \"${LOCKSTEP_CUDA}\"; it takes ON, OFF or AUTO")
 endif()
 if(cuda_choice STREQUAL "OFF")
-  message(STATUS "Building WITHOUT the CUDA back end: LOCKSTEP_CUDA is OFF")
+  message(STATUS "Building WITHOUT the CUDA backend: LOCKSTEP_CUDA is OFF")
   return()
 endif()
 
@@ -42,13 +42,13 @@ if(cuda_obstacle)
   if(cuda_choice STREQUAL "ON")
     message(FATAL_ERROR "LOCKSTEP_CUDA is ON, but ${cuda_obstacle}")
   endif()
-  message(NOTICE "Building WITHOUT the CUDA back end: ${cuda_obstacle}")
+  message(NOTICE "Building WITHOUT the CUDA backend: ${cuda_obstacle}")
   return()
 endif()
 
 set(CMAKE_CUDA_COMPILER ${nvcc})
-# sm_80 code also runs on sm_86 and sm_89, and its PTX is compiled by the driver for newer cards.
-set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The cards to compile for")
+# sm_80 code also runs on sm_86 and sm_89, and its PTX is compiled by the driver for newer GPUs.
+set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to compile for")
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # lockstep_cuda names it.
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
@@ -67,7 +67,7 @@ function(lockstep_require_header variable header)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 lockstep_require_header(cublaslt_include_dir cublasLt.h)
-if(LOCKSTEP_TESTS AND NOT SKBUILD)  # The product has its own declarations, which a test checks.
+if(LOCKSTEP_TESTS AND NOT SKBUILD)  # Lockstep has its own declarations, which a test checks.
   lockstep_require_header(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h)
 endif()
 
@@ -125,5 +125,5 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 
 set(LOCKSTEP_HAS_CUDA ON)
-message(STATUS "Building the CUDA back end: nvcc ${CMAKE_CUDA_COMPILER_VERSION}, "
+message(STATUS "Building the CUDA backend: nvcc ${CMAKE_CUDA_COMPILER_VERSION}, "
   "architectures ${CMAKE_CUDA_ARCHITECTURES}")

@@ -24,7 +24,7 @@ void Ops::PrepareQkv(const PrepareQkvArgs& args) {
   const auto rotate = [&](const Matrix& x, bool fp32, const Matrix& out) {
     Rope({x, args.head_dim, args.rotary_dim, args.positions, args.table, fp32, out});
   };
-  const Matrix normed_k = args.high_precision ? args.wide_k : args.k;
+  const Matrix normed_k = args.high_precision ? args.k_fp32 : args.k;
   if (args.q_norm != nullptr) {
     normalize(args.q, args.q_norm, args.q);
     normalize(args.k, args.k_norm, normed_k);
@@ -41,7 +41,7 @@ void Ops::ProjectQkv(const ProjectQkvArgs& args) {
 }
 
 void Ops::FusedRouter(const FusedRouterArgs& args) {
-  RouterLogits(args.gate);
+  RouterLogits(args.logits);
   Route(args.route);
   if (args.dispatch.num_experts > 0) Dispatch(args.dispatch);
 }

@@ -47,7 +47,7 @@ void HostBackend::LookUp(const LookUpArgs& args) {
 }
 
 void HostBackend::Feed(const FeedArgs& args) {
-  for (int32_t& id : std::span(args.token_ids, args.count)) id = std::max(args.drawn[id], 0);
+  for (int32_t& id : std::span(args.token_ids, args.count)) id = std::max(args.sampled[id], 0);
 }
 
 }  // namespace lockstep

@@ -50,8 +50,8 @@ struct Bf16 {
   uint16_t bits;
 };
 
-LS_HOST_DEVICE float Widen(Bf16 x) { return FloatOf(uint32_t{x.bits} << 16); }
-LS_HOST_DEVICE float Widen(float x) { return x; }
+LS_HOST_DEVICE float ToFloat(Bf16 x) { return FloatOf(uint32_t{x.bits} << 16); }
+LS_HOST_DEVICE float ToFloat(float x) { return x; }
 
 // To nearest even. A NaN stays a NaN: the carry alone would turn 0x7fffffff into -0.
 LS_HOST_DEVICE Bf16 ToBf16(float x) {
@@ -60,7 +60,7 @@ LS_HOST_DEVICE Bf16 ToBf16(float x) {
   return {static_cast<uint16_t>((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16)};
 }
 
-LS_HOST_DEVICE float RoundToBf16(float x) { return Widen(ToBf16(x)); }
+LS_HOST_DEVICE float RoundToBf16(float x) { return ToFloat(ToBf16(x)); }
 
 // The constants of Exp, for SIMD code that spells out the same operations.
 namespace exp_constants {

@@ -9,13 +9,13 @@
 //  - Pointers are the backend's memory. Outputs overlap no input, except where stated.
 //  - Per-channel vectors (biases, norm weights) are fp32, holding values already rounded to the
 //    activation type where the model rounds them.
-//  - Shapes are the caller's responsibility (ShapeLimits in backend.h). Nothing is allocated.
+//  - Shapes are the caller's responsibility (ShapeLimits in device.h). Nothing is allocated.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/hyper_connection_ops.h"
 #include "kernels/sparse_ops.h"
-#include "kernels/stream_ops.h"
 #include "kernels/views.h"
 
 namespace lockstep {
@@ -77,7 +77,7 @@ struct LayerNormArgs {
 struct RopeForm {
   int first = 0;                // of a head's rotated channels; it is even
   bool interleaved = false;     // pairs 2i with 2i + 1, and not i with i + rotary_dim / 2
-  bool downcast_table = false;  // cos and sin take B even where the rest is fp32
+  bool downcast_table = false;  // cos and sin are rounded by B even where the rest is fp32
   bool inverse = false;         // negates sin
 };
 
@@ -96,10 +96,10 @@ struct RopeArgs {
   RopeForm form;
 };
 
-// Which matrix of a Weight each output row of a product takes, and which input row it reads.
+// Which matrix of a Weight each output row of a GEMM takes, and which input row it reads.
 struct RowGroups {
   // [groups + 1], from 0 to out.rows or less: rows offsets[g] to offsets[g + 1] take matrix g, and
-  // any later ones are undefined. Null for a dense product.
+  // any later ones are undefined. Null for a dense GEMM.
   const int32_t* offsets = nullptr;
   // [out.rows]: the row of x that each output row reads. Null means its own.
   const int32_t* sources = nullptr;
@@ -118,7 +118,7 @@ struct MatMulArgs {
   Matrix out;
 };
 
-// A product by a block-diagonal matrix: a MatMul for each group g of the weight, from column
+// A GEMM by a block-diagonal matrix: a MatMul for each group g of the weight, from column
 // g * x_step of x to column g * out_step of `out`. Columns between those runs are left alone. All
 // types are equal.
 struct BlockMatMulArgs {
@@ -151,8 +151,8 @@ struct GatedMatMulArgs {
   float limit = kInfinity;
 };
 
-// The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every back
-// end. x and `out` may each have either type.
+// The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every
+// backend. x and `out` may each have either type.
 struct RouterLogitsArgs {
   Matrix x;
   const float* weight = nullptr;  // [out.cols, x.cols]
@@ -233,7 +233,7 @@ struct AttentionSequence {
 };
 
 // The key at position p is row block_table[first_block + p / block_size] + p % block_size of K and
-// V. Contiguous K and V are thus one page a sequence, with any block_size of max_keys or more.
+// V. Contiguous K and V are thus one KV block a sequence, with any block_size of max_keys or more.
 struct AttentionBatch {
   const AttentionSequence* sequences = nullptr;
   int num_sequences = 0;
@@ -242,12 +242,12 @@ struct AttentionBatch {
   // Upper bounds over the sequences. They size the work and never change a result.
   int max_queries = 0;
   int max_keys = 0;
-  // What Backend::PlanAttention gave for this batch, or null. It changes no result either.
+  // What Device::PlanAttention gave for this batch, or null. It changes no result either.
   const void* plan = nullptr;
 };
 
-// Causal grouped-query attention. All types are equal. Rows of K and V beyond a sequence's keys
-// may hold anything. A value that is not finite may reach the sequence's earlier queries too.
+// Causal grouped-query attention (GQA). All types are equal. Rows of K and V beyond a sequence's
+// keys may hold anything. A value that is not finite may reach the sequence's earlier queries too.
 struct AttentionArgs {
   Matrix q;  // [tokens, heads * head_dim]
   Matrix k;  // [any, kv_heads * head_dim], as is v
@@ -277,7 +277,7 @@ struct SamplingRow {
   int32_t top_k = 0;      // 0 is off
   float top_p = 1;        // in (0, 1]
   float min_p = 0;        // in [0, 1]
-  uint64_t random = 0;    // uniform; it decides the draw
+  uint64_t random = 0;    // uniform; it decides the sample
 
   LS_HOST_DEVICE bool truncates() const {
     return temperature != 0 && (top_k > 0 || top_p < 1 || min_p > 0);
@@ -286,14 +286,14 @@ struct SamplingRow {
 
 inline constexpr int32_t kNoToken = -1;
 
-// Draws a token from each row, after top-k, top-p and min-p in that order. A row whose greatest
+// Samples a token from each row, after top-k, top-p and min-p in that order. A row whose greatest
 // logit over the temperature is not finite, or that holds a NaN, gives kNoToken.
 struct SampleArgs {
   Matrix logits;
   const SamplingRow* rows = nullptr;
   int32_t* token_ids = nullptr;  // out: [logits.rows]
   // Out, or null: [logits.rows, KeptWords(logits.cols)]. Where a row truncates and gives a token,
-  // bit t % 32 of word t / 32 says whether token t could have been drawn, and the logits of the
+  // bit t % 32 of word t / 32 says whether token t could have been sampled, and the logits of the
   // others become -inf in place. Other rows get zeros.
   uint32_t* kept = nullptr;
 };
@@ -314,11 +314,11 @@ struct LogProbsArgs {
   int32_t* ranks = nullptr;
 };
 
-// token_ids[i] = drawn[token_ids[i]] for i < count, with 0 for kNoToken. So a step can begin from
+// token_ids[i] = sampled[token_ids[i]] for i < count, with 0 for kNoToken. So a step can begin from
 // tokens that the host has not seen yet.
 struct FeedArgs {
   int count = 0;
-  const int32_t* drawn = nullptr;
+  const int32_t* sampled = nullptr;
   int32_t* token_ids = nullptr;
 };
 
@@ -335,7 +335,7 @@ struct AddNormArgs {
 };
 
 // RmsNorm on each head of q and k, then Rope. q stays where it is, and k and v go to their rows of
-// the cache. `k` and `wide_k` may be overwritten.
+// the cache. `k` and `k_fp32` may be overwritten.
 struct PrepareQkvArgs {
   Matrix q;
   Matrix k;
@@ -344,9 +344,9 @@ struct PrepareQkvArgs {
   const float* q_norm = nullptr;  // both null: no norm
   const float* k_norm = nullptr;
   float epsilon = 0;
-  // Needs the norms. k then stays in `wide_k`, which is fp32, until it has been rotated in fp32.
+  // Needs the norms. k then stays in `k_fp32`, which is fp32, until it has been rotated in fp32.
   bool high_precision = false;
-  Matrix wide_k;
+  Matrix k_fp32;
   int rotary_dim = 0;
   const int32_t* positions = nullptr;
   const float* table = nullptr;
@@ -362,9 +362,9 @@ struct ProjectQkvArgs {
   PrepareQkvArgs prepare;
 };
 
-// Gate, then Route, then Dispatch. Each takes the results of the one before.
+// RouterLogits, then Route, then Dispatch. Each takes the results of the one before.
 struct FusedRouterArgs {
-  RouterLogitsArgs gate;
+  RouterLogitsArgs logits;
   RouteArgs route;
   DispatchArgs dispatch;  // to all of the experts; absent if num_experts is 0
 };
@@ -394,7 +394,7 @@ class Ops {
   virtual void ReadStreams(const ReadStreamsArgs& args) = 0;
   virtual void WriteStreams(const WriteStreamsArgs& args) = 0;
 
-  // A dropless mixture of experts is Gate, Route, Dispatch, two grouped products and Combine.
+  // A dropless MoE layer is RouterLogits, Route, Dispatch, two grouped GEMMs and Combine.
   virtual void RouterLogits(const RouterLogitsArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Dispatch(const DispatchArgs& args) = 0;

@@ -1,5 +1,5 @@
-// Weights that stay in 8 or 4 bits. Each stands for one bf16 value, and a product by them gives the
-// bits of a product by those values.
+// Weights that stay in 8 or 4 bits. Each stands for one bf16 value, and a GEMM by them gives the
+// bits of a GEMM by those values.
 #pragma once
 
 #include <cstdint>
@@ -33,24 +33,24 @@ struct Quantization {
 };
 
 // With the fields moved into place, only the exponent's bias is off, for subnormals too.
-LS_HOST_DEVICE float WidenE4m3(uint8_t code) {
+LS_HOST_DEVICE float E4m3ToFloat(uint8_t code) {
   if ((code & 0x7fu) == 0x7fu) return FloatOf(0x7fc00000u);
   return FloatOf((code & 0x80u) << 24 | (code & 0x7fu) << 20) * 0x1p120f;
 }
 
-LS_HOST_DEVICE float WidenE2m1(uint8_t code) {
+LS_HOST_DEVICE float E2m1ToFloat(uint8_t code) {
   return FloatOf((code & 8u) << 28 | (code & 7u) << 22) * 0x1p126f;
 }
 
 // 2^(byte - 127), or NaN for 255. The exponent field of the result is the byte.
-LS_HOST_DEVICE float WidenE8m0(uint8_t byte) {
+LS_HOST_DEVICE float E8m0ToFloat(uint8_t byte) {
   return FloatOf(uint32_t{byte} << 23 | (byte == 0 || byte == 255 ? 0x400000u : 0u));
 }
 
 // The weight in column `col` of a row of codes. The product is rounded to fp32, and then to bf16.
 LS_HOST_DEVICE Bf16 Dequantize(Encoding encoding, const uint8_t* codes, int col, float scale) {
-  const float value = encoding == Encoding::kE4m3 ? WidenE4m3(codes[col])
-                                                  : WidenE2m1(codes[col / 2] >> (col % 2 * 4));
+  const float value = encoding == Encoding::kE4m3 ? E4m3ToFloat(codes[col])
+                                                  : E2m1ToFloat(codes[col / 2] >> (col % 2 * 4));
   return ToBf16(value * scale);
 }
 

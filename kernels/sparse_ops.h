@@ -1,5 +1,5 @@
 // The ops of attention in which all heads share one key, and each query has its own set of keys:
-// latent, sparse, sliding-window and compressed attention. The rules of ops.h hold.
+// MLA, DSA, sliding-window attention and compressed attention (CSA, HCA). The rules of ops.h hold.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +16,14 @@ struct Places {
   int max_length = 0;  // exceeds every position; it sizes the work and never changes a result
 };
 
-// A cache with one entry for every `ratio` tokens. An entry lives in the page of its last token, so
-// a page holds nothing that depends on what follows it. Rows that no query sees may hold anything,
-// and so may their pages' `block_table`.
+// A cache with one entry for every `ratio` tokens. An entry lives in the KV block of its last
+// token, so a KV block holds nothing that depends on what follows it. Rows that no query sees may
+// hold anything, and so may their KV blocks' `block_table`.
 struct PagedRows {
   Matrix rows;  // absent if it has no columns
   const int32_t* block_table = nullptr;
   int ratio = 1;
-  // Divides `ratio`, and the page size too unless each sequence has one page.
+  // Divides `ratio`, and the KV block size too unless each sequence has one KV block.
   int tokens_per_row = 1;
 
   // The entries that are complete at a position.
@@ -32,8 +32,8 @@ struct PagedRows {
   // The row of an entry of the sequence that `token` belongs to.
   LS_HOST_DEVICE int RowOf(const Places& places, int token, int entry) const {
     const int last = entry * ratio + ratio - 1;
-    const int page = block_table[places.first_blocks[token] + last / places.block_size];
-    return (page + last % places.block_size) / tokens_per_row;
+    const int block_row = block_table[places.first_blocks[token] + last / places.block_size];
+    return (block_row + last % places.block_size) / tokens_per_row;
   }
 };
 

@@ -46,7 +46,7 @@ struct Matrix {
 
   LS_HOST_DEVICE float Get(int64_t row, int col) const {
     const void* at = Address(row, col);
-    return dtype == DType::kBf16 ? Widen(*static_cast<const Bf16*>(at))
+    return dtype == DType::kBf16 ? ToFloat(*static_cast<const Bf16*>(at))
                                  : *static_cast<const float*>(at);
   }
   // Storing is a rounding point: it stores B(value).
@@ -69,7 +69,7 @@ struct Weight {
   int cols = 0;
   int64_t group_stride = 0;  // in elements
   // False: each matrix is plain row-major, as a trainer holds it. True: it has the backend's own
-  // layout (Backend::PackedSize). Both give the same bits.
+  // layout (WeightPacker::PackedSize). Both give the same bits.
   bool packed = false;
   // A quantised weight is packed and stands for bf16, in whose elements `group_stride` counts. Only
   // MatMul and GatedMatMul take one.

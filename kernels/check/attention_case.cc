@@ -49,25 +49,25 @@ struct Batch {
       if (first >= end) continue;
       const int visible = keys - (first_row - end);
       sequences.push_back(
-          {first - rows.first, end - first, visible, static_cast<int>(pages.size())});
+          {first - rows.first, end - first, visible, static_cast<int>(block_table.size())});
       max_queries = std::max(max_queries, end - first);
       max_keys = std::max(max_keys, visible);
-      AddPages(spec, s, visible, spec.block_size > 0 ? spec.block_size : visible);
+      AddBlocks(spec, s, visible, spec.block_size > 0 ? spec.block_size : visible);
     }
   }
 
-  // A sequence's own pages lie in descending order, so that no two are interleaved by luck.
-  void AddPages(const AttentionSpec& spec, int sequence, int keys, int block_size) {
+  // A sequence's own KV blocks lie in descending order, so that no two are interleaved by luck.
+  void AddBlocks(const AttentionSpec& spec, int sequence, int keys, int block_size) {
     const int count = (keys + block_size - 1) / block_size;
-    pages.resize(pages.size() + count);
-    for (int page = count - 1; page >= 0; --page) {
-      const int first = page * block_size;
+    block_table.resize(block_table.size() + count);
+    for (int block = count - 1; block >= 0; --block) {
+      const int first = block * block_size;
       const int owner =
           spec.block_size > 0 ? OwnerOf(spec, sequence, first + block_size - 1) : sequence;
       const auto [place, is_new] =
-          placed.try_emplace({owner, page}, static_cast<int>(slots.size()));
+          placed.try_emplace({owner, block}, static_cast<int>(slots.size()));
       if (is_new) slots.resize(slots.size() + block_size);
-      pages.end()[page - count] = place->second;
+      block_table.end()[block - count] = place->second;
       for (int p = first; p < std::min(first + block_size, keys); ++p) {
         slots[place->second + p - first] = {sequence, p};
       }
@@ -87,9 +87,9 @@ struct Batch {
   }
 
   std::vector<AttentionSequence> sequences;
-  std::vector<int32_t> pages;
+  std::vector<int32_t> block_table;
   std::vector<Slot> slots;
-  std::map<std::pair<int, int>, int> placed;  // the row of each owner's page
+  std::map<std::pair<int, int>, int> placed;  // the row of each owner's block
   int max_queries = 0;
   int max_keys = 0;
 };
@@ -115,7 +115,7 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     const Matrix out = rig.Output(rows.count, cols, spec.dtype);
     float* log_sum_exp = rig.OutputArray<float>(rows.count * spec.heads);
     const int block_size = spec.block_size > 0 ? spec.block_size : 1 << 30;
-    const HostAttentionBatch host{batch.sequences, batch.pages, block_size, spec.heads,
+    const HostAttentionBatch host{batch.sequences, batch.block_table, block_size, spec.heads,
                                   spec.kv_heads};
     const void* plan = spec.planned ? rig.backend().PlanAttention(host) : nullptr;
     rig.backend().Attention({.q = rig.Input(rows, cols, spec.dtype, Noise(kQueries)),
@@ -125,7 +125,7 @@ OpCase AttentionCase(const AttentionSpec& spec) {
                              .scale = ScaleOf(spec),
                              .batch = {.sequences = rig.Array(batch.sequences),
                                        .num_sequences = static_cast<int>(batch.sequences.size()),
-                                       .block_table = rig.Array(batch.pages),
+                                       .block_table = rig.Array(batch.block_table),
                                        .block_size = block_size,
                                        .max_queries = batch.max_queries,
                                        .max_keys = batch.max_keys,
@@ -147,12 +147,12 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     return results;
   };
 
-  OpCase op{
-      .name = absl::StrFormat("Attention %s %d/%d heads of %d, pages of %d,", NameOf(spec.dtype),
-                              spec.heads, spec.kv_heads, spec.head_dim, spec.block_size),
-      .run = run,
-      .head_dim = spec.head_dim,
-      .exact = exact};
+  OpCase op{.name = absl::StrFormat("Attention %s %d/%d heads of %d, KV blocks of %d,",
+                                    NameOf(spec.dtype), spec.heads, spec.kv_heads, spec.head_dim,
+                                    spec.block_size),
+            .run = run,
+            .head_dim = spec.head_dim,
+            .exact = exact};
   for (const auto& [queries, keys] : spec.sequences) {
     op.rows += queries;
     absl::StrAppendFormat(&op.name, " %d:%d", queries, keys);

@@ -1,8 +1,8 @@
 // An OpCase for each op, from a description of its shape and options.
 #pragma once
 
+#include "kernels/check/block_layout.h"
 #include "kernels/check/op_case.h"
-#include "kernels/check/paging.h"
 #include "kernels/check/quantized_noise.h"
 
 namespace lockstep::check {
@@ -31,17 +31,17 @@ OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, boo
 OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType out,
                 RopeForm form = {});
 
-// product_cases.cc
+// gemm_cases.cc
 
-struct ProductSpec {
-  std::vector<int> group_rows;  // one entry: a dense product
+struct GemmSpec {
+  std::vector<int> group_rows;  // one entry: a dense GEMM
   int outputs = 0;
   int inputs = 0;
   DType dtype = DType::kBf16;
   bool packed = true;
   bool bias = false;
   bool gather = false;
-  float limit = kInfinity;  // of a gated product
+  float limit = kInfinity;  // of a gated GEMM
   Quantization quantization;
   // These three are for a quantised weight.
   Scales scales = Scales::kPowersOfTwo;
@@ -60,8 +60,8 @@ struct BlockSpec {
   bool packed = true;
 };
 
-OpCase MatMulCase(const ProductSpec& spec, DType out);
-OpCase GatedMatMulCase(const ProductSpec& spec);
+OpCase MatMulCase(const GemmSpec& spec, DType out);
+OpCase GatedMatMulCase(const GemmSpec& spec);
 OpCase BlockMatMulCase(const BlockSpec& spec);
 
 // attention_case.cc
@@ -75,10 +75,10 @@ struct AttentionSpec {
   DType dtype = DType::kBf16;
   float sharpness = 1;  // the spread of the scaled scores
   // For each sequence, or empty: the leading keys and values that it has in common with the one
-  // before it. Whole pages of those are the same pages.
+  // before it. Whole KV blocks of those are the same KV blocks.
   std::vector<int> common_keys;
   int spoilt_sequence = -1;  // its last value is NaN
-  bool planned = true;       // by Backend::PlanAttention
+  bool planned = true;       // by Device::PlanAttention
 };
 
 OpCase AttentionCase(const AttentionSpec& spec);
@@ -86,7 +86,7 @@ OpCase AttentionCase(const AttentionSpec& spec);
 // sparse_cases.cc
 
 struct SparseSpec {
-  Paging paging;
+  BlockLayout layout;
   int heads = 0;
   int key_dim = 0;
   int value_dim = 0;
@@ -99,7 +99,7 @@ struct SparseSpec {
 };
 
 struct SelectSpec {
-  Paging paging;
+  BlockLayout layout;
   int heads = 0;
   int key_dim = 0;
   int ratio = 1;
@@ -111,7 +111,7 @@ struct SelectSpec {
 };
 
 struct PoolSpec {
-  Paging paging;
+  BlockLayout layout;
   int cols = 0;
   int ratio = 0;
   bool overlap = false;
@@ -123,15 +123,15 @@ OpCase SparseAttentionCase(const SparseSpec& spec);
 OpCase SelectCase(const SelectSpec& spec);
 OpCase PoolCase(const PoolSpec& spec);
 
-// stream_cases.cc
+// hyper_connection_cases.cc
 
 // `spec` is that of one stream.
-OpCase ReadStreamsCase(RowsSpec spec, StreamRule rule, bool gates_only);
+OpCase ReadStreamsCase(RowsSpec spec, HyperConnectionRule rule, bool gates_only);
 OpCase WriteStreamsCase(RowsSpec spec, int streams);
 
 // routing_cases.cc
 
-OpCase GateCase(RowsSpec spec, int experts, DType out);
+OpCase RouterLogitsCase(RowsSpec spec, int experts, DType out);
 OpCase RouteCase(RowsSpec logits, RoutingRule rule, DType weight_rounding, bool table = false);
 // Tokens choose among the first `used` experts only.
 OpCase DispatchCase(int tokens, int top_k, int experts, int used);
@@ -141,7 +141,7 @@ OpCase ShareCase(RowsSpec spec, int top_k, int experts, int first, int count);
 OpCase CombineCase(RowsSpec spec, int top_k, int experts);
 
 // The arguments of four of those, for some of the rows.
-RouterLogitsArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out);
+RouterLogitsArgs NoisyRouterLogits(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out);
 RouteArgs RouteOf(Rig& rig, const Matrix& logits, Flavor bias, RoutingRule rule, DType rounding);
 // Has the experts chosen by a table.
 void AddTable(Rig& rig, RowRange rows, RouteArgs& args);
@@ -165,7 +165,7 @@ OpCase PrepareQkvCase(RowsSpec q, const QkvSpec& spec);
 OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs);
 OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table = false);
 // FusedRouter with its Dispatch.
-OpCase GateDispatchCase(RowsSpec x, int experts, RoutingRule rule);
+OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule);
 
 // sampling_cases.cc
 

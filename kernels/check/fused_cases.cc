@@ -24,7 +24,7 @@ PrepareQkvArgs Preparing(Rig& rig, RowRange rows, const QkvSpec& spec, const Mat
           .k_norm = norm(68),
           .epsilon = 1e-5f,
           .high_precision = spec.high_precision,
-          .wide_k = rig.Output(rows.count, k.cols, DType::kF32),
+          .k_fp32 = rig.Output(rows.count, k.cols, DType::kF32),
           .rotary_dim = spec.rotary_dim,
           .positions = rig.Array(rows, [](int row) { return row * 3 % kPositions; }),
           .table = rig.Array({0, kPositions * spec.rotary_dim}, [&](int i) { return table(0, i); }),
@@ -111,31 +111,31 @@ OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs) {
 
 OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    const RouterLogitsArgs gate = NoisyGate(rig, x, rows, experts, logits);
-    RouteArgs route = RouteOf(rig, gate.out, Flavor::kSmooth, rule, logits);
+    const RouterLogitsArgs router = NoisyRouterLogits(rig, x, rows, experts, logits);
+    RouteArgs route = RouteOf(rig, router.out, Flavor::kSmooth, rule, logits);
     if (table) AddTable(rig, rows, route);
-    rig.backend().FusedRouter({gate, route});
-    rig.Collect(gate.out);
+    rig.backend().FusedRouter({router, route});
+    rig.Collect(router.out);
     rig.Collect(route.expert_ids, rows.count * rule.top_k);
     rig.Collect(route.weights, rows.count * rule.top_k);
   };
-  const std::string name = absl::StrFormat("%s, %d experts in %s, %s", Describe("GateRoute", x),
+  const std::string name = absl::StrFormat("%s, %d experts in %s, %s", Describe("FusedRouter", x),
                                            experts, NameOf(logits), Describe(rule, table));
   return {name, x.rows, run, {x.cols}};
 }
 
-OpCase GateDispatchCase(RowsSpec x, int experts, RoutingRule rule) {
+OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const int slots = rows.count * rule.top_k;
-    const RouterLogitsArgs gate = NoisyGate(rig, x, rows, experts, DType::kF32);
-    const RouteArgs route = RouteOf(rig, gate.out, Flavor::kSmooth, rule, DType::kF32);
+    const RouterLogitsArgs router = NoisyRouterLogits(rig, x, rows, experts, DType::kF32);
+    const RouteArgs route = RouteOf(rig, router.out, Flavor::kSmooth, rule, DType::kF32);
     const DispatchArgs dispatch =
         DispatchOf(rig, route.expert_ids, rows.count, rule.top_k, experts);
-    rig.backend().FusedRouter({gate, route, dispatch});
+    rig.backend().FusedRouter({router, route, dispatch});
     rig.Collect(route.expert_ids, slots);
     Collect(rig, dispatch);
   };
-  return {.name = absl::StrFormat("%s, %d experts, %s, dispatched", Describe("GateRoute", x),
+  return {.name = absl::StrFormat("%s, %d experts, %s, dispatched", Describe("FusedRouter", x),
                                   experts, Describe(rule, /*table=*/false)),
           .rows = x.rows,
           .run = run,

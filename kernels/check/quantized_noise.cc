@@ -11,7 +11,7 @@ float ExtremeScale(Encoding encoding, int turn) {
   constexpr float kFloats[] = {0,        1e-45f, 1e-39f, 0x1p-126f, 3e-36f, -0.37f,
                                255.9f,   256,    -0.0f,  0x1p9f,    1e20f,  1e35f,
                                0x1p120f, 3e38f,  1e-42f, kInfinity, NAN};
-  return encoding == Encoding::kE2m1 ? WidenE8m0(kBytes[turn % std::size(kBytes)])
+  return encoding == Encoding::kE2m1 ? E8m0ToFloat(kBytes[turn % std::size(kBytes)])
                                      : kFloats[turn % std::size(kFloats)];
 }
 
@@ -41,7 +41,7 @@ float QuantizedNoise::Scale(int block_row, int block_col) const {
     const bool tiny = extreme != 0 && std::abs(extreme) < least_scale_;
     if (!tiny) return extreme;
   }
-  // The products come out near 1.
+  // The outputs of a GEMM come out near 1.
   const int exponent = (encoding == Encoding::kE4m3 ? -7 : -2) - std::ilogb(shape_.cols) / 2;
   const float power = std::ldexp(1.0f, exponent + static_cast<int>((bits >> 8) % 3));
   if (scales_ != Scales::kArbitrary) return power;
@@ -57,8 +57,8 @@ float QuantizedNoise::operator()(int row, int col) const {
   const uint8_t byte = Byte(row, col / per_byte);
   const int block_row =
       row / shape_.rows * blocks.ScaleRows(shape_.rows) + row % shape_.rows / blocks.block_rows;
-  return Widen(Dequantize(blocks.encoding, &byte, col % per_byte,
-                          Scale(block_row, col / blocks.block_cols)));
+  return ToFloat(Dequantize(blocks.encoding, &byte, col % per_byte,
+                            Scale(block_row, col / blocks.block_cols)));
 }
 
 void QuantizedNoise::Write(Backend& backend, const Weight& weight, int group) const {

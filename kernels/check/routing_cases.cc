@@ -32,7 +32,7 @@ Values Logits(Flavor flavor, Scoring scoring) {
 
 }  // namespace
 
-RouterLogitsArgs NoisyGate(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out) {
+RouterLogitsArgs NoisyRouterLogits(Rig& rig, RowsSpec spec, RowRange rows, int experts, DType out) {
   const Values weight = Noise(41, 0.1f);
   return {NoisyInput(rig, spec, rows, 42),
           rig.Array({0, experts * spec.cols}, [&](int i) { return weight(0, i); }),
@@ -85,14 +85,14 @@ CombineArgs NoisyCombine(Rig& rig, RowsSpec spec, RowRange rows, int top_k, int 
           .out = rig.Output(rows.count, spec.cols, spec.dtype)};
 }
 
-OpCase GateCase(RowsSpec spec, int experts, DType out) {
+OpCase RouterLogitsCase(RowsSpec spec, int experts, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    const RouterLogitsArgs args = NoisyGate(rig, spec, rows, experts, out);
+    const RouterLogitsArgs args = NoisyRouterLogits(rig, spec, rows, experts, out);
     rig.backend().RouterLogits(args);
     rig.Collect(args.out);
   };
   const std::string name =
-      absl::StrFormat("%s, %d experts to %s", Describe("Gate", spec), experts, NameOf(out));
+      absl::StrFormat("%s, %d experts to %s", Describe("RouterLogits", spec), experts, NameOf(out));
   return {name, spec.rows, run, {spec.cols}};
 }
 

@@ -24,7 +24,7 @@ OpCase GatherCase(RowsSpec spec, DType to) {
                             .to = out});
     rig.Collect(out);
   };
-  // Logits are widened by this op, so it takes any width.
+  // Logits are upcast by this op, so it takes any width.
   return {Describe("CopyRows gather", spec) + " to " + NameOf(to), spec.rows, run};
 }
 
@@ -155,10 +155,11 @@ OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType ou
          .form = form});
     rig.Collect(y);
   };
-  const std::string name = absl::StrFormat(
-      "%s rotating %d of %d from %d%s%s%s%s to %s", Describe("Rope", spec), rotary_dim, head_dim,
-      form.first, form.interleaved ? " adjacent" : "", form.downcast_table ? " narrow table" : "",
-      form.inverse ? " inverse" : "", fp32 ? " in fp32" : "", NameOf(out));
+  const std::string name =
+      absl::StrFormat("%s rotating %d of %d from %d%s%s%s%s to %s", Describe("Rope", spec),
+                      rotary_dim, head_dim, form.first, form.interleaved ? " interleaved" : "",
+                      form.downcast_table ? " downcast table" : "", form.inverse ? " inverse" : "",
+                      fp32 ? " in fp32" : "", NameOf(out));
   return {name, spec.rows, run, {spec.cols, head_dim}};
 }
 

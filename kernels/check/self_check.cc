@@ -32,7 +32,7 @@ absl::Status CheckAgainst(Arithmetic arithmetic, const OpCase& op, const Outputs
   return CheckEqual(op, actual, expected);
 }
 
-// A large card gives these small cases a decode's tiles. A prefill's must agree with them.
+// A large GPU gives these small cases a decode's tiles. A prefill's must agree with them.
 absl::Status CheckLargeTiles(Backend& backend, OpCase op, const Outputs& expected) {
   op.name += " with large tiles";
   backend.PreferLargeTiles(true);

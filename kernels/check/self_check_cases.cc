@@ -6,7 +6,7 @@ namespace lockstep::check {
 namespace {
 
 void AddQuantized(Quantization quantization, Scales scales, std::vector<OpCase>& cases) {
-  ProductSpec spec{
+  GemmSpec spec{
       .outputs = 16, .inputs = 96, .limit = 0.75f, .quantization = quantization, .scales = scales};
   for (const int rows : {3, 20, 40, 140}) {
     spec.group_rows = {rows};
@@ -45,7 +45,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       AttentionCase({{{5, 5}, {3, 66}}, 2, 2, 128, 0, dtype}),
       AttentionCase({{{1, 514}, {1, 520}, {1, 70}}, 6, 1, 16, 16, dtype, 1, {0, 470, 64}}),
       AttentionCase({{{1, 66}}, 1, 1, 128, 16, dtype}),
-      GateCase({9, 1056, dtype}, 7, DType::kF32),
+      RouterLogitsCase({9, 1056, dtype}, 7, DType::kF32),
       RouteCase({5, 40, dtype}, {Scoring::kSoftmax, 4}, dtype),
       RouteCase({5, 40, dtype}, {Scoring::kSigmoid, 4, true, 4, 2, 2.5f}, DType::kF32),
       DispatchCase(20, 3, 9, 7),
@@ -53,7 +53,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       AddNormCase({3, 1056, dtype}, /*dense=*/true, /*top_k=*/3, 0.22f),
       PrepareQkvCase(rows, {.kv_heads = 1, .head_dim = 64, .rotary_dim = 32, .norm = true}),
       FusedRouterCase({9, 64, dtype}, 20, DType::kF32, {Scoring::kSoftmax, 4}),
-      GateDispatchCase({35, 16, dtype}, 9, {Scoring::kSoftmax, 3}),
+      RouterDispatchCase({35, 16, dtype}, 9, {Scoring::kSoftmax, 3}),
       SampleCase(logits, /*keep=*/true),
       LogProbsCase(logits, /*top=*/3),
       SkippingCopyCase(rows, dtype),
@@ -71,7 +71,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       PoolCase({{{{6, 8}}, 6}, 32, 4, /*overlap=*/true, dtype}),
       ReadStreamsCase({3, 272, dtype}, {4, 3, 1e-6f}, /*gates_only=*/false),
       WriteStreamsCase(rows, 4),
-      GateCase({2, 16384, dtype}, 2, DType::kF32),
+      RouterLogitsCase({2, 16384, dtype}, 2, DType::kF32),
       RouteCase({5, 40, dtype}, {Scoring::kSqrtSoftplus, 4, true, 1, 1, 1.5f}, dtype),
       RouteCase({5, 40, dtype}, {Scoring::kSqrtSoftplus, 4, true}, dtype, /*table=*/true),
   };

@@ -12,8 +12,8 @@ constexpr uint64_t kDistant = 82;
 constexpr uint64_t kRecent = 83;
 constexpr uint64_t kHeadWeights = 84;
 
-std::vector<int> VisibleEntries(const Paging& paging, int ratio, int row) {
-  return Interval(0, (paging.At(row).position + 1) / ratio);
+std::vector<int> VisibleEntries(const BlockLayout& layout, int ratio, int row) {
+  return Interval(0, (layout.At(row).position + 1) / ratio);
 }
 
 class Sparse {
@@ -21,15 +21,15 @@ class Sparse {
   explicit Sparse(SparseSpec spec) : spec_(std::move(spec)) {}
 
   void Run(Rig& rig, RowRange rows) const {
-    const auto cache = [&](const Paging::Seen& seen, int ratio, uint64_t seed) {
-      return spec_.paging.Cache(rig, rows, seen, ratio, spec_.key_dim, spec_.dtype, Noise(seed));
+    const auto cache = [&](const BlockLayout::Seen& seen, int ratio, uint64_t seed) {
+      return spec_.layout.Cache(rig, rows, seen, ratio, spec_.key_dim, spec_.dtype, Noise(seed));
     };
     SparseAttentionArgs args{
         .q = rig.Input(rows, spec_.heads * spec_.key_dim, spec_.dtype, Noise(kSparseQueries)),
         .key_dim = spec_.key_dim,
         .value_dim = spec_.value_dim,
         .scale = Scale(),
-        .places = spec_.paging.PlacesOf(rig, rows),
+        .places = spec_.layout.PlacesOf(rig, rows),
         .top_k = spec_.top_k,
         .window = spec_.window,
         .out = rig.Output(rows.count, spec_.heads * spec_.value_dim, spec_.dtype)};
@@ -45,10 +45,10 @@ class Sparse {
 
   std::vector<Bounded> Exact() const {
     std::vector<Bounded> results;
-    for (int row = 0; row < spec_.paging.rows(); ++row) {
+    for (int row = 0; row < spec_.layout.rows(); ++row) {
       ExactAttention attention{spec_.dtype, Scale()};
       const auto add = [&](uint64_t seed, int entry) {
-        const int source = Paging::Entry(spec_.paging.At(row).sequence, entry);
+        const int source = BlockLayout::Entry(spec_.layout.At(row).sequence, entry);
         const Vector& key = attention.keys.emplace_back(
             Rounded(spec_.dtype, Noise(seed), source, 0, spec_.key_dim));
         attention.values.emplace_back(key.begin(), key.begin() + spec_.value_dim);
@@ -74,7 +74,7 @@ class Sparse {
 
   std::vector<int> Distant(int row) const {
     if (spec_.ratio == 0) return {};
-    std::vector<int> entries = VisibleEntries(spec_.paging, spec_.ratio, row);
+    std::vector<int> entries = VisibleEntries(spec_.layout, spec_.ratio, row);
     if (spec_.top_k == 0 || std::ssize(entries) <= spec_.top_k) return entries;
     for (int i = 0; i < spec_.top_k; ++i) {
       std::swap(entries[i], entries[i + Hash(86, row, i) % (entries.size() - i)]);
@@ -85,7 +85,7 @@ class Sparse {
   }
 
   std::vector<int> Recent(int row) const {
-    const int end = spec_.paging.At(row).position + 1;
+    const int end = spec_.layout.At(row).position + 1;
     return Interval(end - spec_.window, end);
   }
 
@@ -113,8 +113,8 @@ std::vector<Bounded> ExactScores(const SelectSpec& spec, int row) {
   const Vector q = Rounded(spec.dtype, Noise(kSparseQueries), row, 0, spec.heads * dim);
   const Vector weights = Rounded(spec.dtype, Noise(kHeadWeights), row, 0, spec.heads);
   std::vector<Bounded> scores;
-  for (const int entry : VisibleEntries(spec.paging, spec.ratio, row)) {
-    const int source = Paging::Entry(spec.paging.At(row).sequence, entry);
+  for (const int entry : VisibleEntries(spec.layout, spec.ratio, row)) {
+    const int source = BlockLayout::Entry(spec.layout.At(row).sequence, entry);
     const Vector key = Rounded(spec.dtype, IndexKeys(spec), source, 0, dim);
     Vector relus;
     double carried = 0;
@@ -131,7 +131,7 @@ std::vector<Bounded> ExactScores(const SelectSpec& spec, int row) {
 // A row must be the fp64 choice, unless rounding could put a dropped entry above a kept one.
 std::vector<Bounded> ExactSelection(const SelectSpec& spec) {
   std::vector<Bounded> results;
-  for (int row = 0; row < spec.paging.rows(); ++row) {
+  for (int row = 0; row < spec.layout.rows(); ++row) {
     const std::vector<Bounded> scores = ExactScores(spec, row);
     std::vector<int> order = Interval(0, static_cast<int>(scores.size()));
     std::ranges::stable_sort(order, std::greater(), [&](int e) { return scores[e].value; });
@@ -161,8 +161,8 @@ OpCase SparseAttentionCase(const SparseSpec& spec) {
   return {.name = absl::StrFormat(
               "SparseAttention %s %d heads of %d/%d, ratio %d, top %d, window %d%s, %s",
               NameOf(spec.dtype), spec.heads, spec.key_dim, spec.value_dim, spec.ratio, spec.top_k,
-              spec.window, spec.sinks ? ", sinks" : "", spec.paging.Name()),
-          .rows = spec.paging.rows(),
+              spec.window, spec.sinks ? ", sinks" : "", spec.layout.Name()),
+          .rows = spec.layout.rows(),
           .run = [=](Rig& rig, RowRange rows) { sparse.Run(rig, rows); },
           .widths = {spec.key_dim, spec.value_dim},
           .exact = [=] { return sparse.Exact(); },
@@ -171,24 +171,24 @@ OpCase SparseAttentionCase(const SparseSpec& spec) {
 }
 
 OpCase SelectCase(const SelectSpec& spec) {
-  const RowsSpec q{spec.paging.rows(), spec.heads * spec.key_dim, spec.dtype, spec.flavor};
+  const RowsSpec q{spec.layout.rows(), spec.heads * spec.key_dim, spec.dtype, spec.flavor};
   const auto run = [=](Rig& rig, RowRange rows) {
-    const auto seen = [&](int row) { return VisibleEntries(spec.paging, spec.ratio, row); };
+    const auto seen = [&](int row) { return VisibleEntries(spec.layout, spec.ratio, row); };
     // kNoRow is the poison of an output array, so this one starts as something else.
     int32_t* selected = rig.Array({0, rows.count * spec.top_k}, [](int) { return -7; });
     rig.backend().Select(
         {.q = NoisyInput(rig, q, rows, kSparseQueries),
          .weights = rig.Input(rows, spec.heads, spec.dtype, Noise(kHeadWeights, 1, spec.flavor)),
-         .keys = spec.paging.Cache(rig, rows, seen, spec.ratio, spec.key_dim, spec.dtype,
+         .keys = spec.layout.Cache(rig, rows, seen, spec.ratio, spec.key_dim, spec.dtype,
                                    IndexKeys(spec)),
-         .places = spec.paging.PlacesOf(rig, rows),
+         .places = spec.layout.PlacesOf(rig, rows),
          .top_k = spec.top_k,
          .selected = selected});
     rig.Collect(selected, rows.count * spec.top_k);
   };
   OpCase op{.name = absl::StrFormat("%s%s, %d heads, ratio %d, top %d, %s", Describe("Select", q),
                                     spec.close ? " close" : "", spec.heads, spec.ratio, spec.top_k,
-                                    spec.paging.Name()),
+                                    spec.layout.Name()),
             .rows = q.rows,
             .run = run,
             .widths = {spec.key_dim, spec.heads},
@@ -198,7 +198,7 @@ OpCase SelectCase(const SelectSpec& spec) {
 }
 
 OpCase PoolCase(const PoolSpec& spec) {
-  const RowsSpec out{spec.paging.rows(), spec.cols, spec.dtype, spec.flavor};
+  const RowsSpec out{spec.layout.rows(), spec.cols, spec.dtype, spec.flavor};
   const int ratio = spec.ratio;
   const int runs = spec.overlap ? 2 : 1;
   const int width = runs * spec.cols;
@@ -206,19 +206,19 @@ OpCase PoolCase(const PoolSpec& spec) {
     // The last `count` items of `size` tokens each, where the row ends a run.
     const auto last = [&](int count, int size) {
       return [&, count, size](int row) {
-        const int end = spec.paging.At(row).position + 1;
+        const int end = spec.layout.At(row).position + 1;
         return end % ratio == 0 ? Interval(end / size - count, end / size) : std::vector<int>();
       };
     };
-    const PagedRows both = spec.paging.Cache(rig, rows, last(runs * ratio, 1), 1, 2 * width,
+    const PagedRows both = spec.layout.Cache(rig, rows, last(runs * ratio, 1), 1, 2 * width,
                                              spec.dtype, Noise(87, 2, spec.flavor));
     const auto unwritten = [](int) { return -7; };
     PoolArgs args{
         .values = both,
         .gates = both.rows.Cols(width, width),
         .bias = rig.Array({0, ratio * width}, [bias = Noise(88)](int i) { return bias(0, i); }),
-        .places = spec.paging.PlacesOf(rig, rows),
-        .entries = spec.paging.Cache(rig, rows, last(1, ratio), ratio, 0, spec.dtype, {}),
+        .places = spec.layout.PlacesOf(rig, rows),
+        .entries = spec.layout.Cache(rig, rows, last(1, ratio), ratio, 0, spec.dtype, {}),
         .out = rig.Output(rows.count, spec.cols, spec.dtype),
         .first_positions = rig.Array(rows, unwritten),
         .entry_rows = rig.Array(rows, unwritten)};
@@ -230,7 +230,7 @@ OpCase PoolCase(const PoolSpec& spec) {
     rig.Collect(args.entry_rows, rows.count);
   };
   const std::string name = absl::StrFormat("%s, ratio %d%s, %s", Describe("Pool", out), ratio,
-                                           spec.overlap ? " overlapping" : "", spec.paging.Name());
+                                           spec.overlap ? " overlapping" : "", spec.layout.Name());
   return {name, out.rows, run, {spec.cols}};
 }
 

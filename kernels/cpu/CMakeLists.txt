@@ -34,5 +34,5 @@ endfunction()
 add_library(lockstep_cpu STATIC cpu_backend.cc thread_pool.cc)
 target_link_libraries(lockstep_cpu PUBLIC lockstep_kernels PRIVATE hwy::hwy Threads::Threads)
 lockstep_add_simd_sources(lockstep_cpu
-  attention.cc panel.cc pooling.cc products.cc quantized_products.cc quantized_weights.cc routing.cc
-  rowwise.cc sampling.cc selection.cc sparse_attention.cc streams.cc target_backend.cc weights.cc)
+  attention.cc panel.cc pooling.cc gemm.cc quantized_gemm.cc quantized_weights.cc routing.cc
+  rowwise.cc sampling.cc selection.cc sparse_attention.cc hyper_connections.cc target_backend.cc weights.cc)

@@ -1,4 +1,4 @@
-// Cuts causal grouped-query attention into blocks.
+// Cuts causal GQA into blocks.
 //
 // Order and rounding: attention_block.h.
 // May vary: the blocks.
@@ -49,15 +49,16 @@ struct CausalBlock {
   void Find(KeyTile& tile) const {
     const AttentionBatch& batch = args->batch;
     const int col = first_head * args->head_dim;
-    int page = sequence->first_block + tile.first / batch.block_size;
+    int block = sequence->first_block + tile.first / batch.block_size;
     for (int j = 0, slot = tile.first % batch.block_size; j < tile.count; ++j, ++slot) {
       if (slot == batch.block_size) {
-        ++page;
+        ++block;
         slot = 0;
       }
-      tile.keys[j] = static_cast<const char*>(args->k.Address(batch.block_table[page] + slot, col));
+      tile.keys[j] =
+          static_cast<const char*>(args->k.Address(batch.block_table[block] + slot, col));
       tile.values[j] =
-          static_cast<const char*>(args->v.Address(batch.block_table[page] + slot, col));
+          static_cast<const char*>(args->v.Address(batch.block_table[block] + slot, col));
     }
   }
 

@@ -6,7 +6,7 @@
 // Order: a score is one chain along the head, and an output one chain along a span's keys, rescaled
 // at each tile. Four partial denominators take two of every eight keys each. Spans are merged left
 // to right. A row also visits the masked keys of its last tile, with probability 0.
-// Rounding: probabilities take B before they multiply V, and the output takes B.
+// Rounding: probabilities are rounded to the type of V before they multiply it, as is the output.
 // May vary: the vector width, and which rows share a block.
 #pragma once
 
@@ -176,15 +176,15 @@ class BlockAttention {
     return lockstep::Exp((score - max) * shape_.scale);
   }
 
-  static void MultiplyInSteps(PanelProduct product, TilePrefetcher& next) {
+  static void MultiplyInSteps(PanelGemm gemm, TilePrefetcher& next) {
     // Two rows have too few chains to hide the latency of a multiply-add.
-    const int at_once = product.rows <= 2 ? 2 : 1;
-    for (int left = product.num_panels; left > 0; left -= at_once) {
-      product.num_panels = std::min(at_once, left);
-      for (int i = 0; i < product.num_panels; ++i) next.Step();
-      Multiply(product);
-      product.panels += product.num_panels * product.panel_bytes;
-      product.sums += product.num_panels * kPanel;
+    const int at_once = gemm.rows <= 2 ? 2 : 1;
+    for (int left = gemm.num_panels; left > 0; left -= at_once) {
+      gemm.num_panels = std::min(at_once, left);
+      for (int i = 0; i < gemm.num_panels; ++i) next.Step();
+      Multiply(gemm);
+      gemm.panels += gemm.num_panels * gemm.panel_bytes;
+      gemm.sums += gemm.num_panels * kPanel;
     }
   }
 

@@ -27,7 +27,7 @@ void LayerNorm(Context& context, const LayerNormArgs& args);
 void Rope(Context& context, const RopeArgs& args);
 void SwiGlu(Context& context, const SwiGluArgs& args);
 
-// products.cc
+// gemm.cc
 void MatMul(Context& context, const MatMulArgs& args);
 void GatedMatMul(Context& context, const GatedMatMulArgs& args);
 void BlockMatMul(Context& context, const BlockMatMulArgs& args);
@@ -44,7 +44,7 @@ void Select(Context& context, const SelectArgs& args);
 // pooling.cc
 void Pool(Context& context, const PoolArgs& args);
 
-// streams.cc
+// hyper_connections.cc
 void ReadStreams(Context& context, const ReadStreamsArgs& args);
 void WriteStreams(Context& context, const WriteStreamsArgs& args);
 

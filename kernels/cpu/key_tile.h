@@ -27,8 +27,8 @@ struct KeyTile {
   const char* values[kKeyTile];
 };
 
-// The hardware cannot foresee pages, and requesting a whole tile at once would stall. So the next
-// tile is requested in small steps, between the parts of the work on this one.
+// The hardware cannot foresee KV blocks, and requesting a whole tile at once would stall. So the
+// next tile is requested in small steps, between the parts of the work on this one.
 class TilePrefetcher {
  public:
   // Leaves the values out, unless they lie `apart` from the keys.

@@ -1,4 +1,4 @@
-// Packs panels and multiplies by them: the inner loops of the products and of attention.
+// Packs panels and multiplies by them: the inner loops of GEMMs and of attention.
 //
 // Order: an output has one lane of one accumulator, which takes one fused multiply-add for each
 // step along K, upward. Nothing else is rounded.
@@ -26,7 +26,7 @@ constexpr int kMostPanels = 8;
 // How much of such a tile's panels, in all, is requested ahead of it.
 constexpr int kStreamAheadBytes = 4096;
 
-// The part of a product that one set of accumulators covers.
+// The part of a GEMM that one set of accumulators covers.
 struct Tile {
   const float* x;
   const char* panel;
@@ -49,23 +49,23 @@ LS_INLINE void LoadLine(const char* line, Vec& low, Vec& high) {
 }
 
 template <DType kType, int kRows, int kPanels>
-void MultiplyTile(const PanelProduct& product, const Tile& tile) {
+void MultiplyTile(const PanelGemm& gemm, const Tile& tile) {
   constexpr int kLine = LineBytes(kType);
   constexpr int kStepsPerPrefetch = std::max(1, kCacheLine / kLine);
   constexpr int kPrefetchesPerStep = std::max(1, kLine / kCacheLine);
-  const int64_t x_stride = product.x_stride;
-  const int64_t panel_bytes = product.panel_bytes;
+  const int64_t x_stride = gemm.x_stride;
+  const int64_t panel_bytes = gemm.panel_bytes;
   const int64_t prefetch_step = tile.prefetch_step;
 
   Vec sums[kRows][2 * kPanels];
   const auto address = [&](int row, int v) {
-    return tile.sums + row * product.sums_stride + v * kLanes;
+    return tile.sums + row * gemm.sums_stride + v * kLanes;
   };
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 16
     for (int v = 0; v < 2 * kPanels; ++v) {
-      sums[row][v] = product.resume ? Load(address(row, v)) : Splat(0);
+      sums[row][v] = gemm.resume ? Load(address(row, v)) : Splat(0);
     }
   }
 
@@ -87,7 +87,7 @@ void MultiplyTile(const PanelProduct& product, const Tile& tile) {
     ++x;
     line += kLine;
   };
-  int left = product.depth;
+  int left = gemm.depth;
   for (; left >= kStepsPerPrefetch; left -= kStepsPerPrefetch) {
     for (int i = 0; i < kPrefetchesPerStep; ++i, prefetch += prefetch_step) {
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -106,7 +106,7 @@ void MultiplyTile(const PanelProduct& product, const Tile& tile) {
   }
 }
 
-using TileKernel = void (*)(const PanelProduct&, const Tile&);
+using TileKernel = void (*)(const PanelGemm&, const Tile&);
 
 template <int kPanels, int... kRowsLessOne>
 TileKernel KernelFor(DType dtype, int rows, std::integer_sequence<int, kRowsLessOne...>) {
@@ -127,44 +127,42 @@ TileKernel Kernel(DType dtype, int rows) {
 
 // The rows fit one tile, so each panel is read once and memory sets the pace.
 template <int kPanels>
-void MultiplyFewRows(const PanelProduct& product, int panel) {
-  const bool streamed = product.upcoming != nullptr;
+void MultiplyFewRows(const PanelGemm& gemm, int panel) {
+  const bool streamed = gemm.upcoming != nullptr;
   if constexpr (MostRows(kPanels) > 0) {
-    for (; product.rows <= MostRows(kPanels) && panel + kPanels <= product.num_panels;
-         panel += kPanels) {
-      const char* data = product.panels + panel * product.panel_bytes;
-      Kernel<kPanels>(product.dtype, product.rows)(
-          product, {.x = product.x,
-                    .panel = data,
-                    .sums = product.sums + panel * kPanel,
-                    .prefetch = streamed ? data + kStreamAheadBytes / kPanels : data,
-                    .prefetch_step = streamed ? kCacheLine : 0});
+    for (; gemm.rows <= MostRows(kPanels) && panel + kPanels <= gemm.num_panels; panel += kPanels) {
+      const char* data = gemm.panels + panel * gemm.panel_bytes;
+      Kernel<kPanels>(gemm.dtype, gemm.rows)(
+          gemm, {.x = gemm.x,
+                 .panel = data,
+                 .sums = gemm.sums + panel * kPanel,
+                 .prefetch = streamed ? data + kStreamAheadBytes / kPanels : data,
+                 .prefetch_step = streamed ? kCacheLine : 0});
     }
   }
-  if constexpr (kPanels > 1) MultiplyFewRows<kPanels / 2>(product, panel);
+  if constexpr (kPanels > 1) MultiplyFewRows<kPanels / 2>(gemm, panel);
 }
 
 // A panel stays in the cache for several tiles, each of which requests its share of the next one.
-void MultiplyManyRows(const PanelProduct& product) {
-  const int tiles = CeilDiv(product.rows, kTileRows);
-  const int short_rows = product.rows / tiles;
-  const int long_tiles = product.rows % tiles;
-  const int step = product.upcoming != nullptr ? CeilDiv(kCacheLine, tiles) : 0;
-  const int share = step > 0 ? product.depth * LineBytes(product.dtype) / tiles : 0;
+void MultiplyManyRows(const PanelGemm& gemm) {
+  const int tiles = CeilDiv(gemm.rows, kTileRows);
+  const int short_rows = gemm.rows / tiles;
+  const int long_tiles = gemm.rows % tiles;
+  const int step = gemm.upcoming != nullptr ? CeilDiv(kCacheLine, tiles) : 0;
+  const int share = step > 0 ? gemm.depth * LineBytes(gemm.dtype) / tiles : 0;
 
-  for (int panel = 0; panel < product.num_panels; ++panel) {
-    const char* data = product.panels + panel * product.panel_bytes;
-    const char* next =
-        panel + 1 < product.num_panels ? data + product.panel_bytes : product.upcoming;
+  for (int panel = 0; panel < gemm.num_panels; ++panel) {
+    const char* data = gemm.panels + panel * gemm.panel_bytes;
+    const char* next = panel + 1 < gemm.num_panels ? data + gemm.panel_bytes : gemm.upcoming;
     if (step == 0) next = data;
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int rows = short_rows + (tile < long_tiles ? 1 : 0);
-      Kernel<1>(product.dtype, rows)(
-          product, {.x = product.x + row * product.x_stride,
-                    .panel = data,
-                    .sums = product.sums + row * product.sums_stride + panel * kPanel,
-                    .prefetch = next + tile * share,
-                    .prefetch_step = step});
+      Kernel<1>(gemm.dtype, rows)(gemm,
+                                  {.x = gemm.x + row * gemm.x_stride,
+                                   .panel = data,
+                                   .sums = gemm.sums + row * gemm.sums_stride + panel * kPanel,
+                                   .prefetch = next + tile * share,
+                                   .prefetch_step = step});
       row += rows;
     }
   }
@@ -234,11 +232,11 @@ void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* fir
   }
 }
 
-void Multiply(const PanelProduct& product) {
-  if (product.rows <= kTileRows) {
-    MultiplyFewRows<kMostPanels>(product, 0);
+void Multiply(const PanelGemm& gemm) {
+  if (gemm.rows <= kTileRows) {
+    MultiplyFewRows<kMostPanels>(gemm, 0);
   } else {
-    MultiplyManyRows(product);
+    MultiplyManyRows(gemm);
   }
 }
 

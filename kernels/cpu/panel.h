@@ -1,8 +1,8 @@
-// The panel: the layout in which every product reads its right-hand side.
+// The panel: the layout in which every GEMM reads its right-hand side.
 //
 // A panel holds kPanel output channels, as one line of kPanel elements for each step along K. An
 // fp32 line has the channels in order. In a bf16 line, 32-bit word i has channel i in its lower
-// half and channel kLanes + i in its upper half, so a shift and a mask widen one load to two
+// half and channel kLanes + i in its upper half, so a shift and a mask upcast one load to two
 // vectors. A packed weight is its panels, one after another.
 #pragma once
 
@@ -55,7 +55,7 @@ void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* fir
                int64_t panel_bytes);
 
 // sums[row][channel] is a chain of fused multiply-adds, upward along `depth`.
-struct PanelProduct {
+struct PanelGemm {
   const float* x = nullptr;  // [rows, depth]
   int x_stride = 0;
   int rows = 0;
@@ -74,6 +74,6 @@ struct PanelProduct {
   const char* upcoming = nullptr;
 };
 
-void Multiply(const PanelProduct& product);
+void Multiply(const PanelGemm& gemm);
 
 LS_END_TARGET

@@ -1,7 +1,7 @@
 // Compresses runs of tokens into entries. Channels lie across the lanes.
 //
 // Order: a channel's denominator and its result are each added by ascending position, from +0.
-// Rounding: each share, each product and the result take B.
+// Rounding: each share, each product and the result are rounded to the output type.
 // May vary: the vector width, and which thread takes which channels.
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The layout of a quantised matrix, and products by one.
+// The layout of a quantised matrix, and GEMMs by one.
 //
 // Its codes come first, in panels of kPanel rows. One vector of a panel holds two consecutive bytes
 // of each row: every 16-byte block has the first bytes of eight rows and then their second bytes,
@@ -85,7 +85,7 @@ class QuantizedLayout {
   int64_t panel_bytes_;
 };
 
-// Where a product begins in a quantised weight. `k` is a multiple of kMxBlock.
+// Where a GEMM begins in a quantised weight. `k` is a multiple of kMxBlock.
 struct QuantizedPanels {
   const Weight& weight;
   int group;
@@ -93,9 +93,9 @@ struct QuantizedPanels {
   int k;
 };
 
-inline constexpr int kWidenedBytes = 16 * 1024;
+inline constexpr int kDequantizedBytes = 16 * 1024;
 
-// Multiply, with `from` in place of the product's panels. `buffer` has kWidenedBytes.
-void MultiplyByQuantized(const PanelProduct& product, const QuantizedPanels& from, char* buffer);
+// Multiply, with `from` in place of the GEMM's panels. `buffer` has kDequantizedBytes.
+void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, char* buffer);
 
 LS_END_TARGET

@@ -1,10 +1,10 @@
 // The ops around the experts.
 //
-// Order: a gate logit and a softmax over all experts are warp sums. Chosen scores are added best
+// Order: a router logit and a softmax over all experts are warp sums. Chosen scores are added best
 // first. Combine is one chain of fused multiply-adds an output, in ascending expert id.
 // Rounding: fp32 throughout, then one B for a logit, a routing weight or a combined output.
 // The sqrt-softplus router also rounds at each of its steps.
-// May vary: the vector width, the gate's blocks, and which thread takes a token.
+// May vary: the vector width, the router's blocks, and which thread takes a token.
 
 #include <algorithm>
 #include <functional>
@@ -17,9 +17,9 @@
 LS_BEGIN_TARGET
 namespace {
 
-// A block of the gate's weight and the tokens that use it fit in the L2 cache.
-constexpr int kGateTokens = 16;
-constexpr int kGateExperts = 8;
+// A block of the router's weight and the tokens that use it fit in the L2 cache.
+constexpr int kLogitTokens = 16;
+constexpr int kLogitExperts = 8;
 
 // Ranks are distinct, and a greater one is better: a greater value, or else a lower index.
 uint64_t RankOf(float value, int index) {
@@ -139,7 +139,7 @@ void ChooseBySqrtSoftplus(const RouteArgs& args, int token, const RouteWorkspace
   Weigh(args.rule, dtype, workspace.scores, choice);
 }
 
-float GateLogit(const float* x, const float* weight, int depth) {
+float RouterLogit(const float* x, const float* weight, int depth) {
   return WarpSum(depth, [=](int i, int n, Vec sums) {
     return MulAdd(Row(x).Get(i, n), Row(weight).Get(i, n), sums);
   });
@@ -158,22 +158,22 @@ int NextSlot(const int32_t* experts, int top_k, int expert) {
 
 void RouterLogits(Context& context, const RouterLogitsArgs& args) {
   const int depth = args.x.cols;
-  const int expert_blocks = CeilDiv(args.out.cols, kGateExperts);
+  const int expert_blocks = CeilDiv(args.out.cols, kLogitExperts);
   const auto layout = [&](Arena& arena) { return arena.Take<float>(depth); };
   context.per_thread.Reserve(layout);
   const Loop loop =
-      LoopOver(CeilDiv(args.x.rows, kGateTokens) * expert_blocks, kGateExperts * depth);
+      LoopOver(CeilDiv(args.x.rows, kLogitTokens) * expert_blocks, kLogitExperts * depth);
   context.pool.Run(loop, [&](int begin, int end, int thread) {
     float* const x = context.per_thread.Get(layout, thread);
     for (int block = begin; block < end; ++block) {
-      const int first_token = block / expert_blocks * kGateTokens;
-      const int first_expert = block % expert_blocks * kGateExperts;
-      const int end_token = std::min(args.x.rows, first_token + kGateTokens);
-      const int end_expert = std::min(args.out.cols, first_expert + kGateExperts);
+      const int first_token = block / expert_blocks * kLogitTokens;
+      const int first_expert = block % expert_blocks * kLogitExperts;
+      const int end_token = std::min(args.x.rows, first_token + kLogitTokens);
+      const int end_expert = std::min(args.out.cols, first_expert + kLogitExperts);
       for (int token = first_token; token < end_token; ++token) {
         Convert(Row(args.x, token), Row(x), depth);
         for (int expert = first_expert; expert < end_expert; ++expert) {
-          args.out.Set(token, expert, GateLogit(x, args.weight + int64_t{expert} * depth, depth));
+          args.out.Set(token, expert, RouterLogit(x, args.weight + int64_t{expert} * depth, depth));
         }
       }
     }

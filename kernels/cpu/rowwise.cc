@@ -32,7 +32,7 @@ void Normalize(const RmsNormArgs& args, Row x, Row out) {
   });
 }
 
-// What the heads of a row share, already rounded. Adjacent pairs have an entry for each channel,
+// What the heads of a row share, already rounded. Interleaved pairs have an entry for each channel,
 // with the first one's sine negated, and the other form has one for each pair.
 struct Angles {
   float* cos;

@@ -1,6 +1,6 @@
 // From logits to tokens and log-probs.
 //
-// Order: a log-prob's denominator is a warp sum. A draw adds integer masses, which have no order,
+// Order: a log-prob's denominator is a warp sum. Sampling adds integer masses, which have no order,
 // and finds the ends of top-k and top-p by bisection and then radix selection, without sorting.
 // Rounding: fp32 throughout. A mass is truncated to 40 fractional bits.
 // May vary: the vector width, where the bisection probes, and which thread takes a row.
@@ -41,7 +41,7 @@ struct Workspace {
   uint64_t* histogram;
 };
 
-// One row of logits, as a draw sees it.
+// One row of logits, as sampling sees it.
 struct Distribution {
   Matrix logits;
   float temperature;
@@ -211,8 +211,8 @@ void KeepOnly(const Matrix& row, const float* relative, uint32_t* words) {
   });
 }
 
-int32_t Draw(const Matrix& logits, const SamplingRow& row, uint32_t* kept_words,
-             const Workspace& workspace) {
+int32_t SampleToken(const Matrix& logits, const SamplingRow& row, uint32_t* kept_words,
+                    const Workspace& workspace) {
   if (kept_words != nullptr) std::fill_n(kept_words, KeptWords(logits.cols), 0);
   const bool greedy = row.temperature == 0;
   const float greatest = GreatestLogit(Row(logits, 0), logits.cols);
@@ -317,7 +317,7 @@ void Sample(Context& context, const SampleArgs& args) {
     const Workspace workspace = context.per_thread.Get(layout, thread);
     for (int row = begin; row < end; ++row) {
       uint32_t* kept = args.kept != nullptr ? args.kept + int64_t{row} * KeptWords(count) : nullptr;
-      args.token_ids[row] = Draw(args.logits.Rows(row, 1), args.rows[row], kept, workspace);
+      args.token_ids[row] = SampleToken(args.logits.Rows(row, 1), args.rows[row], kept, workspace);
     }
   });
 }

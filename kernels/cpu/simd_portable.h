@@ -47,7 +47,7 @@ auto EachLane(Function function) {
 LS_LANEWISE(Splat(float x), x)
 LS_LANEWISE(SplatWord(uint32_t x), x)
 LS_LANEWISE(Load(const float* from), from[i])
-LS_LANEWISE(Load(const Bf16* from), Widen(from[i]))
+LS_LANEWISE(Load(const Bf16* from), ToFloat(from[i]))
 
 LS_LANEWISE(Add(const Vec& a, const Vec& b), a.lane[i] + b.lane[i])
 LS_LANEWISE(Sub(const Vec& a, const Vec& b), a.lane[i] - b.lane[i])

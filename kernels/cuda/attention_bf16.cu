@@ -8,9 +8,9 @@
 //   along the head, and a numerator along the keys. A row's denominator is four partial sums, one
 //   in each lane that holds the row. The softmax restarts every kKeySpan keys, and spans are merged
 //   left to right. Masked keys have probability 0 exactly.
-// Rounding: probabilities take B before they multiply V, and enter the denominator unrounded. The
-//   output takes B.
-// Free to vary: which rows share a tile, and the pages.
+// Rounding: probabilities are rounded to bf16 before they multiply V, and enter the denominator
+//   unrounded. The output is rounded to bf16.
+// Free to vary: which rows share a tile, and the KV blocks.
 
 #include "kernels/cuda/attention_tile.cuh"
 #include "kernels/cuda/paged_tile.cuh"
@@ -182,7 +182,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) AttentionBf16Kernel(Params pa
   auto& shared = *SharedMemory<Shared<kDim>>();
   const int end_key = LastPosition(work.sequence, params.group, work.first_row, kBlockRows) + 1;
 
-  // Pages are looked up a tile ahead, so that no copy waits for the table.
+  // KV blocks are looked up a tile ahead, so that no copy waits for the table.
   PagedTile next(args.batch, {work.sequence.first_block, 0, end_key});
   const auto start = [&](typename Shared<kDim>::Stage& stage, int key) {
     next.Start(stage.k, args.k, work.kv_head, args.head_dim);

@@ -6,7 +6,7 @@
 // one of a sequence's spans merges them all.
 //
 // Order and rounding: those of attention_bf16.cu.
-// Free to vary: which sequences share a block, which warp has which key or channel, the pages,
+// Free to vary: which sequences share a block, which warp has which key or channel, the KV blocks,
 //   whether one block walks a sequence's spans or each has its own, and which block merges them.
 
 #include <algorithm>
@@ -264,7 +264,7 @@ template <int kDim>
 __device__ __forceinline__ void Attend(const Params& params, const Work& work,
                                        Shared<kDim>& shared) {
   const AttentionArgs& args = params.args;
-  // Keys are copied two tiles ahead and values one. Pages are looked up a tile before that.
+  // Keys are copied two tiles ahead and values one. KV blocks are looked up a tile before that.
   Tiles ahead(work);
   PagedTile keys(args.batch, ahead.range());
   PagedTile values(args.batch, {});

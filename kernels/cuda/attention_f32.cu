@@ -4,7 +4,7 @@
 // Order: that of attention_bf16.cu, with a chain of fused multiply-adds wherever that has k16
 //   steps. Masked keys are not visited.
 // Rounding: that of fp32 alone.
-// Free to vary: which lane has which key or channel, and the pages.
+// Free to vary: which lane has which key or channel, and the KV blocks.
 
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/quad.cuh"

@@ -1,7 +1,7 @@
 // Adds up each token's expert outputs.
 //
 // Order: a chain of fp32 fused multiply-adds from +0, in ascending expert id.
-// Rounding: the sum takes B.
+// Rounding: the sum is rounded to the output type.
 // Free to vary: which thread has which column, and where the experts' rows lie.
 
 #include "kernels/cuda/combine.cuh"

@@ -29,7 +29,7 @@ void* Module() {
 
 // cuBLASLt is column-major, so it computes the transpose: weight^T as A, by x as B.
 struct Problem {
-  explicit Problem(const ProductShape& shape) {
+  explicit Problem(const LibraryShape& shape) {
     const auto lay_out = [](cublasLtMatrixLayout_t* layout, int rows, int cols) {
       return LS_LT(MatrixLayoutCreate)(layout, CUDA_R_16BF, rows, cols, rows) == 0;
     };
@@ -88,14 +88,14 @@ Library OpenCublasLt(const std::function<cudaStream_t()>& stream) {
     const std::string error =
         absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR,
                      Module() == nullptr ? " is not on the library path" : " does not start");
-    return [error](const ProductShape&, const LibraryWorkspace&) {
+    return [error](const LibraryShape&, const LibraryWorkspace&) {
       return LibraryOffer{.error = error};
     };
   }
   const std::shared_ptr<cublasLtContext> handle(created, LS_LT(Destroy));
   const auto matmul = LS_LT(Matmul);
 
-  return [=](const ProductShape& shape, const LibraryWorkspace& workspace) {
+  return [=](const LibraryShape& shape, const LibraryWorkspace& workspace) {
     const auto problem = std::make_shared<Problem>(shape);
     LibraryOffer offer;
     for (const cublasLtMatmulAlgo_t& algorithm :

@@ -16,7 +16,7 @@ constexpr int kBlocksPerMultiprocessor = 2;
 
 struct Decode {
   DecodeMember member;
-  std::span<const int32_t> pages;
+  std::span<const int32_t> kv_blocks;
   int common_keys = 0;  // leading keys that lie where those of the decode before it do
 };
 
@@ -25,17 +25,17 @@ std::vector<Decode> SortedDecodes(const HostAttentionBatch& batch) {
   std::vector<Decode> decodes;
   for (const AttentionSequence& sequence : batch.sequences) {
     if (sequence.num_queries != 1) continue;
-    const int pages = 1 + (sequence.num_keys - 1) / batch.block_size;
+    const int kv_blocks = 1 + (sequence.num_keys - 1) / batch.block_size;
     decodes.push_back({{sequence.first_query, sequence.num_keys, sequence.first_block},
-                       batch.block_table.subspan(sequence.first_block, pages)});
+                       batch.block_table.subspan(sequence.first_block, kv_blocks)});
   }
-  std::ranges::stable_sort(decodes, std::ranges::lexicographical_compare, &Decode::pages);
+  std::ranges::stable_sort(decodes, std::ranges::lexicographical_compare, &Decode::kv_blocks);
   for (size_t i = 1; i < decodes.size(); ++i) {
     const Decode& before = decodes[i - 1];
-    const int64_t pages =
-        std::ranges::mismatch(before.pages, decodes[i].pages).in1 - before.pages.begin();
+    const int64_t kv_blocks = std::ranges::mismatch(before.kv_blocks, decodes[i].kv_blocks).in1 -
+                              before.kv_blocks.begin();
     decodes[i].common_keys = static_cast<int>(std::min<int64_t>(
-        {pages * batch.block_size, before.member.num_keys, decodes[i].member.num_keys}));
+        {kv_blocks * batch.block_size, before.member.num_keys, decodes[i].member.num_keys}));
   }
   return decodes;
 }
@@ -148,7 +148,7 @@ DecodePlan PlanDecodes(const HostAttentionBatch& batch, const Workspace& workspa
       builder.Add(member, key, end_key, decode.common_keys);
       common_keys = std::min(common_keys, decode.common_keys);
       if (end_key < member.num_keys) {
-        *going_on++ = {member, decode.pages, std::exchange(common_keys, INT_MAX)};
+        *going_on++ = {member, decode.kv_blocks, std::exchange(common_keys, INT_MAX)};
       }
     }
     decodes.erase(going_on, decodes.end());

@@ -16,7 +16,7 @@
 namespace lockstep::cuda {
 namespace {
 
-// Attention's partial results take this share of the card: 160 MB of an H100, which is enough for
+// Attention's partial results take this share of the GPU: 160 MB of an H100, which is enough for
 // 4.9 million keys in a batch with 32 heads. Select keeps its scores there too.
 constexpr size_t kWorkspaceDivisor = 512;
 constexpr size_t kCounterBytes = Workspace::kCounters * sizeof(uint32_t);
@@ -38,7 +38,7 @@ struct WorkspaceLayout {
   size_t plan_bytes;
 };
 
-Product ProductOf(const MatMulArgs& args) {
+Gemm GemmOf(const MatMulArgs& args) {
   return {args.x, args.weight, {}, args.bias, nullptr, args.groups, args.out};
 }
 
@@ -46,15 +46,15 @@ absl::Status StatusOf(const std::string& failure) {
   return failure.empty() ? absl::OkStatus() : absl::InternalError("CUDA: " + failure);
 }
 
-absl::Status Finish(Device& device) { return StatusOf(device.Synchronize()); }
+absl::Status Finish(Gpu& gpu) { return StatusOf(gpu.Synchronize()); }
 
-absl::StatusOr<Buffer> AllocateOn(Device& device, size_t bytes) {
-  void* memory = device.Allocate(std::max<size_t>(bytes, 1));
-  if (memory != nullptr) return Buffer(memory, [&device](void* freed) { device.Free(freed); });
-  LS_RETURN_IF_ERROR(Finish(device));
+absl::StatusOr<Buffer> AllocateOn(Gpu& gpu, size_t bytes) {
+  void* memory = gpu.Allocate(std::max<size_t>(bytes, 1));
+  if (memory != nullptr) return Buffer(memory, [&gpu](void* freed) { gpu.Free(freed); });
+  LS_RETURN_IF_ERROR(Finish(gpu));
   return absl::ResourceExhaustedError(
-      absl::StrFormat("cannot allocate %d bytes on %s: %d of %d are free", bytes,
-                      device.Info().name, device.FreeMemory(), device.Info().memory));
+      absl::StrFormat("cannot allocate %d bytes on %s: %d of %d are free", bytes, gpu.Info().name,
+                      gpu.FreeMemory(), gpu.Info().memory));
 }
 
 // MXFP4's scales as E8M0.
@@ -72,19 +72,19 @@ std::vector<uint8_t> ExponentsOf(const QuantizedLayout& layout, const float* sca
 
 class DeviceBackend final : public Backend {
  public:
-  DeviceBackend(std::unique_ptr<Device> device, Buffer pinned, Buffer workspace)
-      : device_(std::move(device)),
+  DeviceBackend(std::unique_ptr<Gpu> device, Buffer pinned, Buffer workspace)
+      : gpu_(std::move(device)),
         pinned_(std::move(pinned)),
         workspace_(std::move(workspace)),
-        staging_(*device_, pinned_.get()),
-        profile_(*device_),
-        stream_(*device_, WorkspaceLayout(device_->Info()).At(workspace_.get())),
+        staging_(*gpu_, pinned_.get()),
+        profile_(*gpu_),
+        stream_(*gpu_, WorkspaceLayout(gpu_->Info()).At(workspace_.get())),
         gemms_(stream_) {
     staging_.Upload(workspace_.get(), std::vector<char>(kCounterBytes).data(), kCounterBytes);
   }
 
   std::string Description() const override {
-    const DeviceInfo& info = device_->Info();
+    const DeviceInfo& info = gpu_->Info();
     return absl::StrFormat("%s, sm_%d%d, %d SMs%s%s", info.name, info.major, info.minor,
                            info.multiprocessors, info.software.empty() ? "" : ", ", info.software);
   }
@@ -92,7 +92,7 @@ class DeviceBackend final : public Backend {
   ShapeLimits Limits() const override { return AcceptedShapes(); }
 
   std::optional<DeviceMemory> Memory() const override {
-    return DeviceMemory{.total = device_->Info().memory, .free = device_->FreeMemory()};
+    return DeviceMemory{.total = gpu_->Info().memory, .free = gpu_->FreeMemory()};
   }
 
   void PreferLargeTiles(bool prefer) override { stream_.AssumeOneMultiprocessor(prefer); }
@@ -113,7 +113,7 @@ class DeviceBackend final : public Backend {
     return stream_.workspace().plan;
   }
 
-  absl::StatusOr<Buffer> Allocate(size_t bytes) override { return AllocateOn(*device_, bytes); }
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override { return AllocateOn(*gpu_, bytes); }
   void Upload(void* device, const void* host, size_t bytes) override {
     staging_.Upload(device, host, bytes);
   }
@@ -121,12 +121,12 @@ class DeviceBackend final : public Backend {
     staging_.Download(host, device, bytes);
   }
   absl::Status Synchronize() override {
-    absl::Status status = Finish(*device_);
+    absl::Status status = Finish(*gpu_);
     staging_.DeliverAll();
     profile_.Collect();
     return status;
   }
-  absl::Status Fault() const override { return StatusOf(device_->Failure()); }
+  absl::Status Fault() const override { return StatusOf(gpu_->Failure()); }
 
   bool Queues() const override { return true; }
   Fence Mark() override { return staging_.Mark(); }
@@ -137,14 +137,14 @@ class DeviceBackend final : public Backend {
   }
   std::function<void()> Record(std::function<void()> ops) override {
     return profile_.Record([&] {
-      device_->BeginCapture();
+      gpu_->BeginCapture();
       ops();
-      return device_->EndCapture();
+      return gpu_->EndCapture();
     });
   }
 
   absl::StatusOr<ExportedBuffer> Export(const void* device, size_t bytes) override {
-    const IpcMemory shared = device_->ExportMemory(device, bytes);
+    const IpcMemory shared = gpu_->ExportMemory(device, bytes);
     if (!shared.error.empty()) return Invalid("cannot share this memory: %s", shared.error);
     const size_t offset = static_cast<const char*>(device) - static_cast<char*>(shared.base);
     return ExportedBuffer{shared.handle, offset};
@@ -154,15 +154,15 @@ class DeviceBackend final : public Backend {
     if (handle.size() != kIpcHandleBytes) {
       return Invalid("a CUDA IPC handle has %d bytes, not %d", kIpcHandleBytes, handle.size());
     }
-    const IpcMemory shared = device_->OpenMemory(handle);
+    const IpcMemory shared = gpu_->OpenMemory(handle);
     if (!shared.error.empty()) return Invalid("cannot open the handle: %s", shared.error);
-    return ImportedBuffer{Buffer(shared.base, [this](void* base) { device_->CloseMemory(base); }),
+    return ImportedBuffer{Buffer(shared.base, [this](void* base) { gpu_->CloseMemory(base); }),
                           shared.bytes};
   }
 
-  absl::StatusOr<std::string> NewNcclId() override { return cuda::NewNcclId(*device_); }
+  absl::StatusOr<std::string> NewNcclId() override { return cuda::NewNcclId(*gpu_); }
   absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(const NcclOptions& options) override {
-    return cuda::JoinNccl(*device_, *this, options);
+    return cuda::JoinNccl(*gpu_, *this, options);
   }
 
   // Row-major already suits cp.async and ldmatrix, so packing changes nothing.
@@ -208,7 +208,7 @@ class DeviceBackend final : public Backend {
   void LayerNorm(const LayerNormArgs& args) override { cuda::LayerNorm(stream_, args); }
   void Rope(const RopeArgs& args) override { cuda::Rope(stream_, args); }
 
-  void MatMul(const MatMulArgs& args) override { gemms_.Run(ProductOf(args)); }
+  void MatMul(const MatMulArgs& args) override { gemms_.Run(GemmOf(args)); }
   void SwiGlu(const SwiGluArgs& args) override { cuda::SwiGlu(stream_, args); }
   void GatedMatMul(const GatedMatMulArgs& args) override {
     gemms_.Run({args.x, args.gate, args.up, args.gate_bias, args.up_bias, args.groups, args.out,
@@ -246,7 +246,7 @@ class DeviceBackend final : public Backend {
   void AddNorm(const AddNormArgs& args) override { cuda::AddNorm(stream_, args); }
   void PrepareQkv(const PrepareQkvArgs& args) override { cuda::PrepareQkv(stream_, args); }
   void ProjectQkv(const ProjectQkvArgs& args) override {
-    gemms_.Run(ProductOf(args.projection), args.prepare);
+    gemms_.Run(GemmOf(args.projection), args.prepare);
   }
   void FusedRouter(const FusedRouterArgs& args) override { cuda::FusedRouter(stream_, args); }
   void BlockMatMul(const BlockMatMulArgs& args) override {
@@ -257,7 +257,7 @@ class DeviceBackend final : public Backend {
   }
 
  private:
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<Gpu> gpu_;
   Buffer pinned_;
   Buffer workspace_;
   Staging staging_;
@@ -268,7 +268,7 @@ class DeviceBackend final : public Backend {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Device> device) {
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Gpu> device) {
   LS_RETURN_IF_ERROR(Finish(*device));
   const DeviceInfo& info = device->Info();
   if (info.major < 8) {

@@ -88,7 +88,7 @@ __global__ void FeedKernel(FeedArgs args) {
   AwaitEarlierKernels();
   const int i = static_cast<int>(blockIdx.x) * Threads() + Thread();
   if (i >= args.count) return;
-  const int32_t token = args.drawn[args.token_ids[i]];
+  const int32_t token = args.sampled[args.token_ids[i]];
   args.token_ids[i] = token == kNoToken ? 0 : token;
 }
 
@@ -184,8 +184,8 @@ void Compare(Stream& stream, const Matrix& one, const Matrix& other, uint32_t* d
 }
 
 // All kernels are compiled for the same architectures, so one speaks for them.
-bool KernelsCanOverlap(Device& device) {
-  return device.CanOverlap(reinterpret_cast<void (*)()>(CompareKernel));
+bool KernelsCanOverlap(Gpu& gpu) {
+  return gpu.CanOverlap(reinterpret_cast<void (*)()>(CompareKernel));
 }
 
 }  // namespace lockstep::cuda

@@ -1,7 +1,7 @@
-// What all products share: finding a block's tile, loading its operands, and the epilogue. Dense
-// and grouped products differ only in FindTile. In a block-diagonal one, blockIdx.y is the group.
+// What all GEMMs share: finding a block's tile, loading its operands, and the epilogue. Dense
+// and grouped GEMMs differ only in FindTile. In a block-diagonal one, blockIdx.y is the group.
 //
-// A tile is kRows rows of x by kCols rows of weights. In a gated product those alternate, eight of
+// A tile is kRows rows of x by kCols rows of weights. In a gated GEMM those alternate, eight of
 // the gate and the same eight of `up`, so the main loop is the same and yields kCols / 2 outputs.
 #pragma once
 
@@ -19,8 +19,8 @@ namespace lockstep::cuda {
 inline constexpr int kGateRun = 8;
 
 struct GemmParams {
-  Product product;
-  int row_tiles;  // an upper bound, for a grouped product
+  Gemm gemm;
+  int row_tiles;  // an upper bound, for a grouped GEMM
   int col_tiles;
   int prefetched_lines;  // of each weight
 };
@@ -30,26 +30,26 @@ struct GemmLaunch {
   GemmParams params;
 };
 
-inline GemmLaunch PlanGemm(const Stream& stream, const Product& product, GemmTile tile,
+inline GemmLaunch PlanGemm(const Stream& stream, const Gemm& gemm, GemmTile tile,
                            size_t shared_bytes) {
-  const GemmGrid grid = GridOf(product, tile);
+  const GemmGrid grid = GridOf(gemm, tile);
   const LaunchShape shape{.blocks = grid.row_tiles * grid.col_tiles,
-                          .blocks_y = product.diagonal.groups,
+                          .blocks_y = gemm.diagonal.groups,
                           .threads = kTileThreads,
                           .shared_bytes = shared_bytes};
   // Which experts are needed is not known until the kernel before has ended.
-  const bool known = product.groups.offsets == nullptr && !product.weight.quantization.enabled();
-  const int64_t bytes = int64_t{product.weight.groups} * product.weight.rows * product.weight.cols *
-                        SizeOf(product.weight.dtype);
-  const int weights = product.gated() ? 2 : 1;
+  const bool known = gemm.groups.offsets == nullptr && !gemm.weight.quantization.enabled();
+  const int64_t bytes =
+      int64_t{gemm.weight.groups} * gemm.weight.rows * gemm.weight.cols * SizeOf(gemm.weight.dtype);
+  const int weights = gemm.gated() ? 2 : 1;
   const int lines = known ? LinesToPrefetch(stream, shape, weights * bytes) / weights : 0;
-  return {shape, {product, grid.row_tiles, grid.col_tiles, lines}};
+  return {shape, {gemm, grid.row_tiles, grid.col_tiles, lines}};
 }
 
 // T is a tile, with kRows, kCols and its Shared memory.
 template <typename T>
-GemmLaunch PlanGemm(const Stream& stream, const Product& product) {
-  return PlanGemm(stream, product, {T::kRows, T::kCols}, sizeof(typename T::Shared));
+GemmLaunch PlanGemm(const Stream& stream, const Gemm& gemm) {
+  return PlanGemm(stream, gemm, {T::kRows, T::kCols}, sizeof(typename T::Shared));
 }
 
 __device__ __forceinline__ int DiagonalGroup() { return static_cast<int>(blockIdx.y); }
@@ -71,14 +71,14 @@ __device__ __forceinline__ OutputTile FindTile(const GemmParams& params) {
   const int in_band = block - band_start * params.col_tiles;
   const int row_tile = band_start + in_band % band_tiles;
 
-  const Product& product = params.product;
-  const int first_col = in_band / band_tiles * (product.gated() ? kCols / 2 : kCols);
-  const int32_t* offsets = product.groups.offsets;
+  const Gemm& gemm = params.gemm;
+  const int first_col = in_band / band_tiles * (gemm.gated() ? kCols / 2 : kCols);
+  const int32_t* offsets = gemm.groups.offsets;
   if (offsets == nullptr) {
-    return {DiagonalGroup(), row_tile * kRows, min(kRows, product.out.rows - row_tile * kRows),
+    return {DiagonalGroup(), row_tile * kRows, min(kRows, gemm.out.rows - row_tile * kRows),
             first_col};
   }
-  const Place place = FindItem(row_tile, product.weight.groups, [&](int group) {
+  const Place place = FindItem(row_tile, gemm.weight.groups, [&](int group) {
     return CeilDiv(offsets[group + 1] - offsets[group], kRows);
   });
   if (place.owner < 0) return {};
@@ -89,9 +89,9 @@ __device__ __forceinline__ OutputTile FindTile(const GemmParams& params) {
 // How every GEMM kernel starts.
 template <int kRows, int kCols>
 __device__ __forceinline__ OutputTile BeginTile(const GemmParams& params) {
-  const Product& product = params.product;
-  PrefetchByGrid(product.weight.data, params.prefetched_lines);
-  if (product.gated()) PrefetchByGrid(product.up.data, params.prefetched_lines);
+  const Gemm& gemm = params.gemm;
+  PrefetchByGrid(gemm.weight.data, params.prefetched_lines);
+  if (gemm.gated()) PrefetchByGrid(gemm.up.data, params.prefetched_lines);
   AwaitEarlierKernels();
   return FindTile<kRows, kCols>(params);
 }
@@ -109,28 +109,28 @@ class GemmLoader {
  public:
   using Stage = GemmStage<kRows, kCols, kChunks, kPacking>;
 
-  __device__ __forceinline__ GemmLoader(const Product& product, const OutputTile& tile) {
-    const int chunk_elements = static_cast<int>(sizeof(Chunk)) / SizeOf(product.x.dtype);
-    row_chunks_ = product.weight.cols / chunk_elements / kPacking;
+  __device__ __forceinline__ GemmLoader(const Gemm& gemm, const OutputTile& tile) {
+    const int chunk_elements = static_cast<int>(sizeof(Chunk)) / SizeOf(gemm.x.dtype);
+    row_chunks_ = gemm.weight.cols / chunk_elements / kPacking;
 
-    x_ = static_cast<const Chunk*>(product.x.Address(0, DiagonalGroup() * product.diagonal.x_step));
+    x_ = static_cast<const Chunk*>(gemm.x.Address(0, DiagonalGroup() * gemm.diagonal.x_step));
     x_passes_ = CeilDiv(tile.rows - RowInPass(), kPassRows);
-    const int32_t* sources = product.groups.sources;
+    const int32_t* sources = gemm.groups.sources;
 #pragma unroll
     for (int pass = 0; pass < kRows / kPassRows; ++pass) {
       const int row = tile.first_row + min(pass * kPassRows + RowInPass(), tile.rows - 1);
       x_starts_[pass] = (sources != nullptr ? sources[row] : row) *
-                        static_cast<uint32_t>(product.x.stride / chunk_elements);
+                        static_cast<uint32_t>(gemm.x.stride / chunk_elements);
     }
 
     static_assert(kPassRows == 2 * kGateRun, "a thread keeps to one of the two weights");
-    const int pass_cols = product.gated() ? kGateRun : kPassRows;
+    const int pass_cols = gemm.gated() ? kGateRun : kPassRows;
     const int col = tile.first_col + RowInPass() % pass_cols;
-    const void* matrix = RowInPass() < pass_cols ? product.weight.GroupData(tile.group)
-                                                 : product.up.GroupData(tile.group);
+    const void* matrix =
+        RowInPass() < pass_cols ? gemm.weight.GroupData(tile.group) : gemm.up.GroupData(tile.group);
     weight_ = static_cast<const Chunk*>(matrix) + int64_t{col} * row_chunks_;
     weight_stride_ = pass_cols * row_chunks_;
-    weight_passes_ = CeilDiv(product.weight.rows - col, pass_cols);
+    weight_passes_ = CeilDiv(gemm.weight.rows - col, pass_cols);
   }
 
   __device__ __forceinline__ int row_chunks() const { return row_chunks_; }
@@ -168,7 +168,7 @@ class GemmLoader {
 };
 
 // A tile's finished accumulators. They pass through shared memory so that rows are stored whole,
-// by one short loop for every kind of product. The padding spreads a fragment over the banks.
+// by one short loop for every kind of GEMM. The padding spreads a fragment over the banks.
 template <int kRows, int kCols>
 struct alignas(16) GemmSums {
   float values[kRows][kCols + 8];
@@ -210,29 +210,29 @@ __device__ __forceinline__ Quad LoadBias(const float* bias, int col, int end) {
 }
 
 template <int kRows, int kCols>
-__device__ __forceinline__ void StoreTile(const Product& product, const OutputTile& tile,
+__device__ __forceinline__ void StoreTile(const Gemm& gemm, const OutputTile& tile,
                                           const GemmSums<kRows, kCols>& sums) {
-  const int row_quads = (product.gated() ? kCols / 2 : kCols) / kQuad;
+  const int row_quads = (gemm.gated() ? kCols / 2 : kCols) / kQuad;
   const int in_tile = Thread() % row_quads * kQuad;
   const int col = tile.first_col + in_tile;
-  const int end = product.weight.rows;
+  const int end = gemm.weight.rows;
   if (col >= end) return;
-  const Quad bias = LoadBias(product.bias, col, end);
-  const Quad up_bias = LoadBias(product.up_bias, col, end);
-  const int sum_col = product.gated() ? in_tile + in_tile / kGateRun * kGateRun : in_tile;
-  const int shift = DiagonalGroup() * product.diagonal.out_step;
+  const Quad bias = LoadBias(gemm.bias, col, end);
+  const Quad up_bias = LoadBias(gemm.up_bias, col, end);
+  const int sum_col = gemm.gated() ? in_tile + in_tile / kGateRun * kGateRun : in_tile;
+  const int shift = DiagonalGroup() * gemm.diagonal.out_step;
 
   for (int row = Thread() / row_quads; row < tile.rows; row += kTileThreads / row_quads) {
     Quad out = sums.Biased(row, sum_col, bias);
-    if (product.gated()) {
+    if (gemm.gated()) {
       const Quad up = sums.Biased(row, sum_col + kGateRun, up_bias);
-      const DType dtype = product.out.dtype;
+      const DType dtype = gemm.out.dtype;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        out[i] = Gated(RoundTo(dtype, out[i]), RoundTo(dtype, up[i]), product.limit, dtype);
+        out[i] = Gated(RoundTo(dtype, out[i]), RoundTo(dtype, up[i]), gemm.limit, dtype);
       }
     }
-    StoreQuad(product.out, tile.first_row + row, shift + col, shift + end, out);
+    StoreQuad(gemm.out, tile.first_row + row, shift + col, shift + end, out);
   }
 }
 

@@ -1,4 +1,4 @@
-// bf16 products on the tensor cores: dense or grouped, plain or gated.
+// bf16 GEMMs on the tensor cores: dense or grouped, plain or gated.
 //
 // Order: each output has one fp32 accumulator, which starts at +0 and takes k16 steps upward from
 //   k = 0. K is never split. Steps beyond K multiply zeros, which changes nothing.
@@ -13,15 +13,15 @@ namespace {
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads, 2) GemmBf16Kernel(GemmParams params) {
   const OutputTile tile = BeginTile<T::kRows, T::kCols>(params);
-  if (tile.rows > 0) MultiplyTile<T>(params.product, tile);
+  if (tile.rows > 0) MultiplyTile<T>(params.gemm, tile);
 }
 
 }  // namespace
 
-void GemmBf16(Stream& stream, const Product& product, GemmTile tile) {
+void GemmBf16(Stream& stream, const Gemm& gemm, GemmTile tile) {
   WithBf16Tile(tile, [&]<typename T>(T /*type*/) {
     static const std::string name = "GemmBf16/" + tile.Name();
-    const auto [shape, params] = PlanGemm<T>(stream, product);
+    const auto [shape, params] = PlanGemm<T>(stream, gemm);
     stream.Launch(name.c_str(), GemmBf16Kernel<T>, shape, params);
   });
 }

@@ -79,9 +79,9 @@ class WarpTile {
 
 // The block computes its tile, and stores it.
 template <typename T>
-__device__ __forceinline__ void MultiplyTile(const Product& product, const OutputTile& tile) {
+__device__ __forceinline__ void MultiplyTile(const Gemm& gemm, const OutputTile& tile) {
   auto& shared = *SharedMemory<typename T::Shared>();
-  const typename T::Loader loader(product, tile);
+  const typename T::Loader loader(gemm, tile);
   const bool multiplies = T::kWarps * kWarpSize == kTileThreads || Warp() < T::kWarps;
   WarpTile<T> warp;
 
@@ -118,7 +118,7 @@ __device__ __forceinline__ void MultiplyTile(const Product& product, const Outpu
   // No stage has been read or written since the last barrier, so the sums may take their place.
   if (multiplies) warp.Store(shared.sums);
   __syncthreads();
-  StoreTile(product, tile, shared.sums);
+  StoreTile(gemm, tile, shared.sums);
 }
 
 }  // namespace lockstep::cuda

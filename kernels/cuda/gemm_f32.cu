@@ -1,4 +1,4 @@
-// fp32 products, dense or grouped, plain or gated. They serve checks against other
+// fp32 GEMMs, dense or grouped, plain or gated. They serve checks against other
 // implementations, so there is one modest tile.
 //
 // Order: each output is one chain of fused multiply-adds from +0, upward from k = 0. It stops at K
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kTileThreads) GemmF32Kernel(GemmParams params)
   const OutputTile tile = BeginTile<kRows, kCols>(params);
   if (tile.rows == 0) return;
   Shared& shared = *SharedMemory<Shared>();
-  const GemmLoader<kRows, kCols, kChunks> loader(params.product, tile);
+  const GemmLoader<kRows, kCols, kChunks> loader(params.gemm, tile);
   const int row = Thread() / kThreadsAcross * kThreadRows;
   const int col = Thread() % kThreadsAcross;
   float sums[kThreadRows][kThreadCols] = {};
@@ -70,13 +70,13 @@ __global__ void __launch_bounds__(kTileThreads) GemmF32Kernel(GemmParams params)
     }
   }
   __syncthreads();
-  StoreTile(params.product, tile, shared.sums);
+  StoreTile(params.gemm, tile, shared.sums);
 }
 
 }  // namespace
 
-void GemmF32(Stream& stream, const Product& product) {
-  const auto [shape, params] = PlanGemm(stream, product, {kRows, kCols}, sizeof(Shared));
+void GemmF32(Stream& stream, const Gemm& gemm) {
+  const auto [shape, params] = PlanGemm(stream, gemm, {kRows, kCols}, sizeof(Shared));
   stream.Launch("GemmF32", GemmF32Kernel, shape, params);
 }
 

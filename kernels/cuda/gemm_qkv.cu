@@ -18,7 +18,7 @@ namespace {
 static_assert(kPrepareThreads == kTileThreads);
 
 struct Params {
-  GemmParams gemm;
+  GemmParams plan;
   PrepareQkvArgs prepare;
   int section_cols;
   uint32_t* arrivals;  // [section][tile of rows]
@@ -33,14 +33,14 @@ struct Shared {
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads, 2) GemmQkvKernel(Params params) {
   static_assert(sizeof(Shared) <= sizeof(typename T::Shared));
-  const OutputTile tile = BeginTile<T::kRows, T::kCols>(params.gemm);
-  MultiplyTile<T>(params.gemm.product, tile);
+  const OutputTile tile = BeginTile<T::kRows, T::kCols>(params.plan);
+  MultiplyTile<T>(params.plan.gemm, tile);
 
   Shared& shared = *SharedMemory<Shared>();
   const int section = tile.first_col / params.section_cols;
   const int first_col = section * params.section_cols;
-  const int cols = min(params.section_cols, params.gemm.product.out.cols - first_col);
-  uint32_t* counter = params.arrivals + section * params.gemm.row_tiles + tile.first_row / T::kRows;
+  const int cols = min(params.section_cols, params.plan.gemm.out.cols - first_col);
+  uint32_t* counter = params.arrivals + section * params.plan.row_tiles + tile.first_row / T::kRows;
   if (!ArrivesLast(counter, CeilDiv(cols, T::kCols), &shared.arrives_last)) return;
 
   const int dim = params.prepare.head_dim;
@@ -54,18 +54,18 @@ __global__ void __launch_bounds__(kTileThreads, 2) GemmQkvKernel(Params params) 
 
 }  // namespace
 
-void GemmQkv(Stream& stream, const Product& product, GemmTile tile, const PrepareQkvArgs& prepare) {
+void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare) {
   const int section_cols = std::lcm(tile.cols, prepare.head_dim);
-  const int counters = GridOf(product, tile).row_tiles * CeilDiv(product.out.cols, section_cols);
-  if (product.out.rows > kMaxFusedRows || counters > Workspace::kCounters) {
-    GemmBf16(stream, product, tile);
+  const int counters = GridOf(gemm, tile).row_tiles * CeilDiv(gemm.out.cols, section_cols);
+  if (gemm.out.rows > kMaxFusedRows || counters > Workspace::kCounters) {
+    GemmBf16(stream, gemm, tile);
     return PrepareQkv(stream, prepare);
   }
   WithBf16Tile(tile, [&]<typename T>(T /*type*/) {
     static const std::string name = "GemmQkv/" + tile.Name();
-    const auto [shape, gemm] = PlanGemm<T>(stream, product);
+    const auto [shape, plan] = PlanGemm<T>(stream, gemm);
     stream.Launch(name.c_str(), GemmQkvKernel<T>, shape,
-                  Params{gemm, prepare, section_cols, stream.workspace().counters});
+                  Params{plan, prepare, section_cols, stream.workspace().counters});
   });
 }
 

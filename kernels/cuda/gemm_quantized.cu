@@ -1,5 +1,5 @@
-// Products by FP8 and MXFP4 weights: dense or grouped, plain or gated. The codes stay codes as far
-// as the registers, where a warp widens each of its own once, into B fragments.
+// GEMMs by FP8 and MXFP4 weights: dense or grouped, plain or gated. The codes stay codes as far
+// as the registers, where a warp dequantises each of its own once, into B fragments.
 //
 // Order: that of gemm_bf16.cu.
 // Rounding: a weight is Dequantize's bf16. The rest is as in gemm_bf16.cu.
@@ -32,9 +32,9 @@ __global__ void ArrangeCodesKernel(Matrix chunks) {
   chunk = arranged;
 }
 
-// Pair `pair` of a word as two bf16, exactly, as WidenE4m3 and WidenE2m1 make them.
+// Pair `pair` of a word as two bf16, exactly, as E4m3ToFloat and E2m1ToFloat make them.
 template <int kExponentBits, int kFractionBits>
-__device__ __forceinline__ uint32_t WidenPair(uint32_t word, int pair) {
+__device__ __forceinline__ uint32_t UpcastPair(uint32_t word, int pair) {
   constexpr int kFieldBits = kExponentBits + kFractionBits;
   constexpr uint32_t kFields = 0x10001u * (((1u << kFieldBits) - 1) << (7 - kFractionBits));
   constexpr uint32_t kRebias = 0x10001u * ((255 - (1u << (kExponentBits - 1))) << 7);
@@ -42,7 +42,8 @@ __device__ __forceinline__ uint32_t WidenPair(uint32_t word, int pair) {
   return MultiplyBf16((top & 0x80008000u) | (top >> (8 - kExponentBits) & kFields), kRebias);
 }
 
-// Each format finds the scales of two neighbouring chunks as one word, and widens a word of codes.
+// Each format finds the scales of two neighbouring chunks as one word, and dequantises a word of
+// codes.
 struct E4m3 {
   static constexpr int kBits = 8;
 
@@ -51,14 +52,14 @@ struct E4m3 {
     return reinterpret_cast<const uint32_t*>(row)[col / weight.quantization.block_cols];
   }
 
-  static __device__ __forceinline__ void Widen(uint32_t word, uint32_t scales, int /*chunk*/,
-                                               uint32_t (&pairs)[2]) {
+  static __device__ __forceinline__ void Dequantize(uint32_t word, uint32_t scales, int /*chunk*/,
+                                                    uint32_t (&pairs)[2]) {
     // One NaN spoils every output of its row, so it may as well spoil the other codes of its word.
     const bool has_nan = (((word & 0x7f7f7f7fu) + 0x01010101u) & 0x80808080u) != 0;
     const float scale = FloatOf(has_nan ? 0x7fc00000u : scales);
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      const uint32_t values = WidenPair<4, 3>(word, pair);
+      const uint32_t values = UpcastPair<4, 3>(word, pair);
       pairs[pair] = PackBf16(FloatOf(values << 16) * scale, FloatOf(values & 0xffff0000u) * scale);
     }
   }
@@ -73,17 +74,17 @@ struct E2m1 {
   }
 
   // bf16 holds any E8M0, and the product by one is exact, or overflows just as it does in fp32.
-  static __device__ __forceinline__ void Widen(uint32_t word, uint32_t scales, int chunk,
-                                               uint32_t (&pairs)[4]) {
-    const uint32_t scale = BitsOf(WidenE8m0(static_cast<uint8_t>(scales >> (8 * chunk))));
+  static __device__ __forceinline__ void Dequantize(uint32_t word, uint32_t scales, int chunk,
+                                                    uint32_t (&pairs)[4]) {
+    const uint32_t scale = BitsOf(E8m0ToFloat(static_cast<uint8_t>(scales >> (8 * chunk))));
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      pairs[pair] = MultiplyBf16(WidenPair<2, 1>(word, pair), scale | scale >> 16);
+      pairs[pair] = MultiplyBf16(UpcastPair<2, 1>(word, pair), scale | scale >> 16);
     }
   }
 };
 
-// The warps lie side by side, so that no weight is widened twice. A slice is one line of codes.
+// The warps lie side by side, so that no weight is dequantised twice. A slice is one line of codes.
 template <typename F, int kM, int kN>
 struct Tile {
   using Format = F;
@@ -110,15 +111,15 @@ struct Tile {
 template <typename T>
 class Scales {
  public:
-  __device__ __forceinline__ Scales(const Product& product, const OutputTile& tile)
-      : weight_(product.weight) {
+  __device__ __forceinline__ Scales(const Gemm& gemm, const OutputTile& tile)
+      : weight_(gemm.weight) {
 #pragma unroll
     for (int n = 0; n < kFragments; ++n) {
       const int fragment = Warp() * kFragments + n;
-      const int run = product.gated() ? fragment / 2 : fragment;
+      const int run = gemm.gated() ? fragment / 2 : fragment;
       const int row = min(tile.first_col + kGateRun * run + FragmentRow(0), weight_.rows - 1);
-      const void* matrix = product.gated() && n % 2 == 1 ? product.up.GroupData(tile.group)
-                                                         : weight_.GroupData(tile.group);
+      const void* matrix = gemm.gated() && n % 2 == 1 ? gemm.up.GroupData(tile.group)
+                                                      : weight_.GroupData(tile.group);
       rows_[n] = static_cast<const char*>(matrix) +
                  QuantizedLayout::Of(weight_).ScaleRow(row / weight_.quantization.block_rows);
     }
@@ -168,8 +169,8 @@ __device__ __forceinline__ void MultiplyPair(typename T::Stage& stage, const Sca
 #pragma unroll
     for (int n = 0; n < 2 * T::kAcross; ++n) {
       // The zeros beyond K must not meet an infinite scale.
-      T::Format::Widen(codes[n / 2][n % 2 * 2 + chunk], chunk == 0 || whole ? scale[n] : 0, chunk,
-                       b[n]);
+      T::Format::Dequantize(codes[n / 2][n % 2 * 2 + chunk], chunk == 0 || whole ? scale[n] : 0,
+                            chunk, b[n]);
     }
 #pragma unroll
     for (int step = 0; step < T::kChunkSteps; ++step) {
@@ -191,10 +192,10 @@ __global__ void __launch_bounds__(kTileThreads, 2) GemmQuantizedKernel(GemmParam
   const OutputTile tile = BeginTile<T::kRows, T::kCols>(params);
   if (tile.rows == 0) return;
   auto& shared = *SharedMemory<typename T::Shared>();
-  const typename T::Loader loader(params.product, tile);
+  const typename T::Loader loader(params.gemm, tile);
 #pragma unroll 1
   for (int slice = 0; slice < T::kStages - 1; ++slice) loader.Start(shared.stages[slice], slice);
-  Scales<T> scales(params.product, tile);
+  Scales<T> scales(params.gemm, tile);
   WarpSums<T::kDown, T::kAcross> sums;
 
   for (int slice = 0; slice < loader.slices(); ++slice) {
@@ -213,31 +214,31 @@ __global__ void __launch_bounds__(kTileThreads, 2) GemmQuantizedKernel(GemmParam
   __syncthreads();  // The sums take the place of the stages.
   sums.Store(shared.sums, 0, Warp() * T::kAcross);
   __syncthreads();
-  StoreTile(params.product, tile, shared.sums);
+  StoreTile(params.gemm, tile, shared.sums);
 }
 
 template <typename T>
-void LaunchIfChosen(Stream& stream, const char* format, const Product& product, GemmTile tile) {
+void LaunchIfChosen(Stream& stream, const char* format, const Gemm& gemm, GemmTile tile) {
   if (tile != GemmTile{T::kRows, T::kCols}) return;
   static const std::string name = format + tile.Name();
-  const auto [shape, params] = PlanGemm<T>(stream, product);
+  const auto [shape, params] = PlanGemm<T>(stream, gemm);
   stream.Launch(name.c_str(), GemmQuantizedKernel<T>, shape, params);
 }
 
 template <typename F>
-void Launch(Stream& stream, const char* format, const Product& product, GemmTile tile) {
-  LaunchIfChosen<Tile<F, 16, 64>>(stream, format, product, tile);
-  LaunchIfChosen<Tile<F, 32, 64>>(stream, format, product, tile);
-  LaunchIfChosen<Tile<F, 64, 128>>(stream, format, product, tile);
+void Launch(Stream& stream, const char* format, const Gemm& gemm, GemmTile tile) {
+  LaunchIfChosen<Tile<F, 16, 64>>(stream, format, gemm, tile);
+  LaunchIfChosen<Tile<F, 32, 64>>(stream, format, gemm, tile);
+  LaunchIfChosen<Tile<F, 64, 128>>(stream, format, gemm, tile);
 }
 
 }  // namespace
 
-void GemmQuantized(Stream& stream, const Product& product, GemmTile tile) {
-  if (product.weight.quantization.encoding == Encoding::kE4m3) {
-    Launch<E4m3>(stream, "GemmE4m3/", product, tile);
+void GemmQuantized(Stream& stream, const Gemm& gemm, GemmTile tile) {
+  if (gemm.weight.quantization.encoding == Encoding::kE4m3) {
+    Launch<E4m3>(stream, "GemmE4m3/", gemm, tile);
   } else {
-    Launch<E2m1>(stream, "GemmE2m1/", product, tile);
+    Launch<E2m1>(stream, "GemmE2m1/", gemm, tile);
   }
 }
 

@@ -10,13 +10,13 @@ struct GemmGrid {
   int col_tiles = 0;
 };
 
-GemmGrid GridOf(const Product& product, GemmTile tile);
+GemmGrid GridOf(const Gemm& gemm, GemmTile tile);
 
 // The rows that the GEMM is likely to compute, and that one matrix of its weight is likely to have.
-int ExpectedRows(const Product& product);
-int MeanRows(const Product& product);
+int ExpectedRows(const Gemm& gemm);
+int MeanRows(const Gemm& gemm);
 
 // The largest tile that the rows can use and that leaves few SMs idle.
-GemmTile DefaultTile(const Stream& stream, const Product& product);
+GemmTile DefaultTile(const Stream& stream, const Gemm& gemm);
 
 }  // namespace lockstep::cuda

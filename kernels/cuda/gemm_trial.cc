@@ -19,15 +19,14 @@ constexpr int kCacheSizes = 4;
 constexpr int64_t kFewestRuns = 2;
 
 // That one call reads and writes.
-int64_t BytesMoved(const Product& product) {
-  const Weight& weight = product.weight;
-  const int64_t matrices = product.groups.offsets != nullptr
-                               ? std::min(weight.groups, product.out.rows)
-                               : product.diagonal.groups;
+int64_t BytesMoved(const Gemm& gemm) {
+  const Weight& weight = gemm.weight;
+  const int64_t matrices = gemm.groups.offsets != nullptr ? std::min(weight.groups, gemm.out.rows)
+                                                          : gemm.diagonal.groups;
   const int row_bytes = weight.quantization.enabled() ? weight.quantization.CodeBytes(weight.cols)
                                                       : weight.cols * SizeOf(weight.dtype);
-  return matrices * (product.gated() ? 2 : 1) * weight.rows * row_bytes +
-         int64_t{product.out.rows} * (product.x.cols + product.out.cols) * SizeOf(DType::kBf16);
+  return matrices * (gemm.gated() ? 2 : 1) * weight.rows * row_bytes +
+         int64_t{gemm.out.rows} * (gemm.x.cols + gemm.out.cols) * SizeOf(DType::kBf16);
 }
 
 }  // namespace
@@ -61,10 +60,10 @@ void GemmTrial::SetTokens(Backend& backend, int tokens) {
     if (cancelling_.rows > 0) Mirror(fresh, 1);
     filled_rows_ = rows;
   }
-  Product product{.x = x_.Rows(0, rows),
-                  .out = Matrix::Dense(actual_.data, DType::kBf16, rows, actual_.cols)};
+  Gemm gemm{.x = x_.Rows(0, rows),
+            .out = Matrix::Dense(actual_.data, DType::kBf16, rows, actual_.cols)};
   if (shape_.kind == Kind::kBlockDiagonal) {
-    product.diagonal = {blocks_, shape_.inputs, shape_.outputs};
+    gemm.diagonal = {blocks_, shape_.inputs, shape_.outputs};
   }
   if (shape_.kind == Kind::kExperts) {
     // Every expert is as likely as any other. Only the gated GEMM gathers its rows.
@@ -78,28 +77,28 @@ void GemmTrial::SetTokens(Backend& backend, int tokens) {
     std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
     backend.Upload(offsets_, offsets.data(), offsets.size() * sizeof(int32_t));
     backend.Upload(sources_, sources.data(), sources.size() * sizeof(int32_t));
-    product.groups = {offsets_, shape_.gated ? sources_ : nullptr};
+    gemm.groups = {offsets_, shape_.gated ? sources_ : nullptr};
   }
 
   runs_.clear();
-  const int64_t wanted = kCacheSizes * stream_.device().Info().l2_bytes;
+  const int64_t wanted = kCacheSizes * stream_.gpu().Info().l2_bytes;
   const int64_t layers = std::ssize(gemms_.layers);
   for (int64_t run = 0, moved = 0; run < kFewestRuns || (run < layers && moved < wanted); ++run) {
-    product.weight = gemms_.layers[run % layers].weight;
-    product.up = gemms_.layers[run % layers].up;
-    moved += BytesMoved(runs_.emplace_back(product));
+    gemm.weight = gemms_.layers[run % layers].weight;
+    gemm.up = gemms_.layers[run % layers].up;
+    moved += BytesMoved(runs_.emplace_back(gemm));
   }
 }
 
 double GemmTrial::Seconds(GemmTile tile) {
-  return Time([&](const Product& run) {
+  return Time([&](const Gemm& run) {
     fuses() ? GemmQkv(stream_, run, tile, Preparing(run.out)) : GemmByTile(stream_, run, tile);
     return true;
   });
 }
 
 double GemmTrial::Seconds(const LibraryKernel& library) {
-  return Time([&](const Product& run) { return GemmByLibrary(stream_, run, library); });
+  return Time([&](const Gemm& run) { return GemmByLibrary(stream_, run, library); });
 }
 
 // The room for the expected result serves as the KV cache.
@@ -122,51 +121,51 @@ PrepareQkvArgs GemmTrial::Preparing(const Matrix& qkv) const {
 
 double GemmTrial::Time(const Kernel& kernel) {
   bool ran = true;
-  const double seconds = stream_.device().Benchmark([&] {
-    for (const Product& run : runs_) ran = ran && kernel(run);
+  const double seconds = stream_.gpu().Benchmark([&] {
+    for (const Gemm& run : runs_) ran = ran && kernel(run);
   });
   return ran ? seconds / static_cast<double>(runs_.size())
              : std::numeric_limits<double>::infinity();
 }
 
 absl::StatusOr<bool> GemmTrial::GivesOurBits(GemmTile tile) {
-  const auto kernel = [&](const Product& run) {
+  const auto kernel = [&](const Gemm& run) {
     GemmByTile(stream_, run, tile);
     return true;
   };
-  LS_ASSIGN_OR_RETURN(const bool same, Agrees(kernel, product(), DType::kF32));
+  LS_ASSIGN_OR_RETURN(const bool same, Agrees(kernel, gemm(), DType::kF32));
   if (!same || !fuses()) return same;
   const auto fused = [&](GemmTile each, void* room) {
-    Product run = product();
+    Gemm run = gemm();
     run.out.data = room;
     GemmQkv(stream_, run, each, Preparing(memory_.Noise(run.out)));
     return run.out;
   };
   // An fp32 result has room for two of bf16.
-  const Matrix first = fused(DefaultTile(stream_, product()), actual_.data);
+  const Matrix first = fused(DefaultTile(stream_, gemm()), actual_.data);
   return memory_.Equal(first, fused(tile, first.Address(first.rows)));
 }
 
 absl::StatusOr<bool> GemmTrial::GivesOurBits(const LibraryKernel& library) {
-  const auto kernel = [&](const Product& run) { return GemmByLibrary(stream_, run, library); };
+  const auto kernel = [&](const Gemm& run) { return GemmByLibrary(stream_, run, library); };
   if (!std::exchange(cancelling_filled_, true)) Mirror(memory_.Noise(cancelling_), -1);
-  Product cancelling = product();
+  Gemm cancelling = gemm();
   cancelling.weight.data = cancelling_.data;
   LS_ASSIGN_OR_RETURN(const bool keeps_order, Agrees(kernel, cancelling, DType::kBf16));
   if (!keeps_order) return false;
-  return Agrees(kernel, product(), DType::kBf16);
+  return Agrees(kernel, gemm(), DType::kBf16);
 }
 
-absl::StatusOr<bool> GemmTrial::Agrees(const Kernel& kernel, Product product, DType out) {
+absl::StatusOr<bool> GemmTrial::Agrees(const Kernel& kernel, Gemm gemm, DType out) {
   // Noise, so that an output that is not written differs.
   const auto result_in = [&](const Matrix& room) {
-    return memory_.Noise(Matrix::Dense(room.data, out, product.out.rows, room.cols));
+    return memory_.Noise(Matrix::Dense(room.data, out, gemm.out.rows, room.cols));
   };
-  const Matrix expected = product.out = result_in(expected_);
-  GemmByTile(stream_, product, DefaultTile(stream_, product));
-  product.out = result_in(actual_);
-  if (!kernel(product)) return false;
-  return memory_.Equal(expected, product.out);
+  const Matrix expected = gemm.out = result_in(expected_);
+  GemmByTile(stream_, gemm, DefaultTile(stream_, gemm));
+  gemm.out = result_in(actual_);
+  if (!kernel(gemm)) return false;
+  return memory_.Equal(expected, gemm.out);
 }
 
 void GemmTrial::Mirror(const Matrix& matrix, float factor) {

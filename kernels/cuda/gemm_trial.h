@@ -17,10 +17,10 @@ class GemmTrial {
 
   // Makes the rest work on this many tokens, up to the GEMMs' `max_tokens`.
   void SetTokens(Backend& backend, int tokens);
-  const Product& product() const { return runs_.front(); }
+  const Gemm& gemm() const { return runs_.front(); }
 
   // Whether our kernel also does PrepareQkv at this number of rows.
-  bool fuses() const { return gemms_.head_dim > 0 && product().out.rows <= kMaxFusedRows; }
+  bool fuses() const { return gemms_.head_dim > 0 && gemm().out.rows <= kMaxFusedRows; }
 
   // For one call. Infinite if the library refuses.
   double Seconds(GemmTile tile);
@@ -34,11 +34,11 @@ class GemmTrial {
 
  private:
   // Queues the GEMM, or returns false if it cannot.
-  using Kernel = std::function<bool(const Product&)>;
+  using Kernel = std::function<bool(const Gemm&)>;
 
   double Time(const Kernel& kernel);
   PrepareQkvArgs Preparing(const Matrix& qkv) const;
-  absl::StatusOr<bool> Agrees(const Kernel& kernel, Product product, DType out);
+  absl::StatusOr<bool> Agrees(const Kernel& kernel, Gemm gemm, DType out);
   // The second half of each row becomes the first, times `factor`.
   void Mirror(const Matrix& matrix, float factor);
 
@@ -58,7 +58,7 @@ class GemmTrial {
   bool cancelling_filled_ = false;
   int filled_rows_ = 0;  // of x
 
-  std::vector<Product> runs_;  // on one layer each, enough of them to leave nothing in L2
+  std::vector<Gemm> runs_;  // on one layer each, enough of them to leave nothing in L2
 };
 
 }  // namespace lockstep::cuda

@@ -12,12 +12,12 @@ namespace {
 // not bound by the tensor cores, and each piece reads the weights again.
 constexpr int kPieceRowsPerMultiprocessor = 7;
 
-GemmShape ShapeOf(const Product& product) {
+GemmShape ShapeOf(const Gemm& gemm) {
   using Kind = GemmShape::Kind;
-  const Kind kind = product.groups.offsets != nullptr ? Kind::kExperts
-                    : product.diagonal.x_step > 0     ? Kind::kBlockDiagonal
-                                                      : Kind::kDense;
-  return GemmShape::Of(kind, product.weight, product.gated());
+  const Kind kind = gemm.groups.offsets != nullptr ? Kind::kExperts
+                    : gemm.diagonal.x_step > 0     ? Kind::kBlockDiagonal
+                                                   : Kind::kDense;
+  return GemmShape::Of(kind, gemm.weight, gemm.gated());
 }
 
 bool SuitsLibrary(const Matrix& matrix) {
@@ -25,76 +25,75 @@ bool SuitsLibrary(const Matrix& matrix) {
          reinterpret_cast<uintptr_t>(matrix.data) % LibraryOffer::kAlignment == 0;
 }
 
-Product RowsOf(Product product, int first, int count) {
-  product.x = product.x.Rows(first, count);
-  product.out = product.out.Rows(first, count);
-  return product;
+Gemm RowsOf(Gemm gemm, int first, int count) {
+  gemm.x = gemm.x.Rows(first, count);
+  gemm.out = gemm.out.Rows(first, count);
+  return gemm;
 }
 
 // Lets a profile tell the GEMMs that share a kernel apart.
-void NameNextLaunch(Stream& stream, const Product& product) {
-  if (stream.profile() != nullptr) stream.profile()->DescribeNext(ShapeOf(product).Name());
+void NameNextLaunch(Stream& stream, const Gemm& gemm) {
+  if (stream.profile() != nullptr) stream.profile()->DescribeNext(ShapeOf(gemm).Name());
 }
 
 }  // namespace
 
-void GemmByTile(Stream& stream, const Product& product, GemmTile tile) {
-  (product.weight.quantization.enabled() ? GemmQuantized : GemmBf16)(stream, product, tile);
+void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile) {
+  (gemm.weight.quantization.enabled() ? GemmQuantized : GemmBf16)(stream, gemm, tile);
 }
 
-bool GemmByLibrary(Stream& stream, const Product& product, const LibraryKernel& kernel) {
-  if (product.bias != nullptr || product.groups.sources != nullptr || !SuitsLibrary(product.x) ||
-      !SuitsLibrary(product.weight.Group(0)) || !SuitsLibrary(product.out)) {
+bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel) {
+  if (gemm.bias != nullptr || gemm.groups.sources != nullptr || !SuitsLibrary(gemm.x) ||
+      !SuitsLibrary(gemm.weight.Group(0)) || !SuitsLibrary(gemm.out)) {
     return false;
   }
   bool ran = false;
-  NameNextLaunch(stream, product);
-  stream.Queue("cuBLASLt",
-               [&] { ran = kernel(product.x.data, product.weight.data, product.out.data); });
+  NameNextLaunch(stream, gemm);
+  stream.Queue("cuBLASLt", [&] { ran = kernel(gemm.x.data, gemm.weight.data, gemm.out.data); });
   return ran;
 }
 
-void Gemms::Run(const Product& product) { RunOurs(RunLibrary(product)); }
+void Gemms::Run(const Gemm& gemm) { RunOurs(RunLibrary(gemm)); }
 
-void Gemms::Run(const Product& product, const PrepareQkvArgs& prepare) {
-  const Product rest = RunLibrary(product);
-  if (rest.out.rows == 0 || rest.out.rows < product.out.rows || product.x.dtype != DType::kBf16 ||
-      product.weight.quantization.enabled()) {
+void Gemms::Run(const Gemm& gemm, const PrepareQkvArgs& prepare) {
+  const Gemm rest = RunLibrary(gemm);
+  if (rest.out.rows == 0 || rest.out.rows < gemm.out.rows || gemm.x.dtype != DType::kBf16 ||
+      gemm.weight.quantization.enabled()) {
     RunOurs(rest);
     return PrepareQkv(stream_, prepare);
   }
-  NameNextLaunch(stream_, product);
-  GemmQkv(stream_, product, TileFor(product), prepare);
+  NameNextLaunch(stream_, gemm);
+  GemmQkv(stream_, gemm, TileFor(gemm), prepare);
 }
 
-GemmTile Gemms::TileFor(const Product& product) const {
-  if (const auto by_rows = choices_.find(ShapeOf(product)); by_rows != choices_.end()) {
-    const auto choice = by_rows->second.lower_bound(ExpectedRows(product));
+GemmTile Gemms::TileFor(const Gemm& gemm) const {
+  if (const auto by_rows = choices_.find(ShapeOf(gemm)); by_rows != choices_.end()) {
+    const auto choice = by_rows->second.lower_bound(ExpectedRows(gemm));
     if (choice != by_rows->second.end() && choice->second.tile) return *choice->second.tile;
   }
-  return DefaultTile(stream_, product);
+  return DefaultTile(stream_, gemm);
 }
 
-Product Gemms::RunLibrary(Product product) {
-  const auto by_rows = choices_.find(ShapeOf(product));
-  if (by_rows == choices_.end()) return product;
+Gemm Gemms::RunLibrary(Gemm gemm) {
+  const auto by_rows = choices_.find(ShapeOf(gemm));
+  if (by_rows == choices_.end()) return gemm;
   const int fewest =
-      std::min(product.out.rows, kPieceRowsPerMultiprocessor * stream_.multiprocessors());
+      std::min(gemm.out.rows, kPieceRowsPerMultiprocessor * stream_.multiprocessors());
   for (auto next = by_rows->second.rbegin(); next != by_rows->second.rend(); ++next) {
     const auto& [rows, choice] = *next;
-    while (choice.library && rows >= fewest && rows <= product.out.rows &&
-           GemmByLibrary(stream_, RowsOf(product, 0, rows), choice.library)) {
-      product = RowsOf(product, rows, product.out.rows - rows);
+    while (choice.library && rows >= fewest && rows <= gemm.out.rows &&
+           GemmByLibrary(stream_, RowsOf(gemm, 0, rows), choice.library)) {
+      gemm = RowsOf(gemm, rows, gemm.out.rows - rows);
     }
   }
-  return product;
+  return gemm;
 }
 
-void Gemms::RunOurs(const Product& product) {
-  if (product.out.rows == 0) return;
-  NameNextLaunch(stream_, product);
-  if (product.x.dtype == DType::kF32) return GemmF32(stream_, product);
-  GemmByTile(stream_, product, TileFor(product));
+void Gemms::RunOurs(const Gemm& gemm) {
+  if (gemm.out.rows == 0) return;
+  NameNextLaunch(stream_, gemm);
+  if (gemm.x.dtype == DType::kF32) return GemmF32(stream_, gemm);
+  GemmByTile(stream_, gemm, TileFor(gemm));
 }
 
 }  // namespace lockstep::cuda

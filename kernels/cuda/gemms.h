@@ -20,9 +20,9 @@ struct GemmChoice {
 using GemmChoices = std::map<GemmShape, std::map<int, GemmChoice>>;
 
 // A bf16 GEMM by our kernel with that tile.
-void GemmByTile(Stream& stream, const Product& product, GemmTile tile);
+void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile);
 // False if the library refuses, or the operands are not as it needs them.
-bool GemmByLibrary(Stream& stream, const Product& product, const LibraryKernel& kernel);
+bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel);
 
 // Sends each GEMM to the kernel that was chosen for it. The stream must outlive it.
 class Gemms {
@@ -31,15 +31,15 @@ class Gemms {
 
   void Choose(GemmChoices choices) { choices_ = std::move(choices); }
 
-  void Run(const Product& product);
+  void Run(const Gemm& gemm);
   // A dense GEMM, and then PrepareQkv on its result.
-  void Run(const Product& product, const PrepareQkvArgs& prepare);
+  void Run(const Gemm& gemm, const PrepareQkvArgs& prepare);
 
  private:
-  GemmTile TileFor(const Product& product) const;
+  GemmTile TileFor(const Gemm& gemm) const;
   // Gives the library as many of the first rows as it may have, and returns the rest.
-  Product RunLibrary(Product product);
-  void RunOurs(const Product& product);
+  Gemm RunLibrary(Gemm gemm);
+  void RunOurs(const Gemm& gemm);
 
   Stream& stream_;
   GemmChoices choices_;

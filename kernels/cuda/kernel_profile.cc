@@ -5,7 +5,7 @@
 namespace lockstep::cuda {
 
 void KernelProfile::Time(const char* name, const std::function<void()>& launch) {
-  pending_.emplace_back(name + std::exchange(detail_, ""), device_.Bracket(launch));
+  pending_.emplace_back(name + std::exchange(detail_, ""), gpu_.Bracket(launch));
 }
 
 void KernelProfile::Collect() { Add(std::exchange(pending_, {})); }

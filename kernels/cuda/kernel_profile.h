@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 
 namespace lockstep::cuda {
 
@@ -14,7 +14,7 @@ namespace lockstep::cuda {
 // Any thread may call Totals, and one at a time the rest.
 class KernelProfile {
  public:
-  explicit KernelProfile(Device& device) : device_(device) {}
+  explicit KernelProfile(Gpu& gpu) : gpu_(gpu) {}
 
   // The next kernel's name is followed by this.
   void DescribeNext(const std::string& detail) { detail_ = " " + detail; }
@@ -33,7 +33,7 @@ class KernelProfile {
 
   void Add(const Timed& kernels);
 
-  Device& device_;
+  Gpu& gpu_;
   std::string detail_;
   Timed pending_;
   mutable std::mutex mutex_;

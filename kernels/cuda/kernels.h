@@ -28,7 +28,7 @@ inline int SpanSlots(const Workspace& workspace, int heads, int value_dim) {
   return static_cast<int>(workspace.bytes / sizeof(float) / (kSoftmaxFloats + value_dim) / heads);
 }
 
-// The blocks of a BlockMatMul. Any other product has one.
+// The blocks of a BlockMatMul. Any other GEMM has one.
 struct Diagonal {
   int groups = 1;
   int x_step = 0;
@@ -36,7 +36,7 @@ struct Diagonal {
 };
 
 // MatMul, or GatedMatMul when `up` has data.
-struct Product {
+struct Gemm {
   Matrix x;
   Weight weight;
   Weight up;
@@ -51,11 +51,11 @@ struct Product {
 };
 
 // The tile is one of TilesFor the weight's encoding.
-void GemmBf16(Stream& stream, const Product& product, GemmTile tile);
-void GemmQuantized(Stream& stream, const Product& product, GemmTile tile);
-void GemmF32(Stream& stream, const Product& product);
+void GemmBf16(Stream& stream, const Gemm& gemm, GemmTile tile);
+void GemmQuantized(Stream& stream, const Gemm& gemm, GemmTile tile);
+void GemmF32(Stream& stream, const Gemm& gemm);
 // A dense GemmBf16 and PrepareQkv, in one launch if there are few rows.
-void GemmQkv(Stream& stream, const Product& product, GemmTile tile, const PrepareQkvArgs& prepare);
+void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare);
 // Brings rows of codes, in place, from a checkpoint's order into that of quantized_layout.h.
 void ArrangeCodes(Stream& stream, Encoding encoding, void* codes, int rows, int row_bytes);
 // With a plan, the first leaves the sequences that have one query to the second.
@@ -78,7 +78,7 @@ void Fill(Stream& stream, const Matrix& out, const UniformNoise& noise, float ta
 // Sets `*differ` to 1 if two matrices of one shape differ in any bit, with all NaNs equal.
 void Compare(Stream& stream, const Matrix& one, const Matrix& other, uint32_t* differ);
 // Whether the kernels, as they were compiled for this GPU, may overlap one another.
-bool KernelsCanOverlap(Device& device);
+bool KernelsCanOverlap(Gpu& gpu);
 
 void RmsNorm(Stream& stream, const RmsNormArgs& args);
 void LayerNorm(Stream& stream, const LayerNormArgs& args);

@@ -1,7 +1,7 @@
 // LayerNorm, a warp a row. The rows that models give it are one head wide.
 //
 // Order: the mean is a warp sum, and the variance one of fused multiply-adds.
-// Rounding: fp32, with the weight and the bias in one fused multiply-add, then B.
+// Rounding: fp32, with the weight and the bias in one fused multiply-add, then to the output type.
 // Free to vary: which warp has which row.
 
 #include "kernels/cuda/kernels.h"

@@ -32,7 +32,7 @@ __device__ __forceinline__ Candidate NextBest(const T* logits, int vocabulary, C
 template <typename T>
 __device__ __forceinline__ int32_t PlaceOf(int32_t own, const T* logits, int vocabulary) {
   if (own == kNoToken) return 0;
-  const uint32_t own_key = OrderKey(Widen(logits[own]));
+  const uint32_t own_key = OrderKey(ToFloat(logits[own]));
   uint32_t ahead = 0;
   ForEach<8>(logits, Lane(), vocabulary, kWarpSize, [&](int token, float logit) {
     const uint32_t key = OrderKey(logit);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(LogProbsArgs args)
   const float total = WarpSumByBlock(logits, vocabulary, chunk_sums, [&](float logit, float sum) {
     return sum + Exp(shifted(logit));
   });
-  const auto logprob = [&](int token) { return shifted(Widen(logits[token])) - Log(total); };
+  const auto logprob = [&](int token) { return shifted(ToFloat(logits[token])) - Log(total); };
   if (Thread() == 0) {
     args.out[row] = args.token_ids[row] == kNoToken ? NAN : logprob(args.token_ids[row]);
   }

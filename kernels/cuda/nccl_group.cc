@@ -17,16 +17,16 @@ using nccl::Type;
 
 static_assert(sizeof(nccl::UniqueId) == kNcclIdBytes);
 
-absl::StatusOr<nccl::Api> ApiOf(Device& device) {
-  const nccl::Library& library = device.Nccl();
+absl::StatusOr<nccl::Api> ApiOf(Gpu& gpu) {
+  const nccl::Library& library = gpu.Nccl();
   if (library.error.empty()) return library.api;
   return absl::FailedPreconditionError("NCCL cannot be loaded: " + library.error);
 }
 
 class Group final : public NcclGroup {
  public:
-  Group(Device& device, const nccl::Api& api, NcclOptions options)
-      : device_(device), api_(api), options_(std::move(options)) {}
+  Group(Gpu& gpu, const nccl::Api& api, NcclOptions options)
+      : gpu_(gpu), api_(api), options_(std::move(options)) {}
   // Unlike ncclCommDestroy, this waits for no peer.
   ~Group() override { Abort(); }
 
@@ -37,19 +37,19 @@ class Group final : public NcclGroup {
     nccl::UniqueId id{};
     std::ranges::copy(options_.id, id.bytes);
     nccl::Config config{.blocking = options_.for_graphs ? 1 : 0};
-    device_.Stream();  // NCCL takes the current card.
+    gpu_.Stream();  // NCCL takes the current GPU.
     Settle(api_.comm_init_rank_config(&comm_, options_.size, id, options_.rank, &config),
            "joining");
     LS_RETURN_IF_ERROR(fault_);
     // vLLM's trainers warm a new group up with this, and wait for us to.
     return Finish(api_.all_reduce(word_.get(), word_.get(), 1, Type::kFloat32,
-                                  nccl::Reduction::kSum, comm_, device_.Stream()),
+                                  nccl::Reduction::kSum, comm_, gpu_.Stream()),
                   "warming up");
   }
 
   void Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     if (!fault_.ok()) return;
-    void* stream = device_.Stream();
+    void* stream = gpu_.Stream();
     // A call that fails inside a group also fails its end.
     api_.group_start();
     for (const auto& [peer, data, bytes] : sends) {
@@ -66,7 +66,7 @@ class Group final : public NcclGroup {
     constexpr std::pair<Type, size_t> kTypes[] = {
         {Type::kUint8, 1}, {Type::kBfloat16, 2}, {Type::kFloat16, 2}, {Type::kFloat32, 4}};
     const auto [type, size] = kTypes[static_cast<int>(element)];
-    return Finish(api_.broadcast(data, data, bytes / size, type, 0, comm_, device_.Stream()),
+    return Finish(api_.broadcast(data, data, bytes / size, type, 0, comm_, gpu_.Stream()),
                   "broadcasting");
   }
 
@@ -92,7 +92,7 @@ class Group final : public NcclGroup {
     Settle(result, action);
     LS_RETURN_IF_ERROR(fault_);
     Poll(action, Result::kInProgress, [&] {
-      const bool idle = device_.Idle();
+      const bool idle = gpu_.Idle();
       const Result state = State();
       return state == Result::kSuccess && !idle ? Result::kInProgress : state;
     });
@@ -120,11 +120,11 @@ class Group final : public NcclGroup {
 
   // It also ends the kernels that are waiting for a peer.
   void Abort() {
-    device_.Stream();
+    gpu_.Stream();
     if (comm_ != nullptr) api_.comm_abort(std::exchange(comm_, nullptr));
   }
 
-  Device& device_;
+  Gpu& gpu_;
   const nccl::Api api_;
   const NcclOptions options_;
   Buffer word_;
@@ -134,21 +134,21 @@ class Group final : public NcclGroup {
 
 }  // namespace
 
-absl::StatusOr<std::string> NewNcclId(Device& device) {
-  LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(device));
+absl::StatusOr<std::string> NewNcclId(Gpu& gpu) {
+  LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(gpu));
   nccl::UniqueId id{};
   const Result result = api.get_unique_id(&id);
   if (result == Result::kSuccess) return std::string(id.bytes, sizeof(id));
   return absl::UnavailableError(absl::StrCat("NCCL made no id: ", api.get_error_string(result)));
 }
 
-absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Device& device, Backend& backend,
+absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Backend& backend,
                                                     const NcclOptions& options) {
   if (options.id.size() != kNcclIdBytes) {
     return Invalid("an NCCL unique id has %d bytes, not %d", kNcclIdBytes, options.id.size());
   }
-  LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(device));
-  auto group = std::make_unique<Group>(device, api, options);
+  LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(gpu));
+  auto group = std::make_unique<Group>(gpu, api, options);
   LS_RETURN_IF_ERROR(group->Join(backend));
   return group;
 }

@@ -6,7 +6,7 @@ namespace lockstep {
 
 absl::Status FindGpu() {
   return absl::FailedPreconditionError(
-      "this build has no CUDA back end: install the CUDA toolkit, 12.4 or later, and configure "
+      "this build has no CUDA backend: install the CUDA toolkit, 12.4 or later, and configure "
       "with -DLOCKSTEP_CUDA=ON (and -DCMAKE_CUDA_COMPILER=/path/to/nvcc if it is not on PATH)");
 }
 

@@ -50,14 +50,14 @@ class TrialLayer {
 
     // One sequence of two spans, and one that begins here.
     const std::vector<AttentionSequence> sequences = {{0, 1, kKeys, 0}, {1, 1, 1, 1}};
-    const std::vector<int32_t> pages = {0, kKeys};
+    const std::vector<int32_t> block_table = {0, kKeys};
     batch_ = {memory.Upload(sequences),
               kTokens,
-              memory.Upload(pages),
+              memory.Upload(block_table),
               kKeys,
               1,
               kKeys,
-              backend.PlanAttention({sequences, pages, kKeys, hidden_ / kHeadDim, 1})};
+              backend.PlanAttention({sequences, block_table, kKeys, hidden_ / kHeadDim, 1})};
     positions_ = memory.Upload(std::vector<int32_t>(kTokens));
     cache_rows_ = memory.Upload(std::vector<int32_t>{kKeys - 1, kKeys});
   }
@@ -125,7 +125,7 @@ class TrialLayer {
 }  // namespace
 
 absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream) {
-  const int multiprocessors = stream.device().Info().multiprocessors;
+  const int multiprocessors = stream.gpu().Info().multiprocessors;
   const int layers = std::max(multiprocessors / 16, 2);
   const int rounds = std::max(multiprocessors / 2, 2);
   TrialMemory memory(backend, stream);
@@ -157,8 +157,7 @@ absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream) {
     LS_ASSIGN_OR_RETURN(const bool same, memory.Equal(expected, actual));
     if (!same) return OverlapTrial{};
   }
-  const OverlapTrial trial{true, stream.device().Benchmark(plain),
-                           stream.device().Benchmark(overlapped)};
+  const OverlapTrial trial{true, stream.gpu().Benchmark(plain), stream.gpu().Benchmark(overlapped)};
   LS_RETURN_IF_ERROR(backend.Synchronize());
   return trial;
 }

@@ -25,8 +25,8 @@ class PagedTile {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto key = static_cast<uint32_t>(range.first + min(RowOf(pass), keys_ - 1));
-      page_row_[pass] = batch.block_table[range.first_block + key / block_size];
-      in_page_[pass] = static_cast<int>(key % block_size);
+      kv_block_row_[pass] = batch.block_table[range.first_block + key / block_size];
+      in_kv_block_[pass] = static_cast<int>(key % block_size);
     }
   }
 
@@ -40,7 +40,7 @@ class PagedTile {
         static_cast<const Bf16*>(cache.data) + (kv_head * head_dim + 8 * ChunkInLine());
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int64_t row = page_row_[pass] + in_page_[pass];
+      const int64_t row = kv_block_row_[pass] + in_kv_block_[pass];
       tile.CopyRow(pass, reinterpret_cast<const Chunk*>(first + row * cache.stride),
                    RowOf(pass) < keys_, head_dim / 8);
     }
@@ -52,8 +52,8 @@ class PagedTile {
   static __device__ __forceinline__ int RowOf(int pass) { return pass * kPassRows + RowInPass(); }
 
   int keys_;
-  int page_row_[kPasses] = {};
-  int in_page_[kPasses] = {};
+  int kv_block_row_[kPasses] = {};
+  int in_kv_block_[kPasses] = {};
 };
 
 }  // namespace lockstep::cuda

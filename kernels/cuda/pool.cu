@@ -2,8 +2,9 @@
 //
 // Order: the softmax's denominator and the weighted values are each added from +0, by ascending
 //   position.
-// Rounding: each share of the softmax takes B, and so do its product by the value and the sum.
-// Free to vary: which thread has which channel, and the pages.
+// Rounding: each share of the softmax is rounded to the output type, and so are its product by
+//   the value and the sum.
+// Free to vary: which thread has which channel, and the KV blocks.
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/warp.cuh"

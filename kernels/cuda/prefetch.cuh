@@ -15,7 +15,7 @@ inline constexpr int kCacheLineBytes = 128;
 // that is several waves long would ask too late, and the kernel before needs some of L2 itself.
 inline int LinesToPrefetch(const Stream& stream, const LaunchShape& shape, int64_t bytes) {
   constexpr int kBlocksPerMultiprocessor = 4;
-  const DeviceInfo& gpu = stream.device().Info();
+  const DeviceInfo& gpu = stream.gpu().Info();
   const int64_t blocks = int64_t{shape.blocks} * shape.blocks_y;
   if (!stream.overlaps() || blocks > kBlocksPerMultiprocessor * gpu.multiprocessors) return 0;
   return static_cast<int>(std::min<int64_t>(bytes, gpu.l2_bytes / 3) / kCacheLineBytes);

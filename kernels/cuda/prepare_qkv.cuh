@@ -115,12 +115,12 @@ __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int toke
   const int cache_row = exists ? args.cache_rows[token] : kNoRow;
   LaneQuads quads(static_cast<const T*>(from), exists ? args.head_dim : 0);
 
-  const bool stays_wide = args.high_precision && !is_q;
+  const bool stays_fp32 = args.high_precision && !is_q;
   if (args.q_norm != nullptr) {
     const float inverse = InverseRms(quads.SumOfSquares(), args.head_dim, args.epsilon);
     if (!is_v) {
       quads.Normalize(is_q ? args.q_norm : args.k_norm, inverse,
-                      args.high_precision ? DType::kF32 : kType, stays_wide ? DType::kF32 : kType);
+                      args.high_precision ? DType::kF32 : kType, stays_fp32 ? DType::kF32 : kType);
     }
   }
 
@@ -129,7 +129,7 @@ __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int toke
   __syncwarp();
   if (exists && !is_v && args.rotary_dim > 0) {
     quads.Rotate(channels, args.table + int64_t{position} * args.rotary_dim, args.rotary_dim,
-                 args.rope_fp32 || stays_wide ? DType::kF32 : kType);
+                 args.rope_fp32 || stays_fp32 ? DType::kF32 : kType);
   }
   __syncwarp();
 

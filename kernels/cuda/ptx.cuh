@@ -1,7 +1,7 @@
 // All inline PTX, and the one way to shared memory. The emulator has its own form of this header,
 // which also supplies the CUDA built-ins that the kernels use.
 //
-// With g = lane / 4 and t = lane % 4, a lane holds these elements of an m16n8k16 product. A
+// With g = lane / 4 and t = lane % 4, a lane holds these elements of an m16n8k16 matmul. A
 // register of bf16 holds two neighbours along k, the lower in its low half.
 //
 //   a[0] (m = g, k = 2t)   a[1] (g + 8, 2t)   a[2] (g, 2t + 8)   a[3] (g + 8, 2t + 8)

@@ -1,7 +1,8 @@
 // RMSNorm over runs of a row.
 //
 // Order: the squares are a warp sum of fused multiply-adds.
-// Rounding: x / rms takes the type of x, unless high_precision. Its product by the weight takes B.
+// Rounding: x / rms is rounded to the type of x, unless high_precision. Its product by the weight
+//   is rounded to the output type.
 //   Without a weight it is 1 / rms that takes the type of x.
 // Free to vary: whether a run has a warp or a block.
 

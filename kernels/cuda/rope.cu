@@ -1,8 +1,8 @@
 // Rotary position embedding.
 //
 // Order: an output is the sum of two products, never fused.
-// Rounding: with `fp32`, the products round to fp32. Otherwise cos, sin and the products take B.
-//   A narrow table takes B either way. The sum takes B.
+// Rounding: with `fp32`, the products round to fp32. Otherwise cos, sin and the products are
+//   rounded to the output type. So is the sum either way, and the table with `downcast_table`.
 // Free to vary: which thread has which pair. It must have both channels, since `out` may be x.
 
 #include "kernels/cuda/kernels.h"

@@ -1,4 +1,4 @@
-// Draws a token from each row without sorting it, a block a row.
+// Samples a token from each row without sorting it, a block a row.
 //
 // Top-k and top-p both keep the ranks from some floor up, so one radix select finds either, by
 // counts or by masses.
@@ -30,8 +30,8 @@ __device__ __forceinline__ int Likeliest(Shared& shared, const Row<T>& row) {
 // The tokens lie side by side in ascending id, and the random word points into them. One pass
 // finds the warp's share that it points into, and the whole block then searches that share.
 template <typename T, typename MassOf>
-__device__ __forceinline__ void Draw(Shared& shared, const Row<T>& row, uint64_t random,
-                                     MassOf mass_of, int32_t* out) {
+__device__ __forceinline__ void SampleToken(Shared& shared, const Row<T>& row, uint64_t random,
+                                            MassOf mass_of, int32_t* out) {
   const int per_warp = CeilDiv(row.size, Threads()) * kWarpSize;
   uint64_t length = 0;
   const auto add = [&](int token, float logit) { length += mass_of(token, logit); };
@@ -49,7 +49,7 @@ __device__ __forceinline__ void Draw(Shared& shared, const Row<T>& row, uint64_t
   const Stretch fine = LayOut(shared, length);
   if (!fine.Holds(hit.point)) return;
   for (uint64_t reached = fine.start;; ++token) {
-    reached += mass_of(token, Widen(row.values[token]));
+    reached += mass_of(token, ToFloat(row.values[token]));
     if (reached > hit.point) break;
   }
   *out = token;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads) SampleKernel(SampleArgs args) {
 
   const int likeliest = Likeliest(shared, row);  // A NaN ranks first.
   const bool greedy = rule.temperature == 0;
-  const float max = Widen(row.values[likeliest]) / (greedy ? 1.0f : rule.temperature);
+  const float max = ToFloat(row.values[likeliest]) / (greedy ? 1.0f : rule.temperature);
   const bool finite = fabsf(max) < kInfinity;
   const int words = KeptWords(row.size);
   uint32_t* kept = args.kept != nullptr ? args.kept + int64_t{words} * blockIdx.x : nullptr;
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMaxThreads) SampleKernel(SampleArgs args) {
     KeepOnly(args.logits.Rows(static_cast<int>(blockIdx.x), 1), kept_mass_of, kept);
     __syncthreads();
   }
-  Draw(shared, row, rule.random, kept_mass_of, out);
+  SampleToken(shared, row, rule.random, kept_mass_of, out);
 }
 
 }  // namespace

@@ -1,11 +1,12 @@
 // Chooses the entries that each query attends to. One kernel scores a group of queries into the
 // workspace, and another finds each one's best by a radix select and lists them in ascending order.
 //
-// Order: a head's product takes k16 steps along the key, or in fp32 is a chain of fused
+// Order: a head's dot product takes k16 steps along the key, or in fp32 is a chain of fused
 //   multiply-adds. The heads are four such chains, one in each lane that holds a key's row, and
 //   these are added in pairs.
 // Rounding: that of fp32 alone.
-// Free to vary: the groups, which block has which keys, the pages, and the order of the atomics.
+// Free to vary: the groups, which block has which keys, the KV blocks, and the order of the
+// atomics.
 
 #include <algorithm>
 
@@ -232,7 +233,7 @@ __global__ void __launch_bounds__(kMaxThreads) ChooseKernel(Params params) {
 }  // namespace
 
 void Select(Stream& stream, const SelectArgs& args) {
-  // The workspace of an 8 GB card holds the scores of four million entries, which is more than a
+  // The workspace of an 8 GB GPU holds the scores of four million entries, which is more than a
   // context has. A greater bound is cut to what fits, and a query beyond that is a fault.
   const Workspace workspace = stream.workspace();
   const size_t room = workspace.bytes / sizeof(float);

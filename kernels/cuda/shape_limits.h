@@ -5,7 +5,7 @@
 
 namespace lockstep::cuda {
 
-// They are the same on every card.
+// They are the same on every GPU.
 inline ShapeLimits AcceptedShapes() {
   ShapeLimits limits{.width_multiple = kWidthMultiple,
                      .max_key_dim = kMaxKeyDim,

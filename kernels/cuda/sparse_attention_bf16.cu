@@ -7,7 +7,7 @@
 // Order: that of attention_bf16.cu, with tiles and spans counted from the start of the list. The
 //   sink joins the denominator last.
 // Rounding: that of attention_bf16.cu.
-// Free to vary: which heads share a tile, which warp has which key or channel, the pages, and
+// Free to vary: which heads share a tile, which warp has which key or channel, the KV blocks, and
 //   whether one block walks a query's spans or each has its own.
 
 #include <algorithm>
@@ -243,7 +243,7 @@ class WarpChannels {
   SpanTotals<kFragments> totals_;
 };
 
-// A tile of the widest keys fills most of the shared memory that every card has, so there is one
+// A tile of the widest keys fills most of the shared memory that every GPU has, so there is one
 // stage. A warp refills each of its lines as soon as it has multiplied by it.
 __device__ __forceinline__ void Attend(const Params& params, const Work& work) {
   const SparseAttentionArgs& args = params.args;

@@ -6,7 +6,7 @@
 namespace lockstep::cuda {
 namespace {
 
-int PlaceOf(uint64_t segment) { return static_cast<int>(segment % Device::kEvents); }
+int PlaceOf(uint64_t segment) { return static_cast<int>(segment % Gpu::kEvents); }
 
 }  // namespace
 
@@ -14,7 +14,7 @@ void Staging::Upload(void* device, const void* host, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     const std::span<char> room = Take(bytes - done);
     std::memcpy(room.data(), static_cast<const char*>(host) + done, room.size());
-    device_.CopyToDevice(static_cast<char*>(device) + done, room.data(), room.size());
+    gpu_.CopyToDevice(static_cast<char*>(device) + done, room.data(), room.size());
     done += room.size();
   }
 }
@@ -22,22 +22,22 @@ void Staging::Upload(void* device, const void* host, size_t bytes) {
 void Staging::Download(void* host, const void* device, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     const std::span<char> room = Take(bytes - done);
-    device_.CopyToHost(room.data(), static_cast<const char*>(device) + done, room.size());
+    gpu_.CopyToHost(room.data(), static_cast<const char*>(device) + done, room.size());
     deliveries_[PlaceOf(current_)].push_back({static_cast<char*>(host) + done, room});
     done += room.size();
   }
 }
 
 uint64_t Staging::Mark() {
-  device_.RecordEvent(PlaceOf(current_++));
+  gpu_.RecordEvent(PlaceOf(current_++));
   used_ = 0;
-  if (current_ - oldest_ == Device::kEvents) Await(oldest_ + 1);
+  if (current_ - oldest_ == Gpu::kEvents) Await(oldest_ + 1);
   return current_;
 }
 
 void Staging::Await(uint64_t mark) {
   for (; oldest_ < mark; ++oldest_) {
-    device_.WaitForEvent(PlaceOf(oldest_));
+    gpu_.WaitForEvent(PlaceOf(oldest_));
     Deliver(oldest_);
   }
 }

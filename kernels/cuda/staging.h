@@ -6,19 +6,19 @@
 #include <span>
 #include <vector>
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 
 namespace lockstep::cuda {
 
 // Copies between pageable and device memory through a ring of pinned segments. The host waits only
-// when it comes round to a segment that the card has not finished with.
+// when it comes round to a segment that the GPU has not finished with.
 class Staging {
  public:
   static constexpr size_t kSegmentBytes = 2 << 20;
-  static constexpr size_t kBytes = Device::kEvents * kSegmentBytes;
+  static constexpr size_t kBytes = Gpu::kEvents * kSegmentBytes;
 
   // `pinned` holds kBytes. It and the device must outlive this, which takes all of their events.
-  Staging(Device& device, void* pinned) : device_(device), pinned_(static_cast<char*>(pinned)) {}
+  Staging(Gpu& gpu, void* pinned) : gpu_(gpu), pinned_(static_cast<char*>(pinned)) {}
 
   // `host` may be reused as soon as this returns.
   void Upload(void* device, const void* host, size_t bytes);
@@ -40,13 +40,13 @@ class Staging {
   std::span<char> Take(size_t bytes);
   void Deliver(uint64_t segment);
 
-  Device& device_;
+  Gpu& gpu_;
   char* pinned_;
   // Segments are numbered on and on. Those from the first of these to the second are in use.
   uint64_t oldest_ = 0;
   uint64_t current_ = 0;
   size_t used_ = 0;  // of the current one
-  std::array<std::vector<Delivery>, Device::kEvents> deliveries_;
+  std::array<std::vector<Delivery>, Gpu::kEvents> deliveries_;
 };
 
 }  // namespace lockstep::cuda

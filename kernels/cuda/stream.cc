@@ -13,10 +13,10 @@ void Stream::Launch(const KernelCall& call, const LaunchShape& shape) {
   if (shape.blocks == 0 || shape.blocks_y == 0) return;
   // The limit is the kernel's and not the stream's. Asking for less would lower it for others.
   if (shape.shared_bytes > kDefaultSharedBytes && allowed_.insert(call.kernel).second) {
-    device_.AllowSharedMemory(call, kPortableSharedBytes);
+    gpu_.AllowSharedMemory(call, kPortableSharedBytes);
   }
-  if (profile_ == nullptr) return device_.Launch(call, shape);
-  profile_->Time(call.name, [&] { device_.Launch(call, shape); });
+  if (profile_ == nullptr) return gpu_.Launch(call, shape);
+  profile_->Time(call.name, [&] { gpu_.Launch(call, shape); });
 }
 
 }  // namespace lockstep::cuda

@@ -5,7 +5,7 @@
 #include <functional>
 #include <set>
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 
 namespace lockstep::cuda {
 
@@ -26,13 +26,13 @@ struct Workspace {
 // Where ops launch their kernels. The device and the workspace must outlive it.
 class Stream {
  public:
-  Stream(Device& device, const Workspace& workspace) : device_(device), workspace_(workspace) {}
+  Stream(Gpu& gpu, const Workspace& workspace) : gpu_(gpu), workspace_(workspace) {}
 
-  Device& device() const { return device_; }
+  Gpu& gpu() const { return gpu_; }
   const Workspace& workspace() const { return workspace_; }
 
   // What tiles are chosen for.
-  int multiprocessors() const { return assume_one_ ? 1 : device_.Info().multiprocessors; }
+  int multiprocessors() const { return assume_one_ ? 1 : gpu_.Info().multiprocessors; }
   void AssumeOneMultiprocessor(bool assume) { assume_one_ = assume; }
 
   // Whether a kernel may start before the one ahead of it has ended. Requires KernelsCanOverlap.
@@ -64,7 +64,7 @@ class Stream {
 
   void Launch(const KernelCall& call, const LaunchShape& shape);
 
-  Device& device_;
+  Gpu& gpu_;
   Workspace workspace_;
   bool assume_one_ = false;
   bool overlaps_ = false;

@@ -18,8 +18,8 @@ constexpr double kMostTime = 0.97;
 constexpr size_t kLibraryWorkspaceBytes = 32 << 20;
 
 // A tile cannot win if most of its rows would be empty, or if it reads the weights very many times.
-bool IsWorthTiming(GemmTile tile, const Product& product) {
-  const int rows = MeanRows(product);
+bool IsWorthTiming(GemmTile tile, const Gemm& gemm) {
+  const int rows = MeanRows(gemm);
   return (tile.rows == 16 || tile.rows <= 4 * rows) && (tile.rows >= 64 || rows <= 16 * tile.rows);
 }
 
@@ -67,7 +67,7 @@ class Tuner {
   absl::StatusOr<std::string> ChooseOverlap() {
     stream_.SetOverlap(false);
     if (!request_.fixed.overlap.value_or(request_.measure)) return "off, as the flags ask";
-    if (!KernelsCanOverlap(stream_.device())) {
+    if (!KernelsCanOverlap(stream_.gpu())) {
       return "off: it needs kernels built for sm_90 or later";
     }
     const absl::StatusOr<OverlapTrial> trial = TryOverlap(backend_, stream_);
@@ -94,7 +94,7 @@ class Tuner {
     int last_tokens = 0;
     for (const int tokens : request_.TokenCounts(gemms)) {
       trial.SetTokens(backend_, tokens);
-      Case one{trial, trial.product().out.rows, DefaultTile(stream_, trial.product())};
+      Case one{trial, trial.gemm().out.rows, DefaultTile(stream_, trial.gemm())};
       LS_ASSIGN_OR_RETURN(const double share, Choose(shape, gemms, one));
       Keep(shape, std::exchange(last_tokens, tokens) * gemms.rows_per_token + 1, one);
       ++cases;
@@ -142,7 +142,7 @@ class Tuner {
     const double before = one.trial.Seconds(one.tile);
     std::multimap<double, GemmTile> tiles;
     for (const GemmTile tile : TilesFor(shape.encoding)) {
-      if (tile == one.tile || !IsWorthTiming(tile, one.trial.product())) continue;
+      if (tile == one.tile || !IsWorthTiming(tile, one.trial.gemm())) continue;
       tiles.emplace(one.trial.Seconds(tile), tile);
     }
     std::multimap<double, int> library;
@@ -197,7 +197,7 @@ class Tuner {
       if (memory.ok()) library_workspace_ = {*std::move(memory), bytes};
     }
     LibraryOffer offer =
-        stream_.device().AskLibrary({rows, shape.outputs, shape.inputs}, library_workspace_);
+        stream_.gpu().AskLibrary({rows, shape.outputs, shape.inputs}, library_workspace_);
     library_error_ = offer.error;
     ++library_cases_;
     return std::move(offer.kernels);
@@ -222,7 +222,7 @@ class Tuner {
     if (one.choice.library) rules.push_back({name, one.rows, one.rows, {}, one.algorithm});
   }
 
-  const char* Caveat() const { return stream_.device().Info().emulated ? " (a false clock)" : ""; }
+  const char* Caveat() const { return stream_.gpu().Info().emulated ? " (a false clock)" : ""; }
 
   Backend& backend_;
   Stream& stream_;

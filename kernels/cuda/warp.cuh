@@ -68,7 +68,7 @@ __device__ __forceinline__ void ForEach(const T* values, int first, int end, int
     for (int i = 0; i < kBatch; ++i) batch[i] = values[min(start + i * step, end - 1)];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (start + i * step < end) visit(start + i * step, Widen(batch[i]));
+      if (start + i * step < end) visit(start + i * step, ToFloat(batch[i]));
     }
   }
 }

@@ -36,7 +36,7 @@ struct Query {
   // The maximum is subtracted before scaling, so that equal scores give exactly 1.
   float Relative(float score, float max) const { return Exp((score - max) * scale); }
   float Value(int key, int d) const {
-    return dtype == DType::kBf16 ? Widen(static_cast<const Bf16*>(values[key])[d])
+    return dtype == DType::kBf16 ? ToFloat(static_cast<const Bf16*>(values[key])[d])
                                  : static_cast<const float*>(values[key])[d];
   }
 };
@@ -114,9 +114,10 @@ void ReferenceBackend::Attention(const AttentionArgs& args) {
     for (int head = 0; head < heads; ++head) {
       std::vector<const void*> keys, values;
       for (int p = 0; p < sequence.num_keys; ++p) {
-        const int page = batch.block_table[sequence.first_block + p / batch.block_size];
-        keys.push_back(args.k.Address(page + p % batch.block_size, head / heads_per_kv * dim));
-        values.push_back(args.v.Address(page + p % batch.block_size, head / heads_per_kv * dim));
+        const int block_row = batch.block_table[sequence.first_block + p / batch.block_size];
+        keys.push_back(args.k.Address(block_row + p % batch.block_size, head / heads_per_kv * dim));
+        values.push_back(
+            args.v.Address(block_row + p % batch.block_size, head / heads_per_kv * dim));
       }
       for (int i = 0; i < sequence.num_queries; ++i) {
         const int row = sequence.first_query + i;

@@ -29,7 +29,7 @@ class ReferenceBackend : public HostBackend {
   void LayerNorm(const LayerNormArgs& args) override;
   void Rope(const RopeArgs& args) override;
 
-  // products.cc
+  // gemm.cc
   void MatMul(const MatMulArgs& args) override;
   void SwiGlu(const SwiGluArgs& args) override;
   void GatedMatMul(const GatedMatMulArgs& args) override;
@@ -42,7 +42,7 @@ class ReferenceBackend : public HostBackend {
   void Pool(const PoolArgs& args) override;
   void Select(const SelectArgs& args) override;
 
-  // streams.cc
+  // hyper_connections.cc
   void ReadStreams(const ReadStreamsArgs& args) override;
   void WriteStreams(const WriteStreamsArgs& args) override;
 

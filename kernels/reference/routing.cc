@@ -1,4 +1,4 @@
-// The ops around the experts. All are fp32, whatever the arithmetic of bf16 products.
+// The ops around the experts. All are fp32, whatever the arithmetic of bf16 GEMMs.
 
 #include "kernels/reference/reference.h"
 #include "kernels/reference/sums.h"

@@ -1,4 +1,4 @@
-// From logits to tokens and log-probs. A draw adds integers only, so a kernel may find the same
+// From logits to tokens and log-probs. Sampling adds integers only, so a kernel may find the same
 // kept set and token in any order, without the sort.
 
 #include "kernels/reference/reference.h"
@@ -12,7 +12,7 @@ struct Outcome {
   std::vector<int> kept;  // ascending; empty unless the row truncates
 };
 
-Outcome Draw(std::span<const float> logits, const SamplingRow& row) {
+Outcome SampleToken(std::span<const float> logits, const SamplingRow& row) {
   std::vector<int> kept = reference::Ranking(logits);
   const bool greedy = row.temperature == 0;
   const float max = logits[kept[0]] / (greedy ? 1.0f : row.temperature);
@@ -56,8 +56,8 @@ void ReferenceBackend::Penalize(const PenalizeArgs& args) {
 
 void ReferenceBackend::Sample(const SampleArgs& args) {
   for (int row = 0; row < args.logits.rows; ++row) {
-    const auto [drawn, kept] = Draw(reference::RowOf(args.logits, row), args.rows[row]);
-    args.token_ids[row] = drawn;
+    const auto [sampled, kept] = SampleToken(reference::RowOf(args.logits, row), args.rows[row]);
+    args.token_ids[row] = sampled;
     if (args.kept == nullptr) continue;
     uint32_t* words = args.kept + int64_t{row} * KeptWords(args.logits.cols);
     std::fill_n(words, KeptWords(args.logits.cols), 0);

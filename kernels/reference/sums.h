@@ -17,7 +17,7 @@ inline float Dot(Arithmetic arithmetic, DType dtype, const void* a, const void* 
                  float start) {
   const auto chain = [&]<typename T>(const T* x, const T* y) {
     float sum = start;
-    for (int i = 0; i < count; ++i) sum = fmaf(Widen(x[i]), Widen(y[i]), sum);
+    for (int i = 0; i < count; ++i) sum = fmaf(ToFloat(x[i]), ToFloat(y[i]), sum);
     return sum;
   };
   if (dtype == DType::kF32) {

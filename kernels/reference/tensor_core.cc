@@ -29,8 +29,8 @@ float Step(const TensorCore& core, const uint16_t* a, const uint16_t* b, int cou
   double plain_sum = c;
   int exponent = c != 0 ? std::max(ExponentOf(c), core.lowest_exponent) : core.lowest_exponent;
   for (int i = 0; i < count; ++i) {
-    const float x = Widen(Bf16{a[i]});
-    const float y = Widen(Bf16{b[i]});
+    const float x = ToFloat(Bf16{a[i]});
+    const float y = ToFloat(Bf16{b[i]});
     products[i] = static_cast<double>(x) * y;
     plain_sum += products[i];
     // A product is not renormalised: its significand may reach 4.

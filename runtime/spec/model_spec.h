@@ -96,7 +96,7 @@ struct ModelConfig {
   LatentConfig latent;
   WindowedConfig windowed;
 
-  StreamRule streams;  // without streams, the residual is a plain sum
+  HyperConnectionRule streams;  // without streams, the residual is a plain sum
 
   std::vector<bool> layer_is_moe;  // one entry a layer
   int prediction_layers = 0;       // that may follow those in a checkpoint, and are not served

@@ -77,8 +77,8 @@ absl::Status CheckFiniteCodes(const LoadPlan::Read& read, const Slot& slot,
     const auto* codes = reinterpret_cast<const uint8_t*>(&bytes[row * row_bytes]);
     for (int col = 0; col < slot.cols; ++col) {
       const float scale = scales_of(top + row)[col / blocks.block_cols];
-      if (std::isfinite(Widen(Dequantize(blocks.encoding, codes, col, scale)))) continue;
-      const float code = Widen(Dequantize(blocks.encoding, codes, col, 1));
+      if (std::isfinite(ToFloat(Dequantize(blocks.encoding, codes, col, scale)))) continue;
+      const float code = ToFloat(Dequantize(blocks.encoding, codes, col, 1));
       return NotFinite(
           *read.name, read.values.tensor->shape,
           read.values.offset + offset + row * row_bytes + (e4m3 ? col : col / 2),

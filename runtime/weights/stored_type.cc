@@ -48,7 +48,7 @@ std::array<Bf16, kCodes> ValuesOf(Encoding encoding, float scale) {
 }
 
 void Put(Bf16& to, Bf16 value) { to = value; }
-void Put(float& to, Bf16 value) { to = Widen(value); }
+void Put(float& to, Bf16 value) { to = ToFloat(value); }
 
 template <typename Value>
 void ConvertE4m3(const QuantizedRows& from, const Matrix& to) {
@@ -74,7 +74,7 @@ template <typename Value>
 void ConvertE2m1(const QuantizedRows& from, const Matrix& to) {
   static const auto kByExponent = [] {
     std::array<std::array<Bf16, 16>, 256> tables;
-    for (int i = 0; i < 256; ++i) tables[i] = ValuesOf<16>(Encoding::kE2m1, WidenE8m0(i));
+    for (int i = 0; i < 256; ++i) tables[i] = ValuesOf<16>(Encoding::kE2m1, E8m0ToFloat(i));
     return tables;
   }();
   const uint8_t* codes = from.codes;
@@ -104,7 +104,7 @@ int SizeOf(StoredType type) { return kSpellings[static_cast<int>(type)].bytes; }
 void Convert(StoredType type, const std::byte* from, const Matrix& to) {
   switch (type) {
     case StoredType::kBf16:
-      return ConvertEach<Bf16>(from, [](Bf16 x) { return Widen(x); }, to);
+      return ConvertEach<Bf16>(from, [](Bf16 x) { return ToFloat(x); }, to);
     case StoredType::kF16:
       return ConvertEach<uint16_t>(from, WidenHalf, to);
     case StoredType::kF32:
@@ -114,7 +114,7 @@ void Convert(StoredType type, const std::byte* from, const Matrix& to) {
     case StoredType::kI64:
       return ConvertEach<int64_t>(from, [](int64_t x) { return static_cast<float>(x); }, to);
     default:
-      return ConvertEach<uint8_t>(from, WidenE8m0, to);
+      return ConvertEach<uint8_t>(from, E8m0ToFloat, to);
   }
 }
 

@@ -67,7 +67,7 @@ class Decoder {
   }
 
   StreamWeights Streams(const std::string& prefix, bool writes) {
-    const StreamRule& rule = config_.streams;
+    const HyperConnectionRule& rule = config_.streams;
     if (rule.streams == 0) return {};
     const Extent count = writes ? Extent{rule.coefficients(), "(2 + hc_mult) * hc_mult"}
                                 : Extent{rule.streams, "hc_mult"};

@@ -56,7 +56,7 @@ class Bench {
   Backend* operator->() { return backend_.get(); }
   std::mt19937& random() { return random_; }
 
-  // Normal values. They repeat, since drawing them all would take longer than the benchmark.
+  // Normal values. They repeat, since generating them all would take longer than the benchmark.
   Matrix Noise(int rows, int cols, DType dtype = kBf16, float deviation = 1) {
     const int64_t count = int64_t{rows} * cols;
     const Matrix flat = Matrix::Dense(Allocate(count, dtype), dtype, 1, 0);
@@ -87,7 +87,7 @@ class Bench {
     for (uint8_t& code : codes) code = random_() % (fp8 ? 0x7f : 0x80) | (random_() & 0x80);
     std::vector<float> scales(blocks.ScaleRows(rows) * blocks.ScaleCols(cols));
     std::uniform_real_distribution<float> uniform(1e-4f, 3e-4f);
-    for (float& scale : scales) scale = fp8 ? uniform(random_) : WidenE8m0(119 + random_() % 3);
+    for (float& scale : scales) scale = fp8 ? uniform(random_) : E8m0ToFloat(119 + random_() % 3);
 
     const int64_t size = backend_->QuantizedSize(rows, cols, blocks);
     const Weight weight{
@@ -99,12 +99,12 @@ class Bench {
     return weight;
   }
 
-  // The first rows of the pages of a cache, in random order.
-  std::vector<int32_t> Pages(int rows) {
-    std::vector<int32_t> pages(rows / kBlockSize);
-    for (size_t i = 0; i < pages.size(); ++i) pages[i] = i * kBlockSize;
-    std::shuffle(pages.begin(), pages.end(), random_);
-    return pages;
+  // The first rows of the KV blocks of a cache, in random order.
+  std::vector<int32_t> BlockTable(int rows) {
+    std::vector<int32_t> block_table(rows / kBlockSize);
+    for (size_t i = 0; i < block_table.size(); ++i) block_table[i] = i * kBlockSize;
+    std::shuffle(block_table.begin(), block_table.end(), random_);
+    return block_table;
   }
 
   // Of one iteration.
@@ -158,7 +158,7 @@ void Blocks(benchmark::State& state, int groups, int outputs, int inputs) {
   bench.Report(bytes, static_cast<double>(bytes) * rows);
 }
 
-// A whole mixture-of-experts layer, from the gate to the combination.
+// A whole MoE layer, from the router logits to the combination.
 void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
   Bench bench(state);
   const int tokens = state.range(0);
@@ -223,12 +223,13 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
   std::vector<AttentionSequence> sequences(count);
   for (int i = 0; i < count; ++i)
     sequences[i] = {i * queries, queries, keys, i * keys / kBlockSize};
-  const std::vector<int32_t> pages = bench.Pages(count * keys);
-  AttentionArgs args{.q = bench.Noise(count * queries, heads * head_dim),
-                     .head_dim = head_dim,
-                     .scale = 0.1f,
-                     .batch = {sequences.data(), count, pages.data(), kBlockSize, queries, keys},
-                     .out = bench.Noise(count * queries, heads * head_dim)};
+  const std::vector<int32_t> block_table = bench.BlockTable(count * keys);
+  AttentionArgs args{
+      .q = bench.Noise(count * queries, heads * head_dim),
+      .head_dim = head_dim,
+      .scale = 0.1f,
+      .batch = {sequences.data(), count, block_table.data(), kBlockSize, queries, keys},
+      .out = bench.Noise(count * queries, heads * head_dim)};
   int turn = 0;
   for (auto _ : state) {
     const int first = turn++ % layers * count * keys;
@@ -245,7 +246,7 @@ struct SharedKeys {
       : length(state.range(2)),
         rows(state.range(0) * length),
         cache(bench.Noise(CopiesBeyondCache(int64_t{2} * rows * dim) * rows, dim)),
-        pages(bench.Pages(rows)) {
+        block_table(bench.BlockTable(rows)) {
     for (int first = 0; first < rows; first += length) {
       for (int position = length - state.range(1); position < length; ++position) {
         positions.push_back(position);
@@ -256,12 +257,14 @@ struct SharedKeys {
 
   int tokens() const { return static_cast<int>(positions.size()); }
   Places places() const { return {positions.data(), first_blocks.data(), kBlockSize, length}; }
-  PagedRows NextLayer() { return {cache.Rows(turn++ * rows % cache.rows, rows), pages.data()}; }
+  PagedRows NextLayer() {
+    return {cache.Rows(turn++ * rows % cache.rows, rows), block_table.data()};
+  }
 
   int length;
   int rows;
   Matrix cache;
-  std::vector<int32_t> pages, positions, first_blocks;
+  std::vector<int32_t> block_table, positions, first_blocks;
   int64_t turn = 0;
 };
 
@@ -327,7 +330,7 @@ void Rowwise(benchmark::State& state, const Model& model) {
   }
 }
 
-// A draw and its log-prob, from logits so flat that top-p keeps a third of the vocabulary.
+// A sampled token and its log-prob, from logits so flat that top-p keeps a third of the vocabulary.
 void Sample(benchmark::State& state, SamplingRow settings) {
   Bench bench(state);
   const int count = state.range(0);

@@ -21,7 +21,7 @@ namespace {
 
 constexpr int kGroupSize = 16;
 constexpr int kBlockSize = 16;
-constexpr int kPoolPrompts = 8;  // so that the pool is always full
+constexpr int kCachedPrompts = 8;  // so that the KV cache is always full
 constexpr int kVocabulary = 150'000;
 
 benchmark::Counter TimePer(int64_t units) {
@@ -74,7 +74,7 @@ void Schedule(benchmark::State& state) {
     Scheduler scheduler({.max_sequences = 256,
                          .max_tokens = 8192,
                          .block_size = kBlockSize,
-                         .blocks = kPoolPrompts * prompt / kBlockSize});
+                         .blocks = kCachedPrompts * prompt / kBlockSize});
     std::vector<Sample> samples(queue);
     std::geometric_distribution<int> output(32.0 / prompt);
     random.seed(2);
@@ -98,7 +98,7 @@ BENCHMARK(Schedule)
     ->ArgsProduct({{4000, 40'000}, {8200, 82'000}})
     ->Unit(benchmark::kMillisecond);
 
-// A text is one kind of unit, drawn at random until it is long enough.
+// A text is one kind of unit, chosen at random until it is long enough.
 struct TextKind {
   const char* name;
   std::vector<std::string> units;

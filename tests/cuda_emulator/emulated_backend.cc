@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::option
   emulator::Options options{.lent = stream.has_value(),
                             .library = {emulator::SplitKDot, emulator::OrderedDot}};
   LS_ASSIGN_OR_RETURN(const auto mebibytes, NumberIn("CUDA_EMULATOR_MEMORY_MB"));
-  if (mebibytes) options.card.memory = size_t{*mebibytes} << 20;
+  if (mebibytes) options.gpu.memory = size_t{*mebibytes} << 20;
   LS_ASSIGN_OR_RETURN(const auto seed, NumberIn("CUDA_EMULATOR_CLOCK_SEED"));
   if (seed) options.clock = std::bind_front(SeededTime, *seed);
   return cuda::MakeBackend(emulator::MakeDevice(options));

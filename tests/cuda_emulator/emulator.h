@@ -1,4 +1,4 @@
-// A CUDA card in software, which runs the real kernels and the backend's real host code.
+// A CUDA GPU in software, which runs the real kernels and the backend's real host code.
 //
 // It is built to make faults show: work runs as late as the stream allows, device memory is out of
 // the host's reach, and whatever has not been written is NaN. docs/cuda.md has the whole list.
@@ -15,7 +15,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 #include "kernels/reference/tensor_core.h"
 
 namespace lockstep::emulator {
@@ -47,21 +47,21 @@ struct Trace {
   int64_t launches = 0;     // of single kernels, by the host
   std::vector<int> graphs;  // the kernels in each
   int64_t replays = 0;
-  std::vector<int> library_rows;  // of each product that the library computed
+  std::vector<int> library_rows;  // of each GEMM that the library computed
 };
 
-// How a stand-in for an algorithm of cuBLASLt adds up one output of a product with that many rows.
+// How a stand-in for an algorithm of cuBLASLt adds up one output of a GEMM with that many rows.
 using LibraryDot =
-    std::function<float(const uint16_t* x, const uint16_t* weight, const cuda::ProductShape&)>;
+    std::function<float(const uint16_t* x, const uint16_t* weight, const cuda::LibraryShape&)>;
 
 // One that keeps our order on Hopper.
 inline float OrderedDot(const uint16_t* x, const uint16_t* weight,
-                        const cuda::ProductShape& shape) {
+                        const cuda::LibraryShape& shape) {
   return reference::kHopperTensorCore.Dot(x, weight, shape.inputs, 0);
 }
 
 // One that does not. Only the last step is apart, so that in bf16 nearly every result is ours.
-inline float SplitKDot(const uint16_t* x, const uint16_t* weight, const cuda::ProductShape& shape) {
+inline float SplitKDot(const uint16_t* x, const uint16_t* weight, const cuda::LibraryShape& shape) {
   const int first = shape.inputs - 16;
   return reference::kHopperTensorCore.Dot(x, weight, first, 0) +
          reference::kHopperTensorCore.Dot(x + first, weight + first, 16, 0);
@@ -72,11 +72,11 @@ struct Options {
   uint64_t seed = 1;
   CopyTiming copies = CopyTiming::kLate;
   reference::TensorCore tensor_core = reference::kHopperTensorCore;
-  cuda::DeviceInfo card = {.name = "emulated GPU",
-                           .major = 9,
-                           .multiprocessors = 4,
-                           .memory = 1 << 30,
-                           .l2_bytes = 1 << 20};
+  cuda::DeviceInfo gpu = {.name = "emulated GPU",
+                          .major = 9,
+                          .multiprocessors = 4,
+                          .memory = 1 << 30,
+                          .l2_bytes = 1 << 20};
   // A barrier or a wait that does nothing, as if it had been deleted.
   std::optional<Site> dropped;
   // The stream is a trainer's, whose tensors are in host memory and who never waits for us. So any
@@ -96,6 +96,6 @@ struct Options {
 
 // A kernel's fault is the device's failure, except that a stray or misaligned load or store kills
 // the process by a signal. CUDA_EMULATOR_FAULT in the environment overrides `idle_kernels`.
-std::unique_ptr<cuda::Device> MakeDevice(const Options& options);
+std::unique_ptr<cuda::Gpu> MakeDevice(const Options& options);
 
 }  // namespace lockstep::emulator

@@ -173,7 +173,7 @@ TEST(Emulator, ReportsOverrunsTooSmallToReachAGuardPage) {
               HasSubstr("too little shared memory"));
 }
 
-TEST(Emulator, RefusesLaunchesThatACardWould) {
+TEST(Emulator, RefusesLaunchesThatAGpuWould) {
   const auto failure = [](const LaunchShape& shape) {
     return RunKernel([](uint32_t*) {}, shape).failure;
   };
@@ -185,7 +185,7 @@ TEST(Emulator, RefusesLaunchesThatACardWould) {
 
   const auto greedy = emulator::MakeDevice({});
   greedy->AllowSharedMemory({.name = "Greedy"}, kPortableSharedBytes + 1);
-  EXPECT_THAT(greedy->Synchronize(), HasSubstr("not every card"));
+  EXPECT_THAT(greedy->Synchronize(), HasSubstr("not every GPU"));
 
   const auto device = emulator::MakeDevice({});
   device->Launch({.name = "NoOptIn"},
@@ -199,7 +199,7 @@ TEST(Emulator, OneStreamsSmallLaunchLeavesAnotherItsSharedMemory) {
   const auto launch = [](Stream& stream, size_t bytes) {
     stream.Launch("Kernel", PartsKernel, {.blocks = 1, .threads = 1, .shared_bytes = bytes},
                   Parts{Nothing, Nothing});
-    return stream.device().Synchronize();
+    return stream.gpu().Synchronize();
   };
   EXPECT_EQ(launch(wide, 90 << 10), "");
   EXPECT_EQ(launch(narrow, 50 << 10), "");

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 #include "tests/cuda_emulator/emulator.h"
 
 namespace lockstep::emulator {

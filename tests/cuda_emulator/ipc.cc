@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/check.h"
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/gpu.h"
 
 namespace lockstep::emulator {
 namespace {

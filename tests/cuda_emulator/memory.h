@@ -27,8 +27,8 @@ class GuardedPages {
   size_t size_;
 };
 
-// A card's allocations. Host code that touches one while they are closed crashes, as it would on a
-// real card.
+// A GPU's allocations. Host code that touches one while they are closed crashes, as it would on a
+// real GPU.
 class GlobalMemory {
  public:
   explicit GlobalMemory(size_t capacity) : free_(capacity) {}

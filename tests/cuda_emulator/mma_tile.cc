@@ -70,7 +70,7 @@ void MmaTile::Multiply(const reference::TensorCore& core) {
   bool b_is_ordinary = true;
   for (int n = 0; n < kN; ++n) {
     for (int k = 0; k < kK; ++k) {
-      const float value = Widen(Bf16{b[n][k]});
+      const float value = ToFloat(Bf16{b[n][k]});
       b_is_ordinary &= IsOrdinary(value, kOperandRange);
       columns[n / kWidth].values[k][n % kWidth] = value;
     }
@@ -84,7 +84,7 @@ void MmaTile::Multiply(const reference::TensorCore& core) {
     int unusual = b_is_ordinary ? 0 : 1;
     int nonzero = 0;
     for (int k = 0; k < kK; ++k) {
-      row[k] = Widen(Bf16{a[m][k]});
+      row[k] = ToFloat(Bf16{a[m][k]});
       unusual += !IsOrdinary(row[k], kOperandRange);
       nonzero += row[k] != 0;
     }

@@ -257,7 +257,7 @@ Result FromRoot(Kind kind, void* data, size_t count, Type type, int root, Comm* 
   for (int peer = 0; peer < mesh->size(); ++peer) {
     if (is_root == (peer == root)) continue;
     const Header header{kind, type, count, stream.capture()};
-    // The others speak first, so that the root waits for them, as on a card.
+    // The others speak first, so that the root waits for them, as on a GPU.
     calls.push_back({!is_root, peer, data, {kind, type, 0, stream.capture()}});
     mesh->Check(answers.emplace_back(Op{is_root, peer, data, header}), stream);
   }

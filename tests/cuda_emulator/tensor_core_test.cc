@@ -1,4 +1,4 @@
-// The emulated mma instruction against real cards, and against the reference's model.
+// The emulated mma instruction against real GPUs, and against the reference's model.
 
 #include <gtest/gtest.h>
 

@@ -23,7 +23,7 @@ from tests.gpu.steps import STEPS, Step
 BUNDLE = Path(__file__).resolve().parents[2]
 PROGRAMS, EMULATOR = BUNDLE / "programs.tar.gz", BUNDLE / "emulator.tar.gz"
 CUDA_LIMIT = 30  # seconds for the driver to answer
-EMULATED_PATIENCE = 10  # times each limit, since a rehearsal may share a busy CPU
+EMULATED_TIMEOUT_FACTOR = 10  # times each limit, since a rehearsal may share a busy CPU
 
 
 def seconds(text: str) -> float:
@@ -110,7 +110,7 @@ class Run:
             os.environ["TMPDIR"] = str(scratch)  # A killed program leaves its files there.
             step.run(context(record))
 
-        limit = step.limit * (EMULATED_PATIENCE if self._emulated else 1)
+        limit = step.limit * (EMULATED_TIMEOUT_FACTOR if self._emulated else 1)
         found = self.supervisor.run(work, limit, log, scratch / f"{step.name}.json")
         self._facts |= found.facts
         if not found.finished:

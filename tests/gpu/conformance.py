@@ -142,7 +142,7 @@ def _sanitize(context: Context, tool: str, pattern: str) -> None:
 
 
 def memcheck(context: Context) -> None:
-    _sanitize(context, "memcheck", "*EveryTile*:*Products*:*Attention*:*Routing*:*Fused*:*Kept*")
+    _sanitize(context, "memcheck", "*EveryTile*:*Gemms*:*Attention*:*Routing*:*Fused*:*Kept*")
 
 
 def racecheck(context: Context) -> None:

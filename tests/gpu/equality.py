@@ -10,7 +10,7 @@ from tests.gpu.context import Context
 from tests.gpu.daemon import UNTUNED, Daemon, serve
 from tests.gpu.findings import Failure, Skip
 
-POOL = "--num-kv-blocks=512"
+KV_BLOCKS = "--num-kv-blocks=512"
 CPU = "--device=cpu"
 FP32 = "--dtype=float32"
 
@@ -59,7 +59,7 @@ def _generate(daemon: Daemon, prompt: str, samples: int, tokens: int) -> Any:
 
 def _samples(context: Context, *flags: str, program: str = "") -> Any:
     """On a GPU they cross a span of 512 keys. The emulator is too slow for that here."""
-    with serve(context, context.small_model(), POOL, *flags, program=program) as daemon:
+    with serve(context, context.small_model(), KV_BLOCKS, *flags, program=program) as daemon:
         return _generate(daemon, _tokens(60 if context.emulated else 505), 3, 10)
 
 
@@ -83,13 +83,13 @@ def _tuned_layer(context: Context, *flags: str) -> tuple[Any, str]:
 
 
 def _verify(context: Context, *flags: str) -> None:
-    with serve(context, context.small_model(), POOL, *flags) as daemon:
+    with serve(context, context.small_model(), KV_BLOCKS, *flags) as daemon:
         print(daemon.ask("verify", "--max-tokens=8"))
 
 
 def self_check(context: Context) -> None:
     context.record.fact(self_check=False)
-    with serve(context, context.small_model(), POOL, UNTUNED) as daemon:
+    with serve(context, context.small_model(), KV_BLOCKS, UNTUNED) as daemon:
         device, arithmetic = re.findall(r"device: (.*); .*arithmetic (\w+)", daemon.log)[0]
         context.record.fact(self_check=True, device=device, arithmetic=arithmetic)
         context.record.note(f"{device}; arithmetic {arithmetic}")
@@ -107,7 +107,7 @@ def generate_against_score(context: Context) -> None:
 
 def batching(context: Context) -> None:
     odd = "--max-num-batched-tokens=37", "--block-size=5", "--max-num-seqs=2"
-    _compare(context, "in small chunks and pages", _samples(context), _samples(context, *odd))
+    _compare(context, "in small chunks and KV blocks", _samples(context), _samples(context, *odd))
 
 
 def float32(context: Context) -> None:
@@ -118,7 +118,7 @@ def float32(context: Context) -> None:
 def real_layer(context: Context) -> None:
     def results(*flags: str, program: str = "") -> Any:
         model = context.qwen(num_hidden_layers=1)
-        with serve(context, model, POOL, FP32, *flags, program=program) as daemon:
+        with serve(context, model, KV_BLOCKS, FP32, *flags, program=program) as daemon:
             return _layer_results(context, daemon, 1100, [1, 8])
 
     actual = results()

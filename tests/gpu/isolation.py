@@ -69,13 +69,13 @@ class Supervisor:
         """A killed child's own children become ours, whatever group or session they are in."""
         start = time.monotonic()
         while children := list(_children()):
-            patience = LATE_EXIT_SECONDS if self.interruption() else EXIT_SECONDS
+            timeout = LATE_EXIT_SECONDS if self.interruption() else EXIT_SECONDS
             for pid in children:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)  # if it leads a group
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, os.WNOHANG)
-            if time.monotonic() > start + patience:
+            if time.monotonic() > start + timeout:
                 return list(_children())
             time.sleep(0.01)
         return []

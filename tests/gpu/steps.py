@@ -27,7 +27,7 @@ STEPS = [
     Step("tuning", 90, equality.tuning, "the tuner changes no bit of one real layer"),
     Step("cublaslt", 60, equality.cublaslt, "cuBLASLt changes no bit of one real layer"),
     Step("golden", 120, scripts.golden, "whole models give the golden hashes"),
-    Step("batching", 30, equality.batching, "chunks and pages change no bit"),
+    Step("batching", 30, equality.batching, "chunks and KV blocks change no bit"),
     Step("float32", 30, equality.float32, "a small model in fp32 equals the CPU"),
     Step("emulator", 60, equality.emulator, "a small model in bf16 equals the emulator"),
     Step("subnormals", 30, conformance.subnormals, "subnormal sums equal the reference"),

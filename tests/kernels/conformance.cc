@@ -104,12 +104,10 @@ TEST_P(Conformance, CopiesEqualTheReference) { ExpectConforms(check::CopyCases()
 TEST_P(Conformance, ElementwiseOpsEqualTheReference) { ExpectConforms(check::ElementwiseCases()); }
 TEST_P(Conformance, NormsEqualTheReference) { ExpectConforms(check::NormCases()); }
 TEST_P(Conformance, RopeEqualsTheReference) { ExpectConforms(check::RopeCases()); }
-TEST_P(Conformance, DenseProductsEqualTheReference) { ExpectConforms(check::DenseProductCases()); }
-TEST_P(Conformance, GroupedProductsEqualTheReference) {
-  ExpectConforms(check::GroupedProductCases());
-}
+TEST_P(Conformance, DenseGemmsEqualTheReference) { ExpectConforms(check::DenseGemmCases()); }
+TEST_P(Conformance, GroupedGemmsEqualTheReference) { ExpectConforms(check::GroupedGemmCases()); }
 TEST_P(Conformance, AttentionEqualsTheReference) { ExpectConforms(check::AttentionCases()); }
-TEST_P(Conformance, AttentionOverSharedPagesEqualsTheReference) {
+TEST_P(Conformance, AttentionOverSharedKvBlocksEqualsTheReference) {
   ExpectConforms(check::DecodeAttentionCases());
 }
 TEST_P(Conformance, RoutingEqualsTheReference) { ExpectConforms(check::RoutingCases()); }
@@ -127,18 +125,20 @@ TEST_P(Conformance, LayerNormAndWeightlessNormEqualTheReference) {
 }
 TEST_P(Conformance, RopeFormsEqualTheReference) { ExpectConforms(check::RopeFormCases()); }
 TEST_P(Conformance, LimitedSwiGluEqualsTheReference) { ExpectConforms(check::LimitCases()); }
-TEST_P(Conformance, BlockProductsEqualTheReference) { ExpectConforms(check::BlockProductCases()); }
-TEST_P(Conformance, LongGatesEqualTheReference) { ExpectConforms(check::LongGateCases()); }
+TEST_P(Conformance, BlockDiagonalGemmsEqualTheReference) {
+  ExpectConforms(check::BlockGemmCases());
+}
+TEST_P(Conformance, LongRouterLogitsEqualTheReference) {
+  ExpectConforms(check::LongRouterLogitsCases());
+}
 TEST_P(Conformance, SqrtSoftplusRoutingEqualsTheReference) {
   ExpectConforms(check::SqrtSoftplusCases());
 }
-TEST_P(Conformance, Fp8ProductsEqualTheReference) {
-  ExpectConforms(WithinRecords(check::Fp8Cases()));
-}
-TEST_P(Conformance, Mxfp4ProductsEqualTheReference) {
+TEST_P(Conformance, Fp8GemmsEqualTheReference) { ExpectConforms(WithinRecords(check::Fp8Cases())); }
+TEST_P(Conformance, Mxfp4GemmsEqualTheReference) {
   ExpectConforms(WithinRecords(check::Mxfp4Cases()));
 }
-TEST_P(Conformance, ProductsWithHugeAndNanScalesEqualTheReference) {
+TEST_P(Conformance, GemmsWithHugeAndNanScalesEqualTheReference) {
   ExpectConforms(check::HugeScaleCases());
 }
 TEST_P(Conformance, SparseAttentionEqualsTheReference) {
@@ -151,7 +151,9 @@ TEST_P(Conformance, SelectEqualsTheReference) {
   ExpectConforms(WithinRecords(check::SelectCases()));
 }
 TEST_P(Conformance, PoolEqualsTheReference) { ExpectConforms(check::PoolCases()); }
-TEST_P(Conformance, StreamsEqualTheReference) { ExpectConforms(check::StreamCases()); }
+TEST_P(Conformance, HyperConnectionsEqualTheReference) {
+  ExpectConforms(check::HyperConnectionCases());
+}
 
 TEST_P(Conformance, SubnormalFp8WeightsEqualTheReference) {
   ExpectConforms(BeyondRecords(check::Fp8Cases()));

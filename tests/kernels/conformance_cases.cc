@@ -59,7 +59,7 @@ std::vector<OpCase> RopeCases() {
   return cases;
 }
 
-std::vector<OpCase> DenseProductCases() {
+std::vector<OpCase> DenseGemmCases() {
   struct Shape {
     int rows, outputs, inputs;
   };
@@ -70,7 +70,7 @@ std::vector<OpCase> DenseProductCases() {
   int turn = 0;
   for (const auto& [rows, outputs, inputs] : kShapes) {
     for (DType dtype : kTypes) {
-      ProductSpec spec{{rows}, outputs, inputs, dtype};
+      GemmSpec spec{{rows}, outputs, inputs, dtype};
       // fp32 output keeps the accumulator, where a wrong order cannot hide.
       cases.push_back(MatMulCase(spec, kF32));
       spec.packed = false;
@@ -84,16 +84,16 @@ std::vector<OpCase> DenseProductCases() {
   return cases;
 }
 
-std::vector<OpCase> GroupedProductCases() {
+std::vector<OpCase> GroupedGemmCases() {
   std::vector<int> sparse(300);
   for (int group : {3, 40, 41, 130, 299}) sparse[group] = 1 + group % 2;
-  const ProductSpec shapes[] = {{{1, 0, 1, 1, 0, 0, 1}, 96, 272},
-                                {{0, 5, 16, 17, 0, 33, 2}, 48, 80},
-                                {{140, 0, 67, 129}, 80, 48},
-                                {{3, 9, 0, 1}, 21, 35},
-                                {sparse, 16, 16}};
+  const GemmSpec shapes[] = {{{1, 0, 1, 1, 0, 0, 1}, 96, 272},
+                             {{0, 5, 16, 17, 0, 33, 2}, 48, 80},
+                             {{140, 0, 67, 129}, 80, 48},
+                             {{3, 9, 0, 1}, 21, 35},
+                             {sparse, 16, 16}};
   std::vector<OpCase> cases;
-  for (ProductSpec spec : shapes) {
+  for (GemmSpec spec : shapes) {
     for (DType dtype : kTypes) {
       for (bool packed : {false, true}) {
         spec.dtype = dtype;
@@ -136,7 +136,7 @@ std::vector<OpCase> AttentionCases() {
 std::vector<OpCase> DecodeAttentionCases() {
   AttentionSpec unplanned{{{1, 530}, {1, 1}}, 2, 1, 64};
   unplanned.planned = false;
-  // Samples of one prompt, which ends inside a span and inside a page. One is not finite.
+  // Samples of one prompt, which ends inside a span and inside a KV block. One is not finite.
   AttentionSpec group{{{1, 965}, {1, 1000}, {1, 961}, {1, 1030}}, 6, 2, 32, 16};
   group.common_keys = {0, 960, 960, 960};
   group.spoilt_sequence = 1;
@@ -158,9 +158,9 @@ std::vector<OpCase> RoutingCases() {
   std::vector<OpCase> cases;
   for (DType dtype : kTypes) {
     for (DType out : kTypes) {
-      cases.push_back(GateCase({9, 37, dtype}, 5, out));
-      cases.push_back(GateCase({21, 48, dtype}, 33, out));
-      cases.push_back(GateCase({3, 2064, dtype}, 13, out));
+      cases.push_back(RouterLogitsCase({9, 37, dtype}, 5, out));
+      cases.push_back(RouterLogitsCase({21, 48, dtype}, 33, out));
+      cases.push_back(RouterLogitsCase({3, 2064, dtype}, 13, out));
     }
   }
   for (const RowsSpec& logits : Variants({{14, 6}, {14, 132}, {5, 1101}})) {
@@ -216,16 +216,16 @@ std::vector<OpCase> FusedCases() {
   }
   // The last has more tokens than one block sorts.
   for (const auto& [tokens, experts] : {std::pair{1, 128}, {32, 5}, {70, 37}, {513, 6}}) {
-    cases.push_back(GateDispatchCase({tokens, 16}, experts, {Scoring::kSoftmax, 4}));
+    cases.push_back(RouterDispatchCase({tokens, 16}, experts, {Scoring::kSoftmax, 4}));
   }
   for (const RowsSpec& x : Variants({{21, 48}})) {
-    cases.push_back(GateDispatchCase(x, 36, {Scoring::kSigmoid, 4, true, 3, 2}));
+    cases.push_back(RouterDispatchCase(x, 36, {Scoring::kSigmoid, 4, true, 3, 2}));
     cases.push_back(FusedRouterCase(x, 33, x.dtype, {Scoring::kSoftmax, 8}));
     cases.push_back(FusedRouterCase(x, 36, kF32, {Scoring::kSigmoid, 4, true, 3, 2, 2.5f}));
   }
   // More experts than a block has the shared memory to choose among.
   cases.push_back(FusedRouterCase({2, 16}, 3100, kF32, {Scoring::kSoftmax, 2, true}));
-  cases.push_back(GateDispatchCase({2, 16}, 3100, {Scoring::kSoftmax, 2}));
+  cases.push_back(RouterDispatchCase({2, 16}, 3100, {Scoring::kSoftmax, 2}));
   return cases;
 }
 

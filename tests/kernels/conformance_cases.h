@@ -12,8 +12,8 @@ std::vector<OpCase> CopyCases();
 std::vector<OpCase> ElementwiseCases();
 std::vector<OpCase> NormCases();
 std::vector<OpCase> RopeCases();
-std::vector<OpCase> DenseProductCases();
-std::vector<OpCase> GroupedProductCases();
+std::vector<OpCase> DenseGemmCases();
+std::vector<OpCase> GroupedGemmCases();
 std::vector<OpCase> AttentionCases();
 std::vector<OpCase> DecodeAttentionCases();
 std::vector<OpCase> RoutingCases();
@@ -27,13 +27,13 @@ std::vector<OpCase> SkippingCopyCases();
 std::vector<OpCase> OtherNormCases();  // LayerNorm, and RmsNorm without a weight
 std::vector<OpCase> RopeFormCases();
 std::vector<OpCase> LimitCases();
-std::vector<OpCase> BlockProductCases();
-std::vector<OpCase> LongGateCases();
+std::vector<OpCase> BlockGemmCases();
+std::vector<OpCase> LongRouterLogitsCases();
 std::vector<OpCase> SqrtSoftplusCases();
 
 // quantized_cases.cc
-std::vector<ProductSpec> Fp8Products();
-std::vector<ProductSpec> Mxfp4Products();
+std::vector<GemmSpec> Fp8Gemms();
+std::vector<GemmSpec> Mxfp4Gemms();
 std::vector<OpCase> Fp8Cases();
 std::vector<OpCase> Mxfp4Cases();
 // Scales that are zero, negative, huge, infinite or NaN, and none that is tiny.
@@ -44,6 +44,6 @@ std::vector<OpCase> SparseAttentionCases();
 std::vector<OpCase> WideSparseAttentionCases();  // the real models' heads
 std::vector<OpCase> SelectCases();
 std::vector<OpCase> PoolCases();
-std::vector<OpCase> StreamCases();
+std::vector<OpCase> HyperConnectionCases();
 
 }  // namespace lockstep::check

@@ -59,7 +59,7 @@ TEST_F(Formulas, RmsNormWithoutAWeight) {
   ExpectNear(out, x);
 }
 
-TEST_F(Formulas, InverseRopeOfAdjacentPairs) {
+TEST_F(Formulas, InverseInterleavedRope) {
   const Matrix out = Input(1, 12);
   const int32_t position = 0;
   reference_.Rope({out,

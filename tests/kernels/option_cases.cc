@@ -62,9 +62,9 @@ std::vector<OpCase> LimitCases() {
   for (const RowsSpec& spec : Variants({{14, 37}, {14, 80}})) {
     for (float limit : {0.75f, 10.0f}) cases.push_back(SwiGluCase(spec, limit));
   }
-  const ProductSpec shapes[] = {{{1}, 96, 272}, {{19}, 48, 80},          {{150}, 80, 32},
-                                {{5}, 35, 67},  {{2, 0, 17, 1}, 32, 48}, {{70, 0, 131}, 48, 16}};
-  for (ProductSpec spec : shapes) {
+  const GemmSpec shapes[] = {{{1}, 96, 272}, {{19}, 48, 80},          {{150}, 80, 32},
+                             {{5}, 35, 67},  {{2, 0, 17, 1}, 32, 48}, {{70, 0, 131}, 48, 16}};
+  for (GemmSpec spec : shapes) {
     for (DType dtype : kTypes) {
       spec.dtype = dtype;
       spec.limit = 1.25f;
@@ -77,7 +77,7 @@ std::vector<OpCase> LimitCases() {
   return cases;
 }
 
-std::vector<OpCase> BlockProductCases() {
+std::vector<OpCase> BlockGemmCases() {
   // Rows and groups; outputs and out_step; inputs and x_step.
   const BlockSpec shapes[] = {{1, 5, 512, 576, 128, 192}, {3, 3, 128, 128, 512, 512},
                               {19, 4, 48, 64, 80, 112},   {40, 1, 16, 16, 16, 16},
@@ -96,12 +96,12 @@ std::vector<OpCase> BlockProductCases() {
   return cases;
 }
 
-std::vector<OpCase> LongGateCases() {
+std::vector<OpCase> LongRouterLogitsCases() {
   std::vector<OpCase> cases;
   for (DType dtype : kTypes) {
-    cases.push_back(GateCase({3, 16384, dtype}, 24, kF32));
-    cases.push_back(GateCase({10, 16384, dtype}, 4, kF32));
-    cases.push_back(GateCase({1, 28672, dtype}, 3, kF32));
+    cases.push_back(RouterLogitsCase({3, 16384, dtype}, 24, kF32));
+    cases.push_back(RouterLogitsCase({10, 16384, dtype}, 4, kF32));
+    cases.push_back(RouterLogitsCase({1, 28672, dtype}, 3, kF32));
   }
   return cases;
 }

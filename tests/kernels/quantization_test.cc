@@ -14,9 +14,9 @@ TEST(Quantization, E4m3HasABiasOfSevenAndTwoNans) {
     const float size = exponent == 0 ? std::ldexp(fraction / 8.0f, -6)
                                      : std::ldexp(1 + fraction / 8.0f, exponent - 7);
     if (code % 128 == 127) {
-      EXPECT_TRUE(IsNan(WidenE4m3(code)));
+      EXPECT_TRUE(IsNan(E4m3ToFloat(code)));
     } else {
-      EXPECT_EQ(BitsOf(WidenE4m3(code)), BitsOf(code < 128 ? size : -size)) << code;
+      EXPECT_EQ(BitsOf(E4m3ToFloat(code)), BitsOf(code < 128 ? size : -size)) << code;
     }
   }
 }
@@ -32,14 +32,14 @@ TEST(Quantization, E2m1HasEightSizesAndTheLowHalfFirst) {
 }
 
 TEST(Quantization, E8m0IsAPowerOfTwoOrNan) {
-  for (int byte = 0; byte < 255; ++byte) EXPECT_EQ(WidenE8m0(byte), std::ldexp(1.0f, byte - 127));
-  EXPECT_TRUE(IsNan(WidenE8m0(255)));
+  for (int byte = 0; byte < 255; ++byte) EXPECT_EQ(E8m0ToFloat(byte), std::ldexp(1.0f, byte - 127));
+  EXPECT_TRUE(IsNan(E8m0ToFloat(255)));
 }
 
-TEST(Quantization, AProductEqualsThatByTheValuesItStandsFor) {
+TEST(Quantization, AGemmEqualsThatByTheValuesItStandsFor) {
   ReferenceBackend reference(Arithmetic::kHopper);
-  for (const auto& specs : {Fp8Products(), Mxfp4Products()}) {
-    for (ProductSpec spec : specs) {
+  for (const auto& specs : {Fp8Gemms(), Mxfp4Gemms()}) {
+    for (GemmSpec spec : specs) {
       const OpCase quantized = MatMulCase(spec, DType::kF32);
       spec.dequantize = true;
       EXPECT_EQ(CheckEqual(quantized, check::Run(reference, quantized).value(),

@@ -1,4 +1,4 @@
-// The cases of products by quantised weights.
+// The cases of GEMMs by quantised weights.
 
 #include "absl/strings/str_format.h"
 #include "tests/kernels/conformance_cases.h"
@@ -21,8 +21,8 @@ struct Shape {
 };
 
 // Each shape with each kind of scales. The other options take turns.
-std::vector<ProductSpec> Specs(std::initializer_list<Shape> shapes) {
-  std::vector<ProductSpec> specs;
+std::vector<GemmSpec> Specs(std::initializer_list<Shape> shapes) {
+  std::vector<GemmSpec> specs;
   for (const auto& [group_rows, outputs, inputs, quantization] : shapes) {
     for (Scales scales : {Scales::kPowersOfTwo, Scales::kArbitrary, Scales::kExtreme}) {
       if (scales == Scales::kArbitrary && quantization.encoding == Encoding::kE2m1) continue;
@@ -42,9 +42,9 @@ std::vector<ProductSpec> Specs(std::initializer_list<Shape> shapes) {
   return specs;
 }
 
-std::vector<OpCase> CasesOf(const std::vector<ProductSpec>& specs) {
+std::vector<OpCase> CasesOf(const std::vector<GemmSpec>& specs) {
   std::vector<OpCase> cases;
-  for (const ProductSpec& spec : specs) {
+  for (const GemmSpec& spec : specs) {
     // fp32 output keeps the accumulator, where a wrong weight cannot hide.
     const bool gated = (cases.size() + 1) % 3 != 0;
     for (OpCase op :
@@ -88,7 +88,7 @@ OpCase HugeScaleCase(const Shape& shape) {
 
 }  // namespace
 
-std::vector<ProductSpec> Fp8Products() {
+std::vector<GemmSpec> Fp8Gemms() {
   return Specs({{{1}, 272, 400, Fp8(128, 128)},
                 {{19}, 144, 256, Fp8(128, 128)},
                 {{3}, 80, 1072, Fp8(1, 1072)},
@@ -104,7 +104,7 @@ std::vector<ProductSpec> Fp8Products() {
                 {{3, 9, 0, 1}, 21, 35, Fp8(1, 35)}});
 }
 
-std::vector<ProductSpec> Mxfp4Products() {
+std::vector<GemmSpec> Mxfp4Gemms() {
   return Specs({{{1}, 208, 1056, kMxfp4},
                 {{19}, 80, 160, kMxfp4},
                 {{40}, 64, 32, kMxfp4},
@@ -116,8 +116,8 @@ std::vector<ProductSpec> Mxfp4Products() {
                 {{3, 9, 0, 1}, 21, 32, kMxfp4}});
 }
 
-std::vector<OpCase> Fp8Cases() { return CasesOf(Fp8Products()); }
-std::vector<OpCase> Mxfp4Cases() { return CasesOf(Mxfp4Products()); }
+std::vector<OpCase> Fp8Cases() { return CasesOf(Fp8Gemms()); }
+std::vector<OpCase> Mxfp4Cases() { return CasesOf(Mxfp4Gemms()); }
 
 std::vector<OpCase> HugeScaleCases() {
   return {HugeScaleCase({{3}, 80, 272, Fp8(1, 128)}), HugeScaleCase({{70}, 144, 96, Fp8(2, 32)}),

@@ -28,10 +28,10 @@ INSTANTIATE_TEST_SUITE_P(Reference, EachArithmetic,
                                          Arithmetic::kHopper),
                          [](const auto& info) { return NameOf(info.param); });
 
-TEST_P(EachArithmetic, ProductsAndAttentionLieWithinTheFp64Bound) {
+TEST_P(EachArithmetic, GemmsAndAttentionLieWithinTheFp64Bound) {
   for (const auto& cases :
-       {check::DenseProductCases(), check::GroupedProductCases(), check::AttentionCases(),
-        check::DecodeAttentionCases(), check::LimitCases(), check::BlockProductCases(),
+       {check::DenseGemmCases(), check::GroupedGemmCases(), check::AttentionCases(),
+        check::DecodeAttentionCases(), check::LimitCases(), check::BlockGemmCases(),
         check::Fp8Cases(), check::Mxfp4Cases(), check::SparseAttentionCases(),
         check::WideSparseAttentionCases(), check::SelectCases()}) {
     for (const check::OpCase& op : cases) {
@@ -67,8 +67,8 @@ TEST_P(EachArithmetic, BitsAreThoseOfThisNumericsVersion) {
   constexpr uint64_t kGolden[] = {0xe8e60a884ba0360e, 0x38b19e9eecc55824, 0x4be047ad04af8dcc};
   const uint64_t hash =
       HashOf(reference_, {check::ElementwiseCases(), check::NormCases(), check::RopeCases(),
-                          check::DenseProductCases(), check::AttentionCases(),
-                          check::RoutingCases(), check::SamplingCases()});
+                          check::DenseGemmCases(), check::AttentionCases(), check::RoutingCases(),
+                          check::SamplingCases()});
   EXPECT_EQ(hash, kGolden[static_cast<int>(GetParam())]) << std::hex << hash;
 }
 
@@ -79,7 +79,7 @@ TEST_P(EachArithmetic, BitsOfTheOpsOfSomeFamiliesAreThoseOfThisNumericsVersion) 
       HashOf(reference_, {check::OtherNormCases(), check::RopeFormCases(), check::LimitCases(),
                           check::SqrtSoftplusCases(), check::Fp8Cases(), check::Mxfp4Cases(),
                           check::SparseAttentionCases(), check::SelectCases(), check::PoolCases(),
-                          check::StreamCases()});
+                          check::HyperConnectionCases()});
   EXPECT_EQ(hash, kGolden[static_cast<int>(GetParam())]) << std::hex << hash;
 }
 
@@ -113,8 +113,8 @@ TEST(ReferenceRoute, PassesOverTheBestExpertIfItsGroupIsDropped) {
   EXPECT_THAT(routed.ids, ElementsAre(3, 2));
 }
 
-// How many of 1,000 evenly spread random words, both extremes included, draw each token.
-std::vector<int> Draws(std::vector<float> probabilities, SamplingRow row) {
+// How many of 1,000 evenly spread random words, both extremes included, sample each token.
+std::vector<int> SampleCounts(std::vector<float> probabilities, SamplingRow row) {
   for (float& p : probabilities) p = std::log(p);
   std::vector<int> counts(probabilities.size());
   for (uint64_t i = 0; i < 1000; ++i) {
@@ -126,16 +126,16 @@ std::vector<int> Draws(std::vector<float> probabilities, SamplingRow row) {
   return counts;
 }
 
-TEST(ReferenceSample, DrawsInProportionFromTheKeptSet) {
+TEST(ReferenceSample, SamplesInProportionFromTheKeptSet) {
   const std::vector<float> p = {0, 0.1f, 0.5f, 0.3f, 0.1f, 0};
-  EXPECT_THAT(Draws(p, {}), ElementsAre(0, 100, 500, 300, 100, 0));
-  EXPECT_THAT(Draws(p, {.temperature = 0}), ElementsAre(0, 0, 1000, 0, 0, 0));
-  EXPECT_THAT(Draws(p, {.temperature = 0.5f}), ElementsAre(0, 28, 694, 250, 28, 0));
-  EXPECT_THAT(Draws(p, {.top_k = 3}), ElementsAre(0, 111, 556, 333, 0, 0));
-  EXPECT_THAT(Draws(p, {.top_p = 0.7f}), ElementsAre(0, 0, 625, 375, 0, 0));
-  EXPECT_THAT(Draws(p, {.min_p = 0.5f}), ElementsAre(0, 0, 625, 375, 0, 0));
+  EXPECT_THAT(SampleCounts(p, {}), ElementsAre(0, 100, 500, 300, 100, 0));
+  EXPECT_THAT(SampleCounts(p, {.temperature = 0}), ElementsAre(0, 0, 1000, 0, 0, 0));
+  EXPECT_THAT(SampleCounts(p, {.temperature = 0.5f}), ElementsAre(0, 28, 694, 250, 28, 0));
+  EXPECT_THAT(SampleCounts(p, {.top_k = 3}), ElementsAre(0, 111, 556, 333, 0, 0));
+  EXPECT_THAT(SampleCounts(p, {.top_p = 0.7f}), ElementsAre(0, 0, 625, 375, 0, 0));
+  EXPECT_THAT(SampleCounts(p, {.min_p = 0.5f}), ElementsAre(0, 0, 625, 375, 0, 0));
   // Top-p sees what top-k left: 0.5 of 0.8 is more than 0.6.
-  EXPECT_THAT(Draws(p, {.top_k = 2, .top_p = 0.6f}), ElementsAre(0, 0, 1000, 0, 0, 0));
+  EXPECT_THAT(SampleCounts(p, {.top_k = 2, .top_p = 0.6f}), ElementsAre(0, 0, 1000, 0, 0, 0));
 }
 
 TEST(ReferenceSample, GivesNoTokenForARowWithoutADistribution) {

@@ -42,7 +42,7 @@ struct ShapeDependent : ReferenceBackend {
   }
 };
 
-TEST(SelfCheck, StopsAProductThatDependsOnTheBatch) {
+TEST(SelfCheck, StopsAGemmThatDependsOnTheBatch) {
   ShapeDependent backend;
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^MatMul .* depends on the batch")));
 }
@@ -116,15 +116,15 @@ TEST(SelfCheck, StopsAWrongChoiceOfEntries) {
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^Select bf16 .* in fp64")));
 }
 
-struct NewCard : ReferenceBackend {
-  NewCard() : ReferenceBackend(Arithmetic::kHopper) {}
+struct NewGpu : ReferenceBackend {
+  NewGpu() : ReferenceBackend(Arithmetic::kHopper) {}
   void Attention(const AttentionArgs& args) override {
     ReferenceBackend(Arithmetic::kAmpere).Attention(args);
   }
 };
 
-TEST(SelfCheck, AdmitsAnAccurateCardThatMatchesNoModel) {
-  NewCard backend;
+TEST(SelfCheck, AdmitsAnAccurateGpuThatMatchesNoModel) {
+  NewGpu backend;
   const absl::StatusOr<SelfCheckResult> found = RunSelfCheck(backend);
   ASSERT_EQ(found.status(), absl::OkStatus());
   EXPECT_EQ(found->arithmetic, Arithmetic::kUnknown);
@@ -134,12 +134,12 @@ TEST(SelfCheck, AdmitsAnAccurateCardThatMatchesNoModel) {
                   ContainsRegex("^MatMul bf16 .* rules out ampere .* cases: MatMul, ")));
 }
 
-struct NewCardThatOverruns : Overruns {
-  void Attention(const AttentionArgs& args) override { NewCard().Attention(args); }
+struct NewGpuThatOverruns : Overruns {
+  void Attention(const AttentionArgs& args) override { NewGpu().Attention(args); }
 };
 
 TEST(SelfCheck, AFailureAlsoNamesTheCasesThatRuledOutEachModel) {
-  NewCardThatOverruns backend;
+  NewGpuThatOverruns backend;
   const std::vector<std::string> lines = FailureOf(backend);
   EXPECT_THAT(lines, Contains(ContainsRegex("^Attention bf16 .* rules out hopper")));
   EXPECT_THAT(lines, Contains(ContainsRegex("^MatMul bf16 .* rules out ampere")));

@@ -1,4 +1,4 @@
-// The cases of sparse_ops.h and stream_ops.h.
+// The cases of sparse_ops.h and hyper_connection_ops.h.
 
 #include "tests/kernels/conformance_cases.h"
 #include "tests/kernels/variants.h"
@@ -19,7 +19,7 @@ void AddBothTypes(OpCase (*make)(const Spec&), Spec spec, std::vector<OpCase>& c
 }  // namespace
 
 std::vector<OpCase> SparseAttentionCases() {
-  // The paging; heads, key_dim and value_dim; ratio, top_k and window; sinks.
+  // The layout; heads, key_dim and value_dim; ratio, top_k and window; sinks.
   const SparseSpec shapes[] = {
       // Every token is a key: on, before and after the edges of tiles and of spans.
       {{{{3, 3}, {4, 66}, {1, 128}}, 16}, 16, 48, 32, 1},
@@ -59,7 +59,7 @@ std::vector<OpCase> WideSparseAttentionCases() {
 }
 
 std::vector<OpCase> SelectCases() {
-  // The paging; heads and key_dim; ratio and top_k.
+  // The layout; heads and key_dim; ratio and top_k.
   const SelectSpec every_flavor[] = {
       {{{{8, 8}, {6, 83}, {2, 700}}, 16}, 16, 16, 4, 20},
       {{{{2, 2}, {9, 70}}, 0, 3000}, 16, 32, 1, 1},
@@ -95,7 +95,7 @@ std::vector<OpCase> SelectCases() {
 }
 
 std::vector<OpCase> PoolCases() {
-  // The paging, the width, the ratio and whether runs overlap.
+  // The layout, the width, the ratio and whether runs overlap.
   const PoolSpec shapes[] = {
       {{{{13, 13}, {6, 70}, {1, 4}}, 16}, 48, 4, true},
       {{{{9, 9}, {5, 41}}, 6, kLongest}, 32, 4, false},
@@ -116,7 +116,7 @@ std::vector<OpCase> PoolCases() {
   return cases;
 }
 
-std::vector<OpCase> StreamCases() {
+std::vector<OpCase> HyperConnectionCases() {
   std::vector<OpCase> cases;
   const auto add = [&](const RowsSpec& spec, int streams, int rounds) {
     for (bool gates_only : {false, true}) {

@@ -169,7 +169,7 @@ TEST(Graphs, ADecodeStepIsOneOfThemAndFiveLaunches) {
 TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
   const auto blocks_with = [](size_t taken) {
     emulator::Options small;
-    small.card.memory = 64 << 20;
+    small.gpu.memory = 64 << 20;
     std::unique_ptr<Backend> backend = cuda::MakeBackend(emulator::MakeDevice(small)).value();
     Backend& gpu = *backend;
     Buffer trainer;
@@ -189,7 +189,7 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
   emulator::Trace trace;
   const auto backend =
       cuda::MakeBackend(
-          emulator::MakeDevice({.card = {"H100", 9, 0, 132, size_t{80} << 30}, .trace = &trace}))
+          emulator::MakeDevice({.gpu = {"H100", 9, 0, 132, size_t{80} << 30}, .trace = &trace}))
           .value();
   const ModelConfig config = ReadModelConfig(LOCKSTEP_QWEN3_FOLDER).value();
   const Precision precision{.moe_gate_fp32 = true, .rope_fp32 = true};
@@ -229,7 +229,7 @@ TEST(SharedPrompts, EightSamplesOf2048TokensReadUnderAQuarterOfTheirKeysAndValue
          .sampling = {.max_tokens = tokens, .seed = 1, .n = kSamples}}};
     emulator::Trace trace;
     emulator::Options h100{.trace = &trace};
-    h100.card.multiprocessors = 132;
+    h100.gpu.multiprocessors = 132;
     const std::vector<Outcome> outcomes =
         Serve(cuda::MakeBackend(emulator::MakeDevice(h100)).value(), {.autotune = false}, requests,
               kConfig);

@@ -31,7 +31,7 @@ class GroupedAttention final : public Attention {
                       .k_norm = weights.k_norm,
                       .epsilon = config_.norm_epsilon,
                       .high_precision = precision_.high_precision_norm,
-                      .wide_k = wide_k_.Rows(0, x.rows),
+                      .k_fp32 = wide_k_.Rows(0, x.rows),
                       .rotary_dim = config_.rope.rotary_dim(),
                       .positions = turn.batch.positions,
                       .table = turn.rope_table,

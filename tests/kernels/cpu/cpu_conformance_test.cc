@@ -52,7 +52,7 @@ TEST_P(Conformance, EveryTileHeightEqualsTheReference) {
                   check::MatMulCase({group_rows, 170, 21, kF32}, kF32)});
 }
 
-TEST_P(Conformance, ProductsResumeAcrossBlocksOfK) {
+TEST_P(Conformance, GemmsResumeAcrossBlocksOfK) {
   std::vector<OpCase> cases;
   for (const bool packed : {false, true}) {
     cases.push_back(check::MatMulCase({{2}, 70, 8211, kBf16, packed}, kF32));
@@ -62,7 +62,7 @@ TEST_P(Conformance, ProductsResumeAcrossBlocksOfK) {
   ExpectConforms(cases);
 }
 
-TEST_P(Conformance, WideProductsEqualTheReferenceAcrossBlocksOfColumns) {
+TEST_P(Conformance, WideGemmsEqualTheReferenceAcrossBlocksOfColumns) {
   ExpectConforms({check::MatMulCase({{1, 0, 13}, 1100, 40, kBf16, true, true}, kF32),
                   check::GatedMatMulCase({{3, 7}, 530, 40, kBf16, false, true})});
 }
@@ -79,7 +79,7 @@ TEST_P(Conformance, AttentionEqualsTheReferenceInAnyDivisionIntoBlocks) {
   });
 }
 
-TEST_P(Conformance, QuantizedProductsResumeAcrossPiecesOfK) {
+TEST_P(Conformance, QuantizedGemmsResumeAcrossPiecesOfK) {
   std::vector<OpCase> cases;
   // Blocks of 96 columns straddle the pieces.
   for (const Quantization blocks : {Quantization{Encoding::kE4m3, 64, 96},
@@ -102,7 +102,7 @@ TEST_P(Conformance, QuantizedProductsResumeAcrossPiecesOfK) {
   ExpectConforms(cases);
 }
 
-TEST_P(Conformance, EveryHeightOfAQuantizedProductEqualsTheReference) {
+TEST_P(Conformance, EveryHeightOfAQuantizedGemmEqualsTheReference) {
   const std::vector<int> group_rows = {1, 2, 3, 4, 5, 6, 7, 13};
   for (const Quantization blocks : {Quantization{Encoding::kE4m3, 32, 32},
                                     {Encoding::kE4m3, 1, 64},
@@ -119,7 +119,7 @@ TEST_P(Conformance, EveryHeightOfAQuantizedProductEqualsTheReference) {
 }
 
 // Each row has one code among zeros, so no other weight can hide it in a sum.
-void ExpectEveryCodeWidensExactly(Backend& backend, Quantization blocks) {
+void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
   const bool fp8 = blocks.encoding == Encoding::kE4m3;
   const int rows = fp8 ? 256 : 16;
   const int cols = fp8 ? 2 : kMxBlock;
@@ -136,7 +136,7 @@ void ExpectEveryCodeWidensExactly(Backend& backend, Quantization blocks) {
   for (uint32_t turn = 0; turn < (fp8 ? 1024 : 256); ++turn) {
     // Every sign and exponent, with the greatest fraction and with an arbitrary one.
     const uint32_t fraction = turn < 512 ? 0x7fffff : turn * 2654435761u >> 9;
-    const float scale = fp8 ? FloatOf(turn << 23 | fraction) : WidenE8m0(turn);
+    const float scale = fp8 ? FloatOf(turn << 23 | fraction) : E8m0ToFloat(turn);
     backend.WriteScales(weight, 0, std::vector<float>(rows, scale).data());
     backend.MatMul({.x = Matrix::Dense(ones.data(), kBf16, 1, cols),
                     .weight = weight,
@@ -144,7 +144,7 @@ void ExpectEveryCodeWidensExactly(Backend& backend, Quantization blocks) {
     for (int row = 0; row < rows; ++row) {
       float sum = 0;
       for (int col = 0; col < cols; ++col) {
-        sum += Widen(Dequantize(blocks.encoding, &codes[row * bytes], col, scale));
+        sum += ToFloat(Dequantize(blocks.encoding, &codes[row * bytes], col, scale));
       }
       ASSERT_TRUE(IsNan(sum) ? IsNan(out[row]) : BitsOf(out[row]) == BitsOf(sum))
           << "code " << row << " by " << scale << " is " << out[row] << ", expected " << sum;
@@ -152,10 +152,10 @@ void ExpectEveryCodeWidensExactly(Backend& backend, Quantization blocks) {
   }
 }
 
-TEST_P(Conformance, EveryCodeWidensExactlyUnderEveryExponentOfAScale) {
-  ExpectEveryCodeWidensExactly(*backend_, {Encoding::kE4m3, 128, 128});
-  ExpectEveryCodeWidensExactly(*backend_, {Encoding::kE4m3, 1, 128});
-  ExpectEveryCodeWidensExactly(*backend_, {Encoding::kE2m1, 1, kMxBlock});
+TEST_P(Conformance, EveryCodeDequantizesExactlyUnderEveryExponentOfAScale) {
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 128, 128});
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 1, 128});
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE2m1, 1, kMxBlock});
 }
 
 TEST_P(Conformance, SparseOpsEqualTheReferenceInAnyDivisionIntoTasks) {

@@ -22,8 +22,8 @@ TEST(CudaBackend, SaysThatItIsEmulated) {
   EXPECT_EQ(MakeCudaBackend().value()->Description(), "emulated GPU, sm_90, 4 SMs");
 }
 
-TEST(CudaBackend, RefusesACardWithoutBf16TensorCores) {
-  const auto backend = cuda::MakeBackend(emulator::MakeDevice({.card = {"T4", 7, 5, 40, 1 << 30}}));
+TEST(CudaBackend, RefusesAGpuWithoutBf16TensorCores) {
+  const auto backend = cuda::MakeBackend(emulator::MakeDevice({.gpu = {"T4", 7, 5, 40, 1 << 30}}));
   EXPECT_THAT(MessageOf(backend.status()), HasSubstr("T4 has compute capability 7.5"));
 }
 

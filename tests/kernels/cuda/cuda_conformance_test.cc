@@ -1,4 +1,4 @@
-// The CUDA kernels on a real card, against the reference whose arithmetic the self-check finds,
+// The CUDA kernels on a real GPU, against the reference whose arithmetic the self-check finds,
 // or that --arithmetic names.
 
 #include "kernels/cuda/cuda_backend.h"
@@ -16,9 +16,7 @@ TEST_P(Conformance, EveryTileAndPathEqualsTheReference) {
   }
 }
 
-TEST_P(Conformance, GridsThatFillTheCardEqualTheReference) {
-  ExpectConforms(check::FullCardCases());
-}
+TEST_P(Conformance, GridsThatFillTheGpuEqualTheReference) { ExpectConforms(check::FullGpuCases()); }
 
 TEST_P(Conformance, RealSizesOfADecodeEqualTheReference) {
   for (const std::string& line :

@@ -12,25 +12,25 @@
 namespace lockstep::cuda {
 namespace {
 
-// Sequences that begin with some pages of an earlier one.
+// Sequences that begin with some KV blocks of an earlier one.
 struct RandomBatch {
   explicit RandomBatch(std::mt19937& random) : block_size(1 + static_cast<int>(random() % 70)) {
-    int queries = 0, next_page = 0;
+    int queries = 0, next_block = 0;
     for (int count = 1 + static_cast<int>(random() % 40); count > 0; --count) {
       AttentionSequence sequence{queries, random() % 8 == 0 ? 2 : 1, 2,
                                  static_cast<int32_t>(block_table.size())};
       if (!sequences.empty() && random() % 5 != 0) {
         const AttentionSequence& earlier = sequences[random() % sequences.size()];
-        const int pages = earlier.num_keys / block_size;
-        const int common = random() % 2 == 0 ? pages : static_cast<int>(random() % (pages + 1));
-        for (int page = 0; page < common; ++page) {
-          block_table.push_back(int32_t{block_table[earlier.first_block + page]});
+        const int blocks = earlier.num_keys / block_size;
+        const int common = random() % 2 == 0 ? blocks : static_cast<int>(random() % (blocks + 1));
+        for (int block = 0; block < common; ++block) {
+          block_table.push_back(int32_t{block_table[earlier.first_block + block]});
         }
         sequence.num_keys += common * block_size;
       }
       sequence.num_keys += static_cast<int>(random() % (random() % 3 == 0 ? 1500 : 40));
       while ((std::ssize(block_table) - sequence.first_block) * block_size < sequence.num_keys) {
-        block_table.push_back(block_size * next_page++);
+        block_table.push_back(block_size * next_block++);
       }
       queries += sequences.emplace_back(sequence).num_queries;
     }
@@ -116,14 +116,14 @@ struct Reads {
   int longest = 0;  // the most tiles of one item
 };
 
-// Of groups of eight samples on an H100, with Qwen3-30B-A3B's heads and pages of a tile.
+// Of groups of eight samples on an H100, with Qwen3-30B-A3B's heads and KV blocks of a tile.
 Reads ReadsOf(int groups, int shared_tiles, int tiles) {
   std::vector<AttentionSequence> sequences;
   std::vector<int32_t> block_table;
   for (int i = 0; i < 8 * groups; ++i) {
     sequences.push_back({i, 1, tiles * kKeyTile, i * tiles});
-    for (int page = 0; page < tiles; ++page) {
-      block_table.push_back(((page < shared_tiles ? i / 8 * 8 : i) * tiles + page) * kKeyTile);
+    for (int block = 0; block < tiles; ++block) {
+      block_table.push_back(((block < shared_tiles ? i / 8 * 8 : i) * tiles + block) * kKeyTile);
     }
   }
   const DecodePlan plan = PlanDecodes({sequences, block_table, kKeyTile, 32, 4},

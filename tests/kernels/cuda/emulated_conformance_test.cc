@@ -22,14 +22,14 @@ TEST_P(Conformance, RealSizesScaledDownEqualTheReference) {
   }
 }
 
-// The number of SMs decides the tiles, so the two cards also differ in those.
+// The number of SMs decides the tiles, so the two GPUs also differ in those.
 INSTANTIATE_TEST_SUITE_P(Emulated, Conformance,
                          testing::Values(Emulated("HopperRandomLate", Arithmetic::kHopper, {}),
                                          Emulated("AmpereBackwardEager", Arithmetic::kAmpere,
                                                   {.order = Order::kBackward,
                                                    .copies = CopyTiming::kEager,
                                                    .tensor_core = reference::kAmpereTensorCore,
-                                                   .card = {"emulated A100", 8, 0, 108, 1 << 30}})),
+                                                   .gpu = {"emulated A100", 8, 0, 108, 1 << 30}})),
                          SubjectName);
 
 }  // namespace

@@ -38,7 +38,7 @@ std::vector<Options> Schedules(int multiprocessors) {
   std::vector<Options> schedules = {{.order = Order::kForward, .copies = CopyTiming::kLate},
                                     {.order = Order::kBackward, .copies = CopyTiming::kEager},
                                     {.order = Order::kRandom, .seed = 7}};
-  for (Options& options : schedules) options.card.multiprocessors = multiprocessors;
+  for (Options& options : schedules) options.gpu.multiprocessors = multiprocessors;
   return schedules;
 }
 
@@ -56,23 +56,23 @@ TEST(CudaKernels, EveryTileAndPathEqualsTheReferenceUnderEverySchedule) {
   }
 }
 
-TEST(CudaKernels, TheSelfCheckReachesEveryTileOnACardAsLargeAsAnH100) {
+TEST(CudaKernels, TheSelfCheckReachesEveryTileOnAGpuAsLargeAsAnH100) {
   Trace trace;
   Options options{.trace = &trace};
-  options.card.multiprocessors = 132;
+  options.gpu.multiprocessors = 132;
   ASSERT_EQ(SelfCheck(*cuda::MakeBackend(emulator::MakeDevice(options)).value()).status(),
             absl::OkStatus());
   for (const Path& path : SmallPaths()) EXPECT_THAT(trace.kernels, Contains(path.kernel));
 }
 
-// Returns what ran on the first of the cards and on the last.
-std::pair<Trace, Trace> ExpectEqualOnCardsOf(const std::vector<size_t>& mebibytes,
-                                             const OpCase& op) {
+// Returns what ran on the first of the GPUs and on the last.
+std::pair<Trace, Trace> ExpectEqualOnGpusOf(const std::vector<size_t>& mebibytes,
+                                            const OpCase& op) {
   const Outputs expected = Expected(op);
   std::vector<Trace> traces(mebibytes.size());
   for (size_t i = 0; i < traces.size(); ++i) {
     Options options{.trace = &traces[i]};
-    options.card.memory = mebibytes[i] << 20;
+    options.gpu.memory = mebibytes[i] << 20;
     EXPECT_EQ(CheckEqual(op, Emulate(op, options), expected), absl::OkStatus()) << mebibytes[i];
   }
   return {traces.front(), traces.back()};
@@ -82,7 +82,7 @@ TEST(CudaKernels, DecodesGiveTheSameBitsHoweverManyOfTheirSpansFitTheWorkspace) 
   const OpCase op = AttentionCase(
       {{{1, 600}, {1, 30}, {1, 2100}, {1, 520}}, 12, 1, 64, 16, DType::kBf16, 1, {0, 20, 0, 512}});
   // A slot is 6,240 bytes, and these make room for none, 2, 4, 7 and all 9.
-  const auto [none, all] = ExpectEqualOnCardsOf({3, 7, 13, 22, 28}, op);
+  const auto [none, all] = ExpectEqualOnGpusOf({3, 7, 13, 22, 28}, op);
   // Only spans that have slots can be shared.
   EXPECT_LT(all.copied_bytes.at("DecodeAttention"), none.copied_bytes.at("DecodeAttention"));
 }
@@ -109,7 +109,7 @@ TEST(CudaKernels, RandomTreesOfSharedPrefixesGiveTheReferencesBits) {
     }
     spec.spoilt_sequence = below(static_cast<int>(spec.sequences.size()));
     Options options{.seed = random(), .copies = static_cast<CopyTiming>(below(2))};
-    options.card.multiprocessors = below(2) == 0 ? 1 : 132;
+    options.gpu.multiprocessors = below(2) == 0 ? 1 : 132;
     const OpCase op = AttentionCase(spec);
     EXPECT_EQ(CheckEqual(op, Emulate(op, options), Expected(op)), absl::OkStatus());
   }
@@ -118,7 +118,7 @@ TEST(CudaKernels, RandomTreesOfSharedPrefixesGiveTheReferencesBits) {
 TEST(CudaKernels, MoreDecodesThanAPlanHoldsTakeThePrefillKernel) {
   AttentionSpec spec{{}, 1, 1, 16, 1};
   spec.sequences.assign(500, {1, 2});
-  const auto [small, large] = ExpectEqualOnCardsOf({3, 1024}, AttentionCase(spec));
+  const auto [small, large] = ExpectEqualOnGpusOf({3, 1024}, AttentionCase(spec));
   EXPECT_THAT(small.kernels, testing::ElementsAre("AttentionBf16"));
   EXPECT_THAT(large.kernels, testing::ElementsAre("DecodeAttention"));
 }
@@ -127,15 +127,15 @@ TEST(CudaKernels, SparseQueriesGiveTheSameBitsHoweverManyOfTheirSpansFitTheWorks
   const OpCase op = SparseAttentionCase(
       {{{{1, 600}, {1, 30}, {1, 1100}, {1, 520}}, 16}, 16, 96, 96, 1, 0, 0, /*sinks=*/true});
   // A slot is 6,272 bytes, and these make room for none, 2, 5, 7 and all 8.
-  const auto [none, all] = ExpectEqualOnCardsOf({3, 7, 16, 22, 25}, op);
+  const auto [none, all] = ExpectEqualOnGpusOf({3, 7, 16, 22, 25}, op);
   EXPECT_THAT(none.kernels, testing::Not(Contains("MergeSparseSpans")));
   EXPECT_THAT(all.kernels, Contains("MergeSparseSpans"));
 }
 
-// A card whose workspace holds 2,048 scores.
-Options SmallCard(Trace& trace) {
+// A GPU whose workspace holds 2,048 scores.
+Options SmallGpu(Trace& trace) {
   Options options{.trace = &trace};
-  options.card.memory = 4 << 20;
+  options.gpu.memory = 4 << 20;
   return options;
 }
 
@@ -143,19 +143,19 @@ TEST(CudaKernels, SelectTakesItsQueriesInGroupsThatFitTheWorkspace) {
   for (const auto& [max_length, groups] : {std::pair{400, 2}, {1000, 4}, {1 << 20, 7}}) {
     const OpCase op = SelectCase({{{{5, 300}, {2, 9}}, 16, max_length}, 8, 16, 1, 20});
     Trace trace;
-    EXPECT_EQ(CheckEqual(op, Emulate(op, SmallCard(trace)), Expected(op)), absl::OkStatus());
+    EXPECT_EQ(CheckEqual(op, Emulate(op, SmallGpu(trace)), Expected(op)), absl::OkStatus());
     EXPECT_EQ(trace.launches, 2 * groups);
   }
 }
 
 TEST(CudaKernels, AQueryWithMoreEntriesThanTheWorkspaceHoldsIsAFault) {
   Trace trace;
-  const auto backend = cuda::MakeBackend(emulator::MakeDevice(SmallCard(trace))).value();
+  const auto backend = cuda::MakeBackend(emulator::MakeDevice(SmallGpu(trace))).value();
   const OpCase op = SelectCase({{{{1, 2049}}, 16}, 8, 16, 1, 20});
   EXPECT_THAT(check::Run(*backend, op).status().message(), testing::HasSubstr("trap"));
 }
 
-TEST(CudaKernels, ABlockDiagonalProductIsOneLaunch) {
+TEST(CudaKernels, ABlockDiagonalGemmIsOneLaunch) {
   Trace trace;
   Emulate(BlockMatMulCase({2, 64, 32, 32, 16, 16}), {.trace = &trace});
   EXPECT_EQ(trace.launches, 1);
@@ -191,11 +191,11 @@ void ExpectEachIsMissed(const OpCase& op, size_t barriers, size_t copy_waits,
   }
 }
 
-TEST(RemovedBarrierOrWait, SpoilsTheTensorCoreProduct) {
+TEST(RemovedBarrierOrWait, SpoilsTheTensorCoreGemm) {
   ExpectEachIsMissed(MatMulCase({{40}, 64, 336}, DType::kF32), /*barriers=*/3, /*copy_waits=*/2);
 }
 
-TEST(RemovedBarrierOrWait, SpoilsTheFp32Product) {
+TEST(RemovedBarrierOrWait, SpoilsTheFp32Gemm) {
   ExpectEachIsMissed(MatMulCase({{20}, 64, 96, DType::kF32}, DType::kF32), /*barriers=*/2,
                      /*copy_waits=*/1);
 }
@@ -210,11 +210,11 @@ TEST(RemovedBarrierOrWait, SpoilsDecodeAttention) {
   ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/5, /*copy_waits=*/2, /*for_other_blocks=*/3);
 }
 
-TEST(RemovedBarrierOrWait, SpoilsTheQuantisedProduct) {
-  const ProductSpec spec{.group_rows = {40},
-                         .outputs = 128,
-                         .inputs = 512,
-                         .quantization = {Encoding::kE4m3, 128, 128}};
+TEST(RemovedBarrierOrWait, SpoilsTheQuantisedGemm) {
+  const GemmSpec spec{.group_rows = {40},
+                      .outputs = 128,
+                      .inputs = 512,
+                      .quantization = {Encoding::kE4m3, 128, 128}};
   ExpectEachIsMissed(MatMulCase(spec, DType::kF32), /*barriers=*/3, /*copy_waits=*/1);
 }
 
@@ -223,7 +223,7 @@ TEST(RemovedBarrierOrWait, SpoilsSparseAttention) {
                      /*copy_waits=*/1);
 }
 
-TEST(RemovedBarrierOrWait, SpoilsPoolingAndStreams) {
+TEST(RemovedBarrierOrWait, SpoilsPoolingAndHyperConnections) {
   ExpectEachIsMissed(PoolCase({{{{1, 8}}, 16}, 64, 4, /*overlap=*/true}), /*barriers=*/1,
                      /*copy_waits=*/0);
   ExpectEachIsMissed(ReadStreamsCase({2, 528}, {4, 2, 1e-6f}, /*gates_only=*/false), /*barriers=*/2,
@@ -233,7 +233,7 @@ TEST(RemovedBarrierOrWait, SpoilsPoolingAndStreams) {
 TEST(RemovedBarrierOrWait, SpoilsTheFusedKernels) {
   ExpectEachIsMissed(AddNormCase({2, 2064}, /*dense=*/true, /*top_k=*/3, 1), /*barriers=*/3,
                      /*copy_waits=*/0);
-  ExpectEachIsMissed(GateDispatchCase({70, 48}, 40, {Scoring::kSoftmax, 4}), /*barriers=*/5,
+  ExpectEachIsMissed(RouterDispatchCase({70, 48}, 40, {Scoring::kSoftmax, 4}), /*barriers=*/5,
                      /*copy_waits=*/0);
 }
 

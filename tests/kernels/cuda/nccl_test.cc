@@ -58,7 +58,7 @@ struct Rank {
   char* memory;  // 64 bytes
 };
 
-// Runs `work` on two cards at once, and returns how it went on rank 1.
+// Runs `work` on two GPUs at once, and returns how it went on rank 1.
 absl::Status OnTwoRanks(bool for_graphs, const std::function<absl::Status(const Rank&)>& work) {
   const auto make = [] { return cuda::MakeBackend(emulator::MakeDevice({})).value(); };
   const std::unique_ptr<Backend> backends[] = {make(), make()};

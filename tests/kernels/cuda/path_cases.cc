@@ -11,7 +11,7 @@ constexpr int kLongest = 1 << 20;  // a graph's bound on the length
 
 // Dense with the accumulators kept, then grouped, gathered and gated. No size is a whole number of
 // tiles, and K goes round the ring of stages.
-std::vector<OpCase> Products(int rows, int outputs, int inputs, Quantization quantization = {}) {
+std::vector<OpCase> Gemms(int rows, int outputs, int inputs, Quantization quantization = {}) {
   return {MatMulCase({.group_rows = {rows},
                       .outputs = outputs + 1,
                       .inputs = inputs,
@@ -60,22 +60,22 @@ AttentionSpec Crowd() {
 
 std::vector<Path> SmallPaths() {
   return {
-      {"GemmBf16/128x128", 1, Products(135, 80, 272)},
-      {"GemmBf16/64x64", 1, Products(40, 80, 336)},
-      {"GemmBf16/32x64", 1, Products(21, 80, 656)},
-      {"GemmBf16/16x64", 1, Products(9, 80, 656)},
-      {"GemmBf16/16x16", 132, Products(9, 48, 1296)},
+      {"GemmBf16/128x128", 1, Gemms(135, 80, 272)},
+      {"GemmBf16/64x64", 1, Gemms(40, 80, 336)},
+      {"GemmBf16/32x64", 1, Gemms(21, 80, 656)},
+      {"GemmBf16/16x64", 1, Gemms(9, 80, 656)},
+      {"GemmBf16/16x16", 132, Gemms(9, 48, 1296)},
       // Eleven row tiles: a whole band of them, and part of another.
-      {"GemmBf16/16x64", 132, Products(170, 80, 32)},
+      {"GemmBf16/16x64", 132, Gemms(170, 80, 32)},
       {"GemmBf16/128x128", 1, {BlockMatMulCase({135, 2, 48, 64, 80, 96})}},
       {"GemmBf16/64x64", 1, {BlockMatMulCase({50, 3, 80, 80, 48, 64})}},
       {"GemmBf16/16x16", 132, {BlockMatMulCase({3, 2, 32, 48, 272, 272})}},
-      {"GemmE4m3/64x128", 1, Products(70, 80, 400, kFp8)},
-      {"GemmE4m3/32x64", 1, Products(21, 80, 656, kFp8)},
-      {"GemmE2m1/32x64", 1, Products(21, 80, 1056, kMxfp4)},
-      {"GemmE4m3/16x64", 132, Products(13, 80, 656, kFp8)},
-      {"GemmE2m1/64x128", 1, Products(50, 80, 544, kMxfp4)},
-      {"GemmE2m1/16x64", 132, Products(13, 48, 1056, kMxfp4)},
+      {"GemmE4m3/64x128", 1, Gemms(70, 80, 400, kFp8)},
+      {"GemmE4m3/32x64", 1, Gemms(21, 80, 656, kFp8)},
+      {"GemmE2m1/32x64", 1, Gemms(21, 80, 1056, kMxfp4)},
+      {"GemmE4m3/16x64", 132, Gemms(13, 80, 656, kFp8)},
+      {"GemmE2m1/64x128", 1, Gemms(50, 80, 544, kMxfp4)},
+      {"GemmE2m1/16x64", 132, Gemms(13, 48, 1056, kMxfp4)},
       {"GemmQkv/128x128", 1, Projections(135, 32)},
       {"GemmQkv/64x64", 1, Projections(50, 32)},
       {"GemmQkv/32x64", 1, Projections(21, 32)},
@@ -83,10 +83,16 @@ std::vector<Path> SmallPaths() {
       {"GemmQkv/16x16", 132, Projections(21, 256)},
       {"PrepareQkv", 4, {ProjectQkvCase({513, 16}, {1, 16, 16}, 16)}},
       // The logits of hyper-connections, and a row with more chunks than a block has warps.
-      {"Gate/long", 132, {GateCase({2, 16384}, 24, kF32), GateCase({1, 33040, kF32}, 4, kF32)}},
-      {"Gate/tiled", 1, {GateCase({9, 16384}, 4, kF32), GateCase({9, 16384}, 24, kF32)}},
-      {"Gate/tiled", 1, {GateCase({19, 1072}, 21, kF32), GateCase({9, 48, kF32}, 5, kBf16)}},
-      {"Gate/single", 132, {GateCase({19, 1072}, 21, kF32)}},
+      {"Gate/long",
+       132,
+       {RouterLogitsCase({2, 16384}, 24, kF32), RouterLogitsCase({1, 33040, kF32}, 4, kF32)}},
+      {"Gate/tiled",
+       1,
+       {RouterLogitsCase({9, 16384}, 4, kF32), RouterLogitsCase({9, 16384}, 24, kF32)}},
+      {"Gate/tiled",
+       1,
+       {RouterLogitsCase({19, 1072}, 21, kF32), RouterLogitsCase({9, 48, kF32}, 5, kBf16)}},
+      {"Gate/single", 132, {RouterLogitsCase({19, 1072}, 21, kF32)}},
       {"Gate/tiled", 1, {FusedRouterCase({19, 48}, 40, kF32, {Scoring::kSigmoid, 4, true, 4, 2})}},
       {"Gate/single", 132, {FusedRouterCase({5, 48}, 40, kBf16, {Scoring::kSoftmax, 4})}},
       {"DecodeAttention", 4, HeadSizes(kBf16)},
@@ -124,21 +130,21 @@ std::vector<Path> SmallPaths() {
   };
 }
 
-std::vector<OpCase> FullCardCases() {
+std::vector<OpCase> FullGpuCases() {
   std::vector<OpCase> cases = {
-      GateCase({300, 1072}, 128, kF32),
+      RouterLogitsCase({300, 1072}, 128, kF32),
       FusedRouterCase({1000, 256}, 128, kF32, {Scoring::kSoftmax, 8, true}),
       AttentionCase({{{1, 9000}, {300, 700}, {1, 40}}, 8, 1, 128, 16}),
       AttentionCase(Group(40, 2048, 32, 4, 128)),
       ProjectQkvCase({256, 4096}, {4, 128, 128, /*rope_fp32=*/true, /*norm=*/true}, 64),
-      GateDispatchCase({512, 64}, 128, {Scoring::kSoftmax, 8, true}),
+      RouterDispatchCase({512, 64}, 128, {Scoring::kSoftmax, 8, true}),
       SparseAttentionCase({{{{1, 2500}, {1, 40}}, 64, kLongest}, 64, 576, 512, 1, 2048}),
       SparseAttentionCase({{{{1100, 1100}}, 64}, 16, 32, 32, 4, 0, 300, true}),
       SelectCase({{{{2, 20000}, {60, 100}}, 64, kLongest}, 32, 128, 1, 2048})};
-  for (const auto& products :
-       {Products(520, 3088, 272), Products(40, 7696, 336), Products(21, 7696, 656),
-        Products(9, 7696, 656), Products(130, 4112, 272, kFp8), Products(130, 4112, 288, kMxfp4)}) {
-    cases.insert(cases.end(), products.begin(), products.end());
+  for (const auto& gemms :
+       {Gemms(520, 3088, 272), Gemms(40, 7696, 336), Gemms(21, 7696, 656), Gemms(9, 7696, 656),
+        Gemms(130, 4112, 272, kFp8), Gemms(130, 4112, 288, kMxfp4)}) {
+    cases.insert(cases.end(), gemms.begin(), gemms.end());
   }
   return cases;
 }

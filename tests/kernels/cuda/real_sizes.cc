@@ -106,8 +106,8 @@ class SampledGemm {
     std::vector<std::vector<int32_t>> tokens_of(shape_.groups);
     for (int token = 0; token < tokens_; ++token) {
       std::set<uint64_t> experts;
-      for (int draw = 0; std::ssize(experts) < shape_.top_k; ++draw) {
-        experts.insert(Hash(seed_, token, draw) % shape_.groups);
+      for (int attempt = 0; std::ssize(experts) < shape_.top_k; ++attempt) {
+        experts.insert(Hash(seed_, token, attempt) % shape_.groups);
       }
       for (const uint64_t expert : experts) tokens_of[expert].push_back(token);
     }
@@ -120,9 +120,9 @@ class SampledGemm {
   void ChooseSample() {
     constexpr int kPerEdge = 128;
     const int cols = shape_.outputs;
-    int draws = 0;
+    int hashes = 0;
     const auto below = [&](int bound) {
-      return static_cast<int>(Hash(~seed_, draws++, 0) % bound);
+      return static_cast<int>(Hash(~seed_, hashes++, 0) % bound);
     };
     sample_ = {{0, 0}, {0, cols - 1}, {rows_ - 1, 0}, {rows_ - 1, cols - 1}};
     for (int i = 0; i < kPerEdge; ++i) {
@@ -195,7 +195,7 @@ class SampledGemm {
       Bf16 gate = ToBf16(gates[i]), up = ToBf16(ups[i]);
       const auto one = [](Bf16& value) { return Matrix::Dense(&value, DType::kBf16, 1, 1); };
       ReferenceBackend(Arithmetic::kFma).SwiGlu({one(gate), one(up), one(gate)});
-      gates[i] = Widen(gate);
+      gates[i] = ToFloat(gate);
     }
     return gates;
   }

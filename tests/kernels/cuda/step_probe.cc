@@ -180,10 +180,10 @@ class ProbeMaker {
     return terms;
   }
 
-  int Below(int bound) { return static_cast<int>(Hash(40, draws_++, 0) % bound); }
+  int Below(int bound) { return static_cast<int>(Hash(40, hashes_++, 0) % bound); }
 
   int products_;
-  int draws_ = 0;
+  int hashes_ = 0;
 };
 
 Factors TermAt(const StepTerms& terms, int index) {

@@ -166,7 +166,7 @@ TEST(TunedLibrary, TheFastestAlgorithmWithOurBitsTakesOnlyTheRowsThatItWasTriedA
 }
 
 TEST(TunedLibrary, AnAlgorithmIsAdmittedOnlyAtTheShapesWhereItKeepsTheOrder) {
-  const auto splits_when_tall = [](auto* x, auto* weight, const cuda::ProductShape& shape) {
+  const auto splits_when_tall = [](auto* x, auto* weight, const cuda::LibraryShape& shape) {
     return (shape.rows > 32 ? SplitKDot : OrderedDot)(x, weight, shape);
   };
   TunedGemm gemm({.library = {splits_when_tall}});
@@ -192,7 +192,7 @@ TEST(TunedLibrary, ASplitShowsEvenInOneRowOfAShortSum) {
 }
 
 TEST(TunedLibrary, AnAlgorithmThatRoundsItsResultOtherwiseIsRefused) {
-  const auto truncates = [](auto* x, auto* weight, const cuda::ProductShape& shape) {
+  const auto truncates = [](auto* x, auto* weight, const cuda::LibraryShape& shape) {
     return FloatOf(BitsOf(OrderedDot(x, weight, shape)) & 0xffff0000u);
   };
   EXPECT_THAT(TunedGemm({.library = {truncates}}).Tune("*=cublaslt"), HasSubstr("runs 0 of 3"));
@@ -245,7 +245,7 @@ TEST(DependentLaunch, IsRefusedIfAnyKindOfKernelInALayerDoesNotWait) {
 
 TEST(DependentLaunch, IsNotTriedBeforeHopper) {
   emulator::Options options;
-  options.card.major = 8;
+  options.gpu.major = 8;
   TunedGemm gemm(options);
   EXPECT_THAT(gemm.Tune("pdl=on"), HasSubstr("launch is off: it needs kernels built for sm_90"));
   EXPECT_EQ(gemm.trace().overlaps, 0);

@@ -1,4 +1,4 @@
-// Device, on the CUDA runtime.
+// Gpu, on the CUDA runtime.
 
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
@@ -42,24 +42,24 @@ std::string ReleaseName(int version) {
   return absl::StrCat(version / 1000, ".", version % 1000 / 10);
 }
 
-class CudartDevice final : public Device {
+class CudartGpu final : public Gpu {
  public:
   // A failure here is reported by the first Synchronize.
-  CudartDevice(int ordinal, std::optional<void*> stream)
+  CudartGpu(int ordinal, std::optional<void*> stream)
       : ordinal_(ordinal),
         owns_stream_(!stream),
         stream_(static_cast<cudaStream_t>(stream.value_or(nullptr))) {
     Select();
-    cudaDeviceProp card{};
-    Check(cudaGetDeviceProperties(&card, ordinal), "reading the card's properties");
+    cudaDeviceProp properties{};
+    Check(cudaGetDeviceProperties(&properties, ordinal), "reading the properties's properties");
     int driver = 0;
     Check(cudaDriverGetVersion(&driver), "reading the driver's version");
-    info_ = {.name = card.name,
-             .major = card.major,
-             .minor = card.minor,
-             .multiprocessors = card.multiProcessorCount,
-             .memory = card.totalGlobalMem,
-             .l2_bytes = card.l2CacheSize,
+    info_ = {.name = properties.name,
+             .major = properties.major,
+             .minor = properties.minor,
+             .multiprocessors = properties.multiProcessorCount,
+             .memory = properties.totalGlobalMem,
+             .l2_bytes = properties.l2CacheSize,
              .software = absl::StrFormat("CUDA %s on a driver for %s", ReleaseName(CUDART_VERSION),
                                          ReleaseName(driver))};
     if (owns_stream_) {
@@ -70,7 +70,7 @@ class CudartDevice final : public Device {
     }
   }
 
-  ~CudartDevice() override {
+  ~CudartGpu() override {
     Select();
     for (cudaEvent_t event : events_) {
       if (event != nullptr) cudaEventDestroy(event);
@@ -202,7 +202,7 @@ class CudartDevice final : public Device {
     return std::min({stopwatches[0](), stopwatches[1](), stopwatches[2]()});
   }
 
-  LibraryOffer AskLibrary(const ProductShape& shape, const LibraryWorkspace& workspace) override {
+  LibraryOffer AskLibrary(const LibraryShape& shape, const LibraryWorkspace& workspace) override {
     Select();
     if (!library_) library_ = OpenCublasLt([this] { return static_cast<cudaStream_t>(Stream()); });
     return library_(shape, workspace);
@@ -268,11 +268,11 @@ class CudartDevice final : public Device {
     return reinterpret_cast<const void*>(call.kernel);
   }
 
-  // The current card belongs to the calling thread, which may differ from call to call. All that
+  // The current GPU belongs to the calling thread, which may differ from call to call. All that
   // reaches the stream comes through here, NCCL's and cuBLASLt's work too.
   void Select() const {
     after_our_kernel_ = false;
-    Check(cudaSetDevice(ordinal_), "selecting the card");
+    Check(cudaSetDevice(ordinal_), "selecting the properties");
   }
 
   void Check(cudaError_t error, const char* action) const {
@@ -336,7 +336,7 @@ absl::Status FindGpu() {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::optional<void*> stream) {
   LS_RETURN_IF_ERROR(cuda::CheckOrdinal(device));
-  return cuda::MakeBackend(std::make_unique<cuda::CudartDevice>(device, stream));
+  return cuda::MakeBackend(std::make_unique<cuda::CudartGpu>(device, stream));
 }
 
 }  // namespace lockstep

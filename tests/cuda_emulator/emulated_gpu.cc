@@ -1,4 +1,4 @@
-// Device, in software. Queued work runs only when the host waits for it.
+// Gpu, in software. Queued work runs only when the host waits for it.
 
 #include <algorithm>
 #include <array>
@@ -26,7 +26,7 @@
 namespace lockstep::emulator {
 namespace {
 
-void Multiply(const cuda::ProductShape& shape, const LibraryDot& dot, const void* x,
+void Multiply(const cuda::LibraryShape& shape, const LibraryDot& dot, const void* x,
               const void* weight, void* out) {
   const Matrix results = Matrix::Dense(out, DType::kBf16, shape.rows, shape.outputs);
   for (int row = 0; row < shape.rows; ++row) {
@@ -59,15 +59,14 @@ class SharedMemoryLimits {
   static inline std::map<void (*)(), size_t> limits_;
 };
 
-class EmulatedDevice final : public cuda::Device, public NcclStream {
+class EmulatedGpu final : public cuda::Gpu, public NcclStream {
  public:
-  explicit EmulatedDevice(const Options& options)
-      : options_(options), memory_(options.card.memory) {
-    options_.card.emulated = true;
+  explicit EmulatedGpu(const Options& options) : options_(options), memory_(options.gpu.memory) {
+    options_.gpu.emulated = true;
     if (const char* kernels = std::getenv("CUDA_EMULATOR_FAULT")) options_.idle_kernels = kernels;
   }
 
-  const cuda::DeviceInfo& Info() const override { return options_.card; }
+  const cuda::DeviceInfo& Info() const override { return options_.gpu; }
   size_t FreeMemory() const override { return memory_.free(); }
 
   void* Allocate(size_t bytes) override {
@@ -116,7 +115,7 @@ class EmulatedDevice final : public cuda::Device, public NcclStream {
   void AllowSharedMemory(const cuda::KernelCall& call, size_t bytes) override {
     if (bytes > cuda::kPortableSharedBytes) {
       return Fail(
-          absl::StrFormat("%s: not every card has %d bytes of shared memory", call.name, bytes));
+          absl::StrFormat("%s: not every GPU has %d bytes of shared memory", call.name, bytes));
     }
     SharedMemoryLimits::Set(call.kernel, bytes);
   }
@@ -144,7 +143,7 @@ class EmulatedDevice final : public cuda::Device, public NcclStream {
     if (options_.lent) Synchronize();
   }
 
-  bool CanOverlap(void (* /*kernel*/)()) override { return options_.card.major >= 9; }
+  bool CanOverlap(void (* /*kernel*/)()) override { return options_.gpu.major >= 9; }
 
   cuda::Stopwatch Bracket(const std::function<void()>& work) override {
     elapsed_ = 0;
@@ -164,7 +163,7 @@ class EmulatedDevice final : public cuda::Device, public NcclStream {
     return stopwatch();
   }
 
-  cuda::LibraryOffer AskLibrary(const cuda::ProductShape& shape,
+  cuda::LibraryOffer AskLibrary(const cuda::LibraryShape& shape,
                                 const cuda::LibraryWorkspace& workspace) override {
     if (options_.library.empty()) return {.error = "the emulator has none"};
     if ((workspace.bytes > 0 && !memory_.Holds(workspace.data.get(), workspace.bytes)) ||
@@ -300,8 +299,8 @@ class EmulatedDevice final : public cuda::Device, public NcclStream {
 
 }  // namespace
 
-std::unique_ptr<cuda::Device> MakeDevice(const Options& options) {
-  return std::make_unique<EmulatedDevice>(options);
+std::unique_ptr<cuda::Gpu> MakeDevice(const Options& options) {
+  return std::make_unique<EmulatedGpu>(options);
 }
 
 }  // namespace lockstep::emulator

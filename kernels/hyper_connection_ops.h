@@ -8,7 +8,7 @@ namespace lockstep {
 
 inline constexpr int kMaxStreams = 8;
 
-struct StreamRule {
+struct HyperConnectionRule {
   int streams = 0;
   int sinkhorn_rounds = 0;  // one or more
   float epsilon = 0;        // added to gates and divisors
@@ -29,7 +29,7 @@ struct ReadStreamsArgs {
   const float* scale = nullptr;  // one for each of the three parts that is there
   const float* base = nullptr;   // [coefficients.cols]
   float norm_epsilon = 0;
-  StreamRule rule;
+  HyperConnectionRule rule;
   Matrix out;
 };
 

@@ -2,8 +2,8 @@
 //
 // Order: the squares are a warp sum of fused multiply-adds. A sum over the streams, or along a row
 //   or a column of the matrix, runs upward from +0.
-// Rounding: coefficients are fp32, and take B where the streams are written. The rest is as
-//   kernels/stream_ops.h writes it.
+// Rounding: coefficients are fp32, and are rounded to the streams' type where those are written.
+//   The rest is as kernels/hyper_connection_ops.h writes it.
 // Free to vary: the number of warps, and which thread has which channel or coefficient.
 
 #include "kernels/cuda/kernels.h"
@@ -25,7 +25,7 @@ class MixingMatrix {
     }
   }
 
-  __device__ __forceinline__ void Sinkhorn(const StreamRule& rule) const {
+  __device__ __forceinline__ void Sinkhorn(const HyperConnectionRule& rule) const {
     Update([&](int i, float x) {
       float max = -kInfinity;
       for (int j = 0; j < n_; ++j) max = fmaxf(max, elements_[row_[i] + j]);

@@ -10,9 +10,9 @@ namespace lockstep::check {
 namespace {
 
 // One x against one or two weights, which `seed` tells apart.
-class Product {
+class Gemm {
  public:
-  explicit Product(const ProductSpec& spec) : spec_(spec), offsets_{0} {
+  explicit Gemm(const GemmSpec& spec) : spec_(spec), offsets_{0} {
     std::partial_sum(spec.group_rows.begin(), spec.group_rows.end(), std::back_inserter(offsets_));
   }
 
@@ -102,7 +102,7 @@ class Product {
     return RoundTo(spec_.dtype, Noise(~seed)(0, col));
   }
 
-  ProductSpec spec_;
+  GemmSpec spec_;
   std::vector<int> offsets_;
   // The greatest weights need small inputs, or their sums would all overflow.
   Values x_ = Noise(20, spec_.scales == Scales::kExtreme ? 0x1p-6f : 1);
@@ -112,41 +112,40 @@ constexpr uint64_t kFirst = 21;
 constexpr uint64_t kSecond = 22;
 
 // The fp64 bounds know nothing of overflow and underflow.
-OpCase WithoutVoidBound(const ProductSpec& spec, OpCase op) {
+OpCase WithoutVoidBound(const GemmSpec& spec, OpCase op) {
   if (spec.scales == Scales::kExtreme) op.exact = nullptr;
   return op;
 }
 
 }  // namespace
 
-OpCase MatMulCase(const ProductSpec& spec, DType out) {
-  const Product product(spec);
+OpCase MatMulCase(const GemmSpec& spec, DType out) {
+  const Gemm gemm(spec);
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix y = rig.Output(rows.count, spec.outputs, out);
-    rig.backend().MatMul({product.X(rig, rows), product.W(rig, kFirst), product.Bias(rig, kFirst),
-                          product.Groups(rig, rows), y});
+    rig.backend().MatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.Bias(rig, kFirst),
+                          gemm.Groups(rig, rows), y});
     rig.Collect(y);
   };
-  return WithoutVoidBound(spec, {.name = product.Name("MatMul") + " to " + NameOf(out),
-                                 .rows = product.rows(),
+  return WithoutVoidBound(spec, {.name = gemm.Name("MatMul") + " to " + NameOf(out),
+                                 .rows = gemm.rows(),
                                  .run = run,
                                  .widths = {spec.inputs},
-                                 .exact = [=] { return product.Exact(kFirst, out); }});
+                                 .exact = [=] { return gemm.Exact(kFirst, out); }});
 }
 
-OpCase GatedMatMulCase(const ProductSpec& spec) {
-  const Product product(spec);
+OpCase GatedMatMulCase(const GemmSpec& spec) {
+  const Gemm gemm(spec);
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix y = rig.Output(rows.count, spec.outputs, spec.dtype);
-    rig.backend().GatedMatMul({product.X(rig, rows), product.W(rig, kFirst),
-                               product.W(rig, kSecond), product.Bias(rig, kFirst),
-                               product.Bias(rig, kSecond), product.Groups(rig, rows), y,
-                               spec.limit});
+    rig.backend().GatedMatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.W(rig, kSecond),
+                               gemm.Bias(rig, kFirst), gemm.Bias(rig, kSecond),
+                               gemm.Groups(rig, rows), y, spec.limit});
     rig.Collect(y);
   };
   const auto exact = [=] {
-    std::vector<Bounded> results = product.Exact(kFirst, spec.dtype);
-    const std::vector<Bounded> ups = product.Exact(kSecond, spec.dtype);
+    std::vector<Bounded> results = gemm.Exact(kFirst, spec.dtype);
+    const std::vector<Bounded> ups = gemm.Exact(kSecond, spec.dtype);
     const double limit = spec.limit;
     const double rounding = 2 * UnitRoundoff(spec.dtype) + 0x1p-21;
     for (size_t i = 0; i < results.size(); ++i) {
@@ -161,8 +160,8 @@ OpCase GatedMatMulCase(const ProductSpec& spec) {
     return results;
   };
   return WithoutVoidBound(
-      spec, {.name = absl::StrFormat("%s up to %g", product.Name("GatedMatMul"), spec.limit),
-             .rows = product.rows(),
+      spec, {.name = absl::StrFormat("%s up to %g", gemm.Name("GatedMatMul"), spec.limit),
+             .rows = gemm.rows(),
              .run = run,
              .widths = {spec.inputs, spec.outputs},
              .exact = exact});

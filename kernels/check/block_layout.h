@@ -13,7 +13,7 @@ struct Sequence {
   int keys;
 };
 
-struct Paging {
+struct BlockLayout {
   struct Token {
     int sequence;
     int position;
@@ -22,7 +22,7 @@ struct Paging {
   using Seen = std::function<std::vector<int>(int row)>;
 
   std::vector<Sequence> sequences;
-  int block_size = 0;  // 0: as a trainer packs them, back to back with a page each
+  int block_size = 0;  // 0: as a trainer packs them, back to back with a KV block each
   int max_length = 0;  // 0: the least that will do
 
   int rows() const;
@@ -31,7 +31,7 @@ struct Paging {
 
   Places PlacesOf(Rig& rig, RowRange rows) const;
   // Holds Entry(values) for the entries that those rows see. All others are NaN, and the
-  // `block_table` of pages with none are wild. An entry's place does not depend on `rows`.
+  // `block_table` of KV blocks with none are wild. An entry's place does not depend on `rows`.
   PagedRows Cache(Rig& rig, RowRange rows, const Seen& seen, int ratio, int cols, DType dtype,
                   const Values& values) const;
   // The row of a cache's `values` that an entry holds.

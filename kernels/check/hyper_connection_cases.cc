@@ -3,7 +3,7 @@
 
 namespace lockstep::check {
 
-OpCase ReadStreamsCase(RowsSpec spec, StreamRule rule, bool gates_only) {
+OpCase ReadStreamsCase(RowsSpec spec, HyperConnectionRule rule, bool gates_only) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const int count = gates_only ? rule.streams : rule.coefficients();
     const RowsSpec x{spec.rows, rule.streams * spec.cols, spec.dtype, spec.flavor};
@@ -32,10 +32,11 @@ OpCase ReadStreamsCase(RowsSpec spec, StreamRule rule, bool gates_only) {
 OpCase WriteStreamsCase(RowsSpec spec, int streams) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const RowsSpec x{spec.rows, streams * spec.cols, spec.dtype, spec.flavor};
-    const WriteStreamsArgs args{.x = NoisyInput(rig, x, rows, 94),
-                                .delta = NoisyInput(rig, spec, rows, 95),
-                                .coefficients = rig.Input(rows, StreamRule{streams}.coefficients(),
-                                                          DType::kF32, Noise(96, 0.5f))};
+    const WriteStreamsArgs args{
+        .x = NoisyInput(rig, x, rows, 94),
+        .delta = NoisyInput(rig, spec, rows, 95),
+        .coefficients = rig.Input(rows, HyperConnectionRule{streams}.coefficients(), DType::kF32,
+                                  Noise(96, 0.5f))};
     rig.backend().WriteStreams(args);
     rig.Collect(args.x);
   };

@@ -119,7 +119,7 @@ LS_INLINE void LookUpE2m1(CodeRun run, Sink&& sink) {
 // Values are looked up under the greatest scale that cannot overflow, and lowered from there,
 // unless some could become subnormal.
 template <typename Sink>
-LS_INLINE void WidenByExponents(CodeRun run, const char* exponents, Sink& sink) {
+LS_INLINE void DequantizeByExponents(CodeRun run, const char* exponents, Sink& sink) {
   constexpr int kGreatest = 125;
   constexpr uint32_t kExponentField = 0x7f800000u;
   const Words pairs = AsWords(Load(reinterpret_cast<const Bf16*>(exponents)));
@@ -131,7 +131,7 @@ LS_INLINE void WidenByExponents(CodeRun run, const char* exponents, Sink& sink) 
   if (rare != 0) [[unlikely]] {
     float scales[kPanel];
     for (int channel = 0; channel < kPanel; ++channel) {
-      scales[channel] = WidenE8m0(exponents[PlaceInLine(DType::kBf16, channel)]);
+      scales[channel] = E8m0ToFloat(exponents[PlaceInLine(DType::kBf16, channel)]);
     }
     return LookUpE2m1<0>(run, Scaled<Sink>{Load(scales), Load(scales + kLanes), sink});
   }
@@ -150,14 +150,14 @@ struct CodeRange {
 };
 
 template <ScaleForm kForm, typename Sink>
-LS_INLINE void WidenRange(const CodeRange& range, Sink& sink) {
+LS_INLINE void DequantizeRange(const CodeRange& range, Sink& sink) {
   const CodeTable& unscaled = CodeTable::Unscaled();
   const char* scales = range.scales;
   for (int done = 0, left = range.first_run; done < range.steps; left = range.block_cols) {
     const CodeRun run{range.codes + done * StepBytes(kForm), std::min(left, range.steps - done)};
     __builtin_prefetch(scales + kScalesAhead);
     if constexpr (kForm == ScaleForm::kExponents) {
-      WidenByExponents(run, scales, sink);
+      DequantizeByExponents(run, scales, sink);
     } else if constexpr (kForm == ScaleForm::kFloats) {
       const auto* floats = reinterpret_cast<const float*>(scales);
       LookUpE4m3(run, unscaled, Scaled<Sink>{Load(floats), Load(floats + kLanes), sink});

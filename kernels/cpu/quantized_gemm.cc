@@ -1,21 +1,21 @@
-// Products by a quantised weight. A few rows use each line as it is widened. For more, a piece of a
-// panel is widened into the L1 cache, and goes through the inner loop of bf16 weights.
+// GEMMs by a quantised weight. A few rows use each line as it is dequantised. For more, a piece of
+// a panel is dequantised into the L1 cache, and goes through the inner loop of bf16 weights.
 //
 // Order: that of panel.cc. Between two pieces a sum rests in memory, unrounded.
-// Rounding: widening.h.
-// May vary: the vector width, the pieces, and which of the two ways a product takes.
+// Rounding: dequantize.h.
+// May vary: the vector width, the pieces, and which of the two ways a GEMM takes.
 
 #include <algorithm>
 #include <utility>
 
+#include "kernels/cpu/dequantize.h"
 #include "kernels/cpu/quantized.h"
-#include "kernels/cpu/widening.h"
 
 LS_BEGIN_TARGET
 namespace {
 
 constexpr int kLine = LineBytes(DType::kBf16);
-constexpr int kPieceDepth = kWidenedBytes / kLine;
+constexpr int kPieceDepth = kDequantizedBytes / kLine;
 // The tables take about half of 16 registers.
 constexpr int kFewRows = kRegisters == 16 ? 4 : 6;
 
@@ -49,31 +49,29 @@ struct Accumulator {
   Vec sums[kRows][2];
 };
 
-// Both take a product by one panel.
+// Both take a GEMM by one panel.
 
 template <ScaleForm kForm, int kRows>
-void MultiplyDirectly(const PanelProduct& product, const CodeRange& range) {
-  Accumulator<kRows> sink{product.x, product.x_stride};
-  const auto address = [&](int v) {
-    return product.sums + v / 2 * product.sums_stride + v % 2 * kLanes;
-  };
+void MultiplyDirectly(const PanelGemm& gemm, const CodeRange& range) {
+  Accumulator<kRows> sink{gemm.x, gemm.x_stride};
+  const auto address = [&](int v) { return gemm.sums + v / 2 * gemm.sums_stride + v % 2 * kLanes; };
 #pragma GCC unroll 16
   for (int v = 0; v < 2 * kRows; ++v) {
-    sink.sums[v / 2][v % 2] = product.resume ? Load(address(v)) : Splat(0);
+    sink.sums[v / 2][v % 2] = gemm.resume ? Load(address(v)) : Splat(0);
   }
-  WidenRange<kForm>(range, sink);
+  DequantizeRange<kForm>(range, sink);
 #pragma GCC unroll 16
   for (int v = 0; v < 2 * kRows; ++v) Store(sink.sums[v / 2][v % 2], address(v));
 }
 
 template <ScaleForm kForm>
-void MultiplyByPiece(const PanelProduct& product, const CodeRange& range) {
-  LineWriter sink{const_cast<char*>(product.panels)};
-  WidenRange<kForm>(range, sink);
-  Multiply(product);
+void MultiplyByPiece(const PanelGemm& gemm, const CodeRange& range) {
+  LineWriter sink{const_cast<char*>(gemm.panels)};
+  DequantizeRange<kForm>(range, sink);
+  Multiply(gemm);
 }
 
-using Kernel = void (*)(const PanelProduct&, const CodeRange&);
+using Kernel = void (*)(const PanelGemm&, const CodeRange&);
 
 // Entry 0 takes any number of rows.
 template <ScaleForm kForm, int... kRowsLessOne>
@@ -92,27 +90,27 @@ Kernel KernelFor(ScaleForm form, int rows) {
 
 }  // namespace
 
-void MultiplyByQuantized(const PanelProduct& product, const QuantizedPanels& from, char* buffer) {
+void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, char* buffer) {
   const QuantizedLayout layout(from.weight);
   const char* const data = static_cast<const char*>(from.weight.GroupData(from.group));
   const int block_cols = from.weight.quantization.block_cols;
   // The spare line of an odd depth can be left out only if it is stored.
-  const bool direct = product.rows <= kFewRows && product.depth % 2 == 0;
-  const Kernel kernel = KernelFor(layout.form(), direct ? product.rows : 0);
-  const int depth = direct ? product.depth : kPieceDepth;
+  const bool direct = gemm.rows <= kFewRows && gemm.depth % 2 == 0;
+  const Kernel kernel = KernelFor(layout.form(), direct ? gemm.rows : 0);
+  const int depth = direct ? gemm.depth : kPieceDepth;
 
-  PanelProduct piece = product;
+  PanelGemm piece = gemm;
   piece.panels = buffer;
   piece.num_panels = 1;
-  for (int i = 0; i < product.num_panels; ++i, piece.sums += kPanel) {
+  for (int i = 0; i < gemm.num_panels; ++i, piece.sums += kPanel) {
     const int panel = from.first_panel + i;
-    for (int done = 0; done < product.depth; done += depth) {
+    for (int done = 0; done < gemm.depth; done += depth) {
       const int k = from.k + done;
-      piece.x = product.x + done;
-      piece.depth = std::min(depth, product.depth - done);
-      piece.resume = product.resume || done > 0;
-      piece.upcoming = data + (done + depth < product.depth ? layout.CodesAt(panel, k + depth)
-                                                            : layout.CodesAt(panel + 1, from.k));
+      piece.x = gemm.x + done;
+      piece.depth = std::min(depth, gemm.depth - done);
+      piece.resume = gemm.resume || done > 0;
+      piece.upcoming = data + (done + depth < gemm.depth ? layout.CodesAt(panel, k + depth)
+                                                         : layout.CodesAt(panel + 1, from.k));
       kernel(piece, {.codes = data + layout.CodesAt(panel, k),
                      .scales = data + layout.ScalesAt(panel, k / block_cols),
                      .steps = piece.depth,

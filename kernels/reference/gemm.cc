@@ -1,4 +1,4 @@
-// Matrix products. Each output has one accumulator, which starts at +0 and runs upward along K.
+// GEMMs. Each output has one accumulator, which starts at +0 and runs upward along K.
 // The bias is added last.
 
 #include "kernels/reference/reference.h"

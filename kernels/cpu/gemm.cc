@@ -1,8 +1,8 @@
-// Dense, grouped and block-diagonal matrix products.
+// Dense, grouped and block-diagonal GEMMs.
 //
 // Order: one fp32 accumulator an output, from +0 and upward along K (panel.cc). Between two blocks
 // of K it rests in memory, unrounded. The bias is added last.
-// Rounding: the output takes B. A gated product also rounds gate, up and silu(gate).
+// Rounding: the output is rounded to its type. A gated GEMM also rounds gate, up and silu(gate).
 // May vary: every block size below, and which thread takes a block.
 
 #include <algorithm>
@@ -16,7 +16,7 @@
 LS_BEGIN_TARGET
 namespace {
 
-// A thread widens a block of x, which stays in its L2 cache while the panels pass by.
+// A thread upcasts a block of x, which stays in its L2 cache while the panels pass by.
 constexpr int kBlockRows = 96;
 constexpr int kBlockCols = 256;
 constexpr int kBlockElements = 48 * 1024;  // of x
@@ -29,7 +29,8 @@ constexpr int kRowPadding = kCacheLine / sizeof(float);
 constexpr int kSumsStride = kBlockCols + kRowPadding;
 
 static_assert(kBlockCols % kStripCols == 0 && kStripCols % kPanel == 0);
-static_assert(kMxBlock % kLanes == 0 && kWidenedBytes <= sizeof(float) * kMaxDepth * kStripCols);
+static_assert(kMxBlock % kLanes == 0 &&
+              kDequantizedBytes <= sizeof(float) * kMaxDepth * kStripCols);
 
 struct Factor {
   const Weight* weight;
@@ -37,13 +38,13 @@ struct Factor {
 };
 
 // A MatMul has one factor, and a GatedMatMul has gate and up.
-struct Product {
+struct Gemm {
   Matrix x;
   std::span<const Factor> factors;
   RowGroups groups;
   Matrix out;
   float limit = kInfinity;
-  // In a block-diagonal product every row takes every group, at columns so far apart.
+  // In a block-diagonal GEMM every row takes every group, at columns so far apart.
   bool diagonal = false;
   int x_step = 0;
   int out_step = 0;
@@ -82,49 +83,49 @@ const char* PackedLine(const Weight& weight, const Block& block, int k) {
 }
 
 // Packs a strip at a time, and so goes through the same inner loop as a packed weight.
-void MultiplyByPlain(PanelProduct product, const Matrix& weight, const Block& block, int k,
+void MultiplyByPlain(PanelGemm gemm, const Matrix& weight, const Block& block, int k,
                      char* panels) {
-  product.panels = panels;
-  product.panel_bytes = product.depth * LineBytes(weight.dtype);
-  for (int strip = 0; strip < block.cols; strip += kStripCols, product.sums += kStripCols) {
-    product.num_panels = CeilDiv(std::min(kStripCols, block.cols - strip), kPanel);
-    for (int panel = 0; panel < product.num_panels; ++panel) {
+  gemm.panels = panels;
+  gemm.panel_bytes = gemm.depth * LineBytes(weight.dtype);
+  for (int strip = 0; strip < block.cols; strip += kStripCols, gemm.sums += kStripCols) {
+    gemm.num_panels = CeilDiv(std::min(kStripCols, block.cols - strip), kPanel);
+    for (int panel = 0; panel < gemm.num_panels; ++panel) {
       const int first = block.first_col + strip + panel * kPanel;
       const char* rows[kPanel];
       for (int i = 0; i < kPanel; ++i) {
         rows[i] = static_cast<const char*>(weight.Address(std::min(first + i, weight.rows - 1), k));
       }
-      PackPanel(weight.dtype, {rows, 0, product.depth}, panels + panel * product.panel_bytes);
+      PackPanel(weight.dtype, {rows, 0, gemm.depth}, panels + panel * gemm.panel_bytes);
     }
-    Multiply(product);
+    Multiply(gemm);
   }
 }
 
-void Accumulate(const Product& product, const Block& block, const Workspace& workspace) {
-  const int total_depth = product.x.cols;
+void Accumulate(const Gemm& gemm, const Block& block, const Workspace& workspace) {
+  const int total_depth = gemm.x.cols;
   const int deepest = std::min(kMaxDepth, kBlockElements / block.rows.count / kMxBlock * kMxBlock);
   const int block_depth = RoundUp(CeilDiv(total_depth, CeilDiv(total_depth, deepest)), kMxBlock);
   const int x_stride = block_depth + kRowPadding;
-  const int x_col = block.rows.group * product.x_step;
-  const int factors = static_cast<int>(product.factors.size());
+  const int x_col = block.rows.group * gemm.x_step;
+  const int factors = static_cast<int>(gemm.factors.size());
 
   for (int k = 0; k < total_depth; k += block_depth) {
     const int depth = std::min(block_depth, total_depth - k);
     for (int i = 0; i < block.rows.count; ++i) {
       const int row = block.rows.first + i;
-      const int source = product.groups.sources != nullptr ? product.groups.sources[row] : row;
-      Convert(Row(product.x, source, x_col + k), Row(workspace.x + i * x_stride), depth);
+      const int source = gemm.groups.sources != nullptr ? gemm.groups.sources[row] : row;
+      Convert(Row(gemm.x, source, x_col + k), Row(workspace.x + i * x_stride), depth);
     }
     for (int factor = 0; factor < factors; ++factor) {
-      const Weight& weight = *product.factors[factor].weight;
-      PanelProduct part{.x = workspace.x,
-                        .x_stride = x_stride,
-                        .rows = block.rows.count,
-                        .depth = depth,
-                        .dtype = weight.dtype,
-                        .sums = workspace.sums[factor],
-                        .sums_stride = kSumsStride,
-                        .resume = k > 0};
+      const Weight& weight = *gemm.factors[factor].weight;
+      PanelGemm part{.x = workspace.x,
+                     .x_stride = x_stride,
+                     .rows = block.rows.count,
+                     .depth = depth,
+                     .dtype = weight.dtype,
+                     .sums = workspace.sums[factor],
+                     .sums_stride = kSumsStride,
+                     .resume = k > 0};
       if (!weight.packed) {
         MultiplyByPlain(part, weight.Group(block.rows.group), block, k, workspace.panels);
         continue;
@@ -137,26 +138,25 @@ void Accumulate(const Product& product, const Block& block, const Workspace& wor
       }
       part.panels = PackedLine(weight, block, k);
       part.panel_bytes = int64_t{total_depth} * LineBytes(weight.dtype);
-      part.upcoming = factor + 1 < factors
-                          ? PackedLine(*product.factors[factor + 1].weight, block, k)
-                          : PackedLine(*product.factors[0].weight, block, k + depth);
+      part.upcoming = factor + 1 < factors ? PackedLine(*gemm.factors[factor + 1].weight, block, k)
+                                           : PackedLine(*gemm.factors[0].weight, block, k + depth);
       Multiply(part);
     }
   }
 }
 
-void StoreBlock(const Product& product, const Block& block, const Workspace& workspace) {
-  const DType dtype = product.out.dtype;
-  const bool gated = product.factors.size() == 2;
-  const float limit = product.limit;
-  const int first_col = block.rows.group * product.out_step + block.first_col;
+void StoreBlock(const Gemm& gemm, const Block& block, const Workspace& workspace) {
+  const DType dtype = gemm.out.dtype;
+  const bool gated = gemm.factors.size() == 2;
+  const float limit = gemm.limit;
+  const int first_col = block.rows.group * gemm.out_step + block.first_col;
   for (int row = 0; row < block.rows.count; ++row) {
     const auto biased = [&](int factor, int i, int n) {
       const Vec sums = Load(workspace.sums[factor] + row * kSumsStride + i);
-      const float* bias = product.factors[factor].bias;
+      const float* bias = gemm.factors[factor].bias;
       return bias != nullptr ? sums + Row(bias + block.first_col).Get(i, n) : sums;
     };
-    const Row out(product.out, block.rows.first + row, first_col);
+    const Row out(gemm.out, block.rows.first + row, first_col);
     ForEachVector(block.cols, [&](int i, int n) {
       const Vec first = biased(0, i, n);
       out.Set(i, n,
@@ -168,20 +168,20 @@ void StoreBlock(const Product& product, const Block& block, const Workspace& wor
 }
 
 // Cuts each group's rows into blocks of about equal size.
-std::span<const RowBlock> PlanRowBlocks(const Product& product, Scratch& scratch) {
-  const int32_t* offsets = product.groups.offsets;
-  const int groups = offsets != nullptr || product.diagonal ? product.factors[0].weight->groups : 1;
+std::span<const RowBlock> PlanRowBlocks(const Gemm& gemm, Scratch& scratch) {
+  const int32_t* offsets = gemm.groups.offsets;
+  const int groups = offsets != nullptr || gemm.diagonal ? gemm.factors[0].weight->groups : 1;
 
   const auto layout = [&](Arena& arena) {
-    const int full_blocks = product.out.rows / kBlockRows;
-    return arena.Take<RowBlock>(groups + full_blocks * (product.diagonal ? groups : 1));
+    const int full_blocks = gemm.out.rows / kBlockRows;
+    return arena.Take<RowBlock>(groups + full_blocks * (gemm.diagonal ? groups : 1));
   };
   scratch.Reserve(layout);
   RowBlock* const blocks = scratch.Get(layout);
   size_t count = 0;
   for (int group = 0; group < groups; ++group) {
     const int first = offsets != nullptr ? offsets[group] : 0;
-    const int end = offsets != nullptr ? offsets[group + 1] : product.out.rows;
+    const int end = offsets != nullptr ? offsets[group + 1] : gemm.out.rows;
     for (int row = first; row < end; row += blocks[count++].count) {
       blocks[count] = {group, row, CeilDiv(end - row, CeilDiv(end - row, kBlockRows))};
     }
@@ -189,18 +189,18 @@ std::span<const RowBlock> PlanRowBlocks(const Product& product, Scratch& scratch
   return {blocks, count};
 }
 
-void Run(Context& context, const Product& product) {
-  if (product.out.rows == 0) return;
-  const std::span<const RowBlock> row_blocks = PlanRowBlocks(product, context.shared);
+void Run(Context& context, const Gemm& gemm) {
+  if (gemm.out.rows == 0) return;
+  const std::span<const RowBlock> row_blocks = PlanRowBlocks(gemm, context.shared);
   if (row_blocks.empty()) return;
-  const int strips = CeilDiv(product.out.cols, kStripCols);
+  const int strips = CeilDiv(gemm.out.cols, kStripCols);
   constexpr int kBlockStrips = kBlockCols / kStripCols;
   context.per_thread.Reserve(LayOut);
 
   // Reading a line from memory takes about as long as using it for eight rows.
-  const int64_t rows = std::max<int64_t>(8, product.out.rows / std::ssize(row_blocks));
+  const int64_t rows = std::max<int64_t>(8, gemm.out.rows / std::ssize(row_blocks));
   Loop loop = LoopOver(static_cast<int>(row_blocks.size()) * strips,
-                       rows * product.x.cols * kStripCols / kPanel);
+                       rows * gemm.x.cols * kStripCols / kPanel);
   loop.max_chunk = kBlockStrips;
   // Whole blocks read memory faster, if there are enough of them to share out.
   if (loop.count >= 4 * kBlockStrips * context.pool.threads()) {
@@ -214,9 +214,9 @@ void Run(Context& context, const Product& product) {
       const int first_col = strip * kStripCols;
       const Block block{.rows = row_blocks[begin / strips],
                         .first_col = first_col,
-                        .cols = std::min(count * kStripCols, product.out.cols - first_col)};
-      Accumulate(product, block, workspace);
-      StoreBlock(product, block, workspace);
+                        .cols = std::min(count * kStripCols, gemm.out.cols - first_col)};
+      Accumulate(gemm, block, workspace);
+      StoreBlock(gemm, block, workspace);
       begin += count;
     }
   });

@@ -1,7 +1,7 @@
 // Hyper-connections. Channels lie across the lanes, and the few coefficients are scalar.
 //
 // Order: the squares of a token's streams are a warp sum. Every other sum runs upward from +0.
-// Rounding: as kernels/stream_ops.h states.
+// Rounding: as kernels/hyper_connection_ops.h states.
 // May vary: the vector width, and which thread takes a token, or some of its channels.
 
 #include <algorithm>
@@ -52,7 +52,7 @@ class Balancer {
 };
 
 void MakeCoefficients(const ReadStreamsArgs& args, Row x, float* values) {
-  const StreamRule& rule = args.rule;
+  const HyperConnectionRule& rule = args.rule;
   const int streams = rule.streams;
   const float inverse =
       InverseRms(args.x.cols, args.norm_epsilon, [=](int i, int n) { return x.Get(i, n); });

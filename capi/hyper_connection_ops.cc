@@ -1,4 +1,4 @@
-// Checks what kernels/stream_ops.h leaves to the caller.
+// Checks what kernels/hyper_connection_ops.h leaves to the caller.
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ namespace {
 
 // `one` is shaped as a stream of x. The coefficients may be the read gates alone if `reads`.
 void RequireStreams(Call& call, const Matrix& x, const Matrix& one, const Matrix& coefficients,
-                    const StreamRule& rule, bool reads) {
+                    const HyperConnectionRule& rule, bool reads) {
   const bool counted = rule.streams >= 1 && rule.streams <= kMaxStreams;
   call.Require(counted, absl::StrCat("there must be from 1 to ", kMaxStreams, " streams"));
   call.Require(

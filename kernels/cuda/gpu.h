@@ -1,6 +1,6 @@
-// All that the backend asks of the CUDA runtime: one card and one stream on it.
+// All that the backend asks of the CUDA runtime: one GPU and one stream on it.
 //
-// cudart_device.cc, cublaslt.cc and nccl_api.cc are the real thing. The emulator replaces them and
+// cudart_gpu.cc, cublaslt.cc and nccl_api.cc are the real thing. The emulator replaces them and
 // ptx.cuh alone.
 #pragma once
 
@@ -18,7 +18,7 @@ namespace lockstep::cuda {
 
 // A kernel may use this much shared memory without asking.
 inline constexpr size_t kDefaultSharedBytes = 48 << 10;
-// What it may ask for on every card from compute capability 8.0 on. No tile needs more.
+// What it may ask for on every GPU from compute capability 8.0 on. No tile needs more.
 inline constexpr size_t kPortableSharedBytes = 99 << 10;
 
 struct DeviceInfo {
@@ -62,12 +62,12 @@ struct IpcMemory {
 };
 
 // out[rows, outputs] = x[rows, inputs] weight[outputs, inputs]^T, all dense and bf16.
-struct ProductShape {
+struct LibraryShape {
   int rows = 0;
   int outputs = 0;
   int inputs = 0;
 
-  auto operator<=>(const ProductShape&) const = default;
+  auto operator<=>(const LibraryShape&) const = default;
 };
 
 // Queues one fixed algorithm of cuBLASLt for one shape. False if the library refuses.
@@ -95,11 +95,11 @@ using Stopwatch = std::function<double()>;
 
 // One thread at a time may use a device. Work is queued in order, and runs perhaps much later.
 // The first failure is kept for Synchronize to report.
-class Device {
+class Gpu {
  public:
   static constexpr int kEvents = 8;
 
-  virtual ~Device() = default;
+  virtual ~Gpu() = default;
 
   virtual const DeviceInfo& Info() const = 0;
   virtual size_t FreeMemory() const = 0;
@@ -134,10 +134,10 @@ class Device {
   virtual double Benchmark(const std::function<void()>& work) = 0;
 
   // The kernels must not outlive the device.
-  virtual LibraryOffer AskLibrary(const ProductShape& shape, const LibraryWorkspace& workspace) = 0;
+  virtual LibraryOffer AskLibrary(const LibraryShape& shape, const LibraryWorkspace& workspace) = 0;
 
   virtual const nccl::Library& Nccl() = 0;
-  // Makes the card this thread's current one, and returns the cudaStream_t.
+  // Makes the GPU this thread's current one, and returns the cudaStream_t.
   virtual void* Stream() = 0;
 
   // Between these two, kernels are recorded and not run, and nothing else may be queued or waited

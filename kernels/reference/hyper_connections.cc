@@ -14,7 +14,7 @@ void Normalize(float* first, int n, int step, float epsilon) {
 }
 
 // Each round normalises the rows and then the columns. In the first, the rows take a softmax.
-void Sinkhorn(float* matrix, const StreamRule& rule) {
+void Sinkhorn(float* matrix, const HyperConnectionRule& rule) {
   const int n = rule.streams;
   for (float* row = matrix; row < matrix + n * n; row += n) {
     float max = -kInfinity;

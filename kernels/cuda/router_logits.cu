@@ -2,7 +2,7 @@
 // sort the slots by expert, in the same launch.
 //
 // Order: each logit is a warp sum of fp32 fused multiply-adds.
-// Rounding: the logit takes B.
+// Rounding: the logit is rounded to the output type.
 // Free to vary: how many logits a warp computes at once, whether warps share a logit's chunks, and
 //   which block chooses.
 
@@ -56,7 +56,7 @@ __device__ __forceinline__ void ComputeLogits(const RouterLogitsArgs& args) {
       for (int t = 0; t < kTokens; ++t) {
 #pragma unroll
         for (int e = 0; e < kExperts; ++e) {
-          sums[t][e] = fmaf(Widen(x[t][i]), weight[e][i], sums[t][e]);
+          sums[t][e] = fmaf(ToFloat(x[t][i]), weight[e][i], sums[t][e]);
         }
       }
     }
@@ -76,10 +76,10 @@ __device__ __forceinline__ void ComputeLogits(const RouterLogitsArgs& args) {
 
 // Asking for only four blocks an SM leaves registers for many loads in flight.
 template <typename T, int kTokens, int kExperts>
-__global__ void __launch_bounds__(kThreads, 4) GateKernel(Params params) {
-  PrefetchByGrid(params.args.gate.weight, params.prefetched_lines);
+__global__ void __launch_bounds__(kThreads, 4) LogitsKernel(Params params) {
+  PrefetchByGrid(params.args.logits.weight, params.prefetched_lines);
   AwaitEarlierKernels();
-  ComputeLogits<T, kTokens, kExperts>(params.args.gate);
+  ComputeLogits<T, kTokens, kExperts>(params.args.logits);
   if (params.arrivals == nullptr) return;
   uint32_t* shared = SharedMemory<uint32_t>();
   if (!ArrivesLast(params.arrivals + blockIdx.x, gridDim.y, shared)) return;
@@ -96,9 +96,9 @@ __global__ void __launch_bounds__(kThreads, 4) GateKernel(Params params) {
 }
 
 // A block for each logit. The few logits of a long row, such as those of hyper-connections, would
-// leave most of the card idle behind one warp each.
+// leave most of the GPU idle behind one warp each.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads) LongGateKernel(RouterLogitsArgs args) {
+__global__ void __launch_bounds__(kMaxThreads) LongLogitsKernel(RouterLogitsArgs args) {
   AwaitEarlierKernels();
   const int token = static_cast<int>(blockIdx.x);
   const int expert = static_cast<int>(blockIdx.y);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kMaxThreads) LongGateKernel(RouterLogitsArgs a
     float sum = 0;
 #pragma unroll 16
     for (int i = chunk * kSumChunk + Lane(); i < end; i += kWarpSize) {
-      sum = fmaf(Widen(x[i]), weight[i], sum);
+      sum = fmaf(ToFloat(x[i]), weight[i], sum);
     }
     return Butterfly(sum);
   });
@@ -128,20 +128,20 @@ enum class Stage : uint8_t { kLogits, kRoutes, kRows };
 
 template <typename T>
 Stage Launch(Stream& stream, const FusedRouterArgs& args) {
-  // Tiles reuse their loads, but only many tokens fill the card with them.
-  LaunchShape shape = GridOf<8, 4>(args.gate);
+  // Tiles reuse their loads, but only many tokens fill the GPU with them.
+  LaunchShape shape = GridOf<8, 4>(args.logits);
   const bool tiled =
-      args.gate.x.rows >= 8 && shape.blocks * shape.blocks_y >= stream.multiprocessors();
-  if (!tiled) shape = GridOf<1, 1>(args.gate);
+      args.logits.x.rows >= 8 && shape.blocks * shape.blocks_y >= stream.multiprocessors();
+  if (!tiled) shape = GridOf<1, 1>(args.logits);
 
-  const int chunks = CeilDiv(args.gate.x.cols, kSumChunk);
+  const int chunks = CeilDiv(args.logits.x.cols, kSumChunk);
   if (!tiled && args.route.rule.top_k == 0 && chunks > kWarps) {
-    stream.Launch("Gate/long", LongGateKernel<T>,
-                  LaunchShape{.blocks = args.gate.x.rows,
-                              .blocks_y = args.gate.out.cols,
+    stream.Launch("Gate/long", LongLogitsKernel<T>,
+                  LaunchShape{.blocks = args.logits.x.rows,
+                              .blocks_y = args.logits.out.cols,
                               .threads = ThreadsFor(chunks, 1),
                               .shared_bytes = sizeof(float) * chunks},
-                  args.gate);
+                  args.logits);
     return Stage::kLogits;
   }
 
@@ -154,26 +154,28 @@ Stage Launch(Stream& stream, const FusedRouterArgs& args) {
                           args.dispatch.tokens <= kMaxFusedRows &&
                           dispatch_bytes <= kDefaultSharedBytes;
   shape.shared_bytes = std::max(routes ? route_bytes : 0, dispatches ? dispatch_bytes : 0);
-  const int64_t weight_bytes = int64_t{args.gate.out.cols} * args.gate.x.cols * sizeof(float);
+  const int64_t weight_bytes = int64_t{args.logits.out.cols} * args.logits.x.cols * sizeof(float);
   stream.Launch(tiled ? "Gate/tiled" : "Gate/single",
-                tiled ? GateKernel<T, 8, 4> : GateKernel<T, 1, 1>, shape,
+                tiled ? LogitsKernel<T, 8, 4> : LogitsKernel<T, 1, 1>, shape,
                 Params{args, routes ? stream.workspace().counters : nullptr, dispatches,
                        LinesToPrefetch(stream, shape, weight_bytes)});
   return dispatches ? Stage::kRows : routes ? Stage::kRoutes : Stage::kLogits;
 }
 
 Stage Launch(Stream& stream, const FusedRouterArgs& args) {
-  return args.gate.x.dtype == DType::kBf16 ? Launch<Bf16>(stream, args)
-                                           : Launch<float>(stream, args);
+  return args.logits.x.dtype == DType::kBf16 ? Launch<Bf16>(stream, args)
+                                             : Launch<float>(stream, args);
 }
 
 }  // namespace
 
-void RouterLogits(Stream& stream, const RouterLogitsArgs& args) { Launch(stream, {.gate = args}); }
+void RouterLogits(Stream& stream, const RouterLogitsArgs& args) {
+  Launch(stream, {.logits = args});
+}
 
 void FusedRouter(Stream& stream, const FusedRouterArgs& args) {
   // Without tokens nothing is launched, and the offsets must still be written.
-  const Stage reached = args.gate.x.rows > 0 ? Launch(stream, args) : Stage::kRoutes;
+  const Stage reached = args.logits.x.rows > 0 ? Launch(stream, args) : Stage::kRoutes;
   if (reached < Stage::kRoutes) Route(stream, args.route);
   if (reached < Stage::kRows) Dispatch(stream, args.dispatch);
 }
