@@ -1,4 +1,5 @@
-add_library(lockstep_capi OBJECT device.cc model.cc nccl.cc ops.cc sparse_ops.cc hyper_connection_ops.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(lockstep_capi OBJECT ${sources})
 target_link_libraries(lockstep_capi PUBLIC lockstep_check lockstep_cpu lockstep_model_config)
 
 # libNAME.so, with a CUDA backend that is real in the package and emulated in the tests.

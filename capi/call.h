@@ -73,8 +73,8 @@ class Call {
     return Guard([&]() -> absl::Status {
       LS_RETURN_IF_ERROR(status_);
       const std::lock_guard lock(device_.mutex);
-      (*device_.backend.*op)(args);
-      return device_.backend->Fault();
+      (device_.backend->ops().*op)(args);
+      return device_.backend->device().Fault();
     });
   }
 

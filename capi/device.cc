@@ -14,7 +14,7 @@ thread_local std::string last_error;
 absl::Status Open(absl::StatusOr<std::unique_ptr<Backend>> made, lockstep_device** device) {
   LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, std::move(made));
   LS_ASSIGN_OR_RETURN(const Arithmetic arithmetic, SelfCheck(*backend));
-  ShapeLimits limits = backend->Limits();
+  ShapeLimits limits = backend->device().Limits();
   *device = new lockstep_device{std::move(backend), std::move(limits), arithmetic};
   return absl::OkStatus();
 }
@@ -56,7 +56,8 @@ int lockstep_export(lockstep_device* device, const void* data, int64_t bytes,
                     char handle[LOCKSTEP_IPC_HANDLE_BYTES], int64_t* offset) {
   return Guard([&]() -> absl::Status {
     const std::lock_guard lock(device->mutex);
-    LS_ASSIGN_OR_RETURN(const ExportedBuffer exported, device->backend->Export(data, bytes));
+    LS_ASSIGN_OR_RETURN(Interconnect * ipc, device->backend->interconnect("CUDA IPC"));
+    LS_ASSIGN_OR_RETURN(const ExportedBuffer exported, ipc->Export(data, bytes));
     std::ranges::copy(exported.handle, handle);
     *offset = static_cast<int64_t>(exported.offset);
     return absl::OkStatus();

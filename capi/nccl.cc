@@ -17,7 +17,8 @@ extern "C" {
 int lockstep_nccl_id(lockstep_device* device, char id[LOCKSTEP_NCCL_ID_BYTES]) {
   return Guard([&]() -> absl::Status {
     const std::lock_guard lock(device->mutex);
-    LS_ASSIGN_OR_RETURN(const std::string made, device->backend->NewNcclId());
+    LS_ASSIGN_OR_RETURN(Interconnect * nccl, device->backend->interconnect());
+    LS_ASSIGN_OR_RETURN(const std::string made, nccl->NewNcclId());
     std::ranges::copy(made, id);
     return absl::OkStatus();
   });
@@ -30,7 +31,8 @@ int lockstep_nccl_open(lockstep_device* device, const char id[LOCKSTEP_NCCL_ID_B
     const std::lock_guard lock(device->mutex);
     NcclOptions options{{id, kNcclIdBytes}, 0, world_size, std::chrono::seconds(seconds)};
     if (give_up != nullptr) options.give_up = give_up;
-    LS_ASSIGN_OR_RETURN(auto joined, device->backend->JoinNccl(options));
+    LS_ASSIGN_OR_RETURN(Interconnect * nccl, device->backend->interconnect());
+    LS_ASSIGN_OR_RETURN(auto joined, nccl->JoinNccl(options));
     *group = new lockstep_nccl{device, std::move(joined)};
     return absl::OkStatus();
   });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/status.h"
-#include "kernels/backend.h"
+#include "kernels/device.h"
 
 namespace lockstep {
 
@@ -11,10 +11,10 @@ class Arena {
   // Calls `lay_out(arena)` twice: to measure, with pointers that lead nowhere, and then for real.
   // `what` names the memory if there is not enough of it.
   template <typename LayOut>
-  static absl::StatusOr<Arena> Make(Backend& backend, const char* what, LayOut lay_out) {
+  static absl::StatusOr<Arena> Make(Device& device, const char* what, LayOut lay_out) {
     Arena arena;
     lay_out(arena);
-    absl::StatusOr<Buffer> buffer = backend.Allocate(std::exchange(arena.used_, 0));
+    absl::StatusOr<Buffer> buffer = device.Allocate(std::exchange(arena.used_, 0));
     LS_RETURN_IF_ERROR(WithContext(buffer.status(), what));
     arena.buffer_ = *std::move(buffer);
     lay_out(arena);

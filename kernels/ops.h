@@ -151,6 +151,8 @@ struct GatedMatMulArgs {
   float limit = kInfinity;
 };
 
+// A dropless MoE layer is RouterLogits, Route, Dispatch, two grouped GEMMs and Combine.
+
 // The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every
 // backend. x and `out` may each have either type.
 struct RouterLogitsArgs {
@@ -369,50 +371,57 @@ struct FusedRouterArgs {
   DispatchArgs dispatch;  // to all of the experts; absent if num_experts is 0
 };
 
+// The list of ops, from which every backend's declarations and forwarding are made. The op Name
+// takes a NameArgs. Each backend must define all of these, or it does not link.
+#define LS_FOR_EACH_PLAIN_OP(OP) \
+  OP(Embed)                      \
+  OP(CopyRows)                   \
+  OP(Scale)                      \
+  OP(Add)                        \
+  OP(RmsNorm)                    \
+  OP(LayerNorm)                  \
+  OP(Rope)                       \
+  OP(MatMul)                     \
+  OP(SwiGlu)                     \
+  OP(GatedMatMul)                \
+  OP(Attention)                  \
+  OP(Pool)                       \
+  OP(Select)                     \
+  OP(SparseAttention)            \
+  OP(ReadStreams)                \
+  OP(WriteStreams)               \
+  OP(RouterLogits)               \
+  OP(Route)                      \
+  OP(Dispatch)                   \
+  OP(LookUp)                     \
+  OP(Combine)                    \
+  OP(Penalize)                   \
+  OP(Sample)                     \
+  OP(LogProbs)                   \
+  OP(Feed)
+
+// fused_ops.cc defines these by the plain ops. A backend that pays for each launch fuses them, and
+// keeps every rounding point.
+#define LS_FOR_EACH_FUSED_OP(OP) \
+  OP(AddNorm)                    \
+  OP(PrepareQkv)                 \
+  OP(ProjectQkv)                 \
+  OP(FusedRouter)                \
+  OP(BlockMatMul)
+
+#define LS_FOR_EACH_OP(OP) LS_FOR_EACH_PLAIN_OP(OP) LS_FOR_EACH_FUSED_OP(OP)
+
 // One thread at a time calls these. They take effect in order, perhaps after the call returns.
 class Ops {
  public:
   virtual ~Ops() = default;
 
-  virtual void Embed(const EmbedArgs& args) = 0;
-  virtual void CopyRows(const CopyRowsArgs& args) = 0;
-  virtual void Scale(const ScaleArgs& args) = 0;
-  virtual void Add(const AddArgs& args) = 0;
-  virtual void RmsNorm(const RmsNormArgs& args) = 0;
-  virtual void LayerNorm(const LayerNormArgs& args) = 0;
-  virtual void Rope(const RopeArgs& args) = 0;
-
-  virtual void MatMul(const MatMulArgs& args) = 0;
-  virtual void SwiGlu(const SwiGluArgs& args) = 0;
-  virtual void GatedMatMul(const GatedMatMulArgs& args) = 0;
-  virtual void Attention(const AttentionArgs& args) = 0;
-
-  virtual void Pool(const PoolArgs& args) = 0;
-  virtual void Select(const SelectArgs& args) = 0;
-  virtual void SparseAttention(const SparseAttentionArgs& args) = 0;
-
-  virtual void ReadStreams(const ReadStreamsArgs& args) = 0;
-  virtual void WriteStreams(const WriteStreamsArgs& args) = 0;
-
-  // A dropless MoE layer is RouterLogits, Route, Dispatch, two grouped GEMMs and Combine.
-  virtual void RouterLogits(const RouterLogitsArgs& args) = 0;
-  virtual void Route(const RouteArgs& args) = 0;
-  virtual void Dispatch(const DispatchArgs& args) = 0;
-  virtual void LookUp(const LookUpArgs& args) = 0;
-  virtual void Combine(const CombineArgs& args) = 0;
-
-  virtual void Penalize(const PenalizeArgs& args) = 0;
-  virtual void Sample(const SampleArgs& args) = 0;
-  virtual void LogProbs(const LogProbsArgs& args) = 0;
-  virtual void Feed(const FeedArgs& args) = 0;
-
-  // fused_ops.cc defines these by the ops above. A backend that pays for each launch fuses them,
-  // and keeps every rounding point.
-  virtual void AddNorm(const AddNormArgs& args);
-  virtual void PrepareQkv(const PrepareQkvArgs& args);
-  virtual void ProjectQkv(const ProjectQkvArgs& args);
-  virtual void FusedRouter(const FusedRouterArgs& args);
-  virtual void BlockMatMul(const BlockMatMulArgs& args);
+#define LS_DECLARE(Name) virtual void Name(const Name##Args& args) = 0;
+  LS_FOR_EACH_PLAIN_OP(LS_DECLARE)
+#undef LS_DECLARE
+#define LS_DECLARE(Name) virtual void Name(const Name##Args& args);
+  LS_FOR_EACH_FUSED_OP(LS_DECLARE)
+#undef LS_DECLARE
 
   // A sublayer's result, as AddNormArgs describes it. It is `dense` itself, or lies in `room`.
   Matrix SublayerResult(const Matrix& dense, CombineArgs routed, const Matrix& room);

@@ -13,13 +13,13 @@
 namespace lockstep {
 namespace {
 
-// Other weights are row-major on a GPU, as they are in the reference.
-class GpuStandIn final : public ReferenceBackend {
- public:
-  GpuStandIn() : ReferenceBackend(Arithmetic::kFma) {}
-
+struct StandInDevice final : HostDevice {
   std::string Description() const override { return "a GPU"; }
   ShapeLimits Limits() const override { return cuda::AcceptedShapes(); }
+};
+
+// Other weights are row-major on a GPU, as they are in the reference.
+struct StandInPacker final : ReferencePacker {
   int64_t QuantizedSize(int rows, int cols, Quantization quantization) const override {
     return cuda::QuantizedLayout{rows, cols, quantization}.Bytes() / SizeOf(DType::kBf16);
   }
@@ -63,8 +63,8 @@ absl::Status LogReport(const absl::Status& failure) {
 
 }  // namespace
 
-absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfig& config) {
-  Device device;
+absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelConfig& config) {
+  OpenedDevice device;
   LS_ASSIGN_OR_RETURN(device.backend, Choose(options, config));
   const absl::StatusOr<SelfCheckResult> checked = RunSelfCheck(*device.backend);
   if (!checked.ok()) return LogReport(checked.status());
@@ -73,7 +73,7 @@ absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfi
   if (options.loading.precision.dtype == DType::kF32) device.arithmetic = Arithmetic::kFma;
 
   LogInfo("device: %s; self-check passed; arithmetic %s, numerics_version %d",
-          device.backend->Description(), NameOf(device.arithmetic), kNumericsVersion);
+          device.backend->device().Description(), NameOf(device.arithmetic), kNumericsVersion);
   if (device.arithmetic == Arithmetic::kUnknown) {
     LogWarning(
         "this card matches no known tensor core: align and other ranks will refuse its arithmetic");
@@ -84,7 +84,9 @@ absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfi
 
 absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelConfig& config) {
   if (choice != DeviceChoice::kCpu) {
-    auto gpu = std::make_unique<GpuStandIn>();
+    auto gpu = std::make_unique<Backend>(Backend::Parts{
+        std::make_unique<StandInDevice>(), std::make_unique<ReferenceOps>(Arithmetic::kFma),
+        std::make_unique<StandInPacker>()});
     const absl::Status fits = CheckShapes(config, *gpu);
     if (fits.ok()) return StandIn{std::move(gpu), /*gpu=*/true};
     if (choice == DeviceChoice::kCuda || FindGpu().ok()) return GpuRefusal(choice, fits);

@@ -8,13 +8,13 @@
 
 namespace lockstep {
 
-struct Device {
+struct OpenedDevice {
   std::unique_ptr<Backend> backend;
   Arithmetic arithmetic = Arithmetic::kUnknown;  // at the precision that was asked for
 };
 
 // Chooses a backend, runs its self-check, and logs what was chosen and why.
-absl::StatusOr<Device> OpenDevice(const ServerOptions& options, const ModelConfig& config);
+absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelConfig& config);
 
 // For a dry run: a backend that sizes packed weights as a kind of device does, and opens none.
 struct StandIn {

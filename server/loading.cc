@@ -61,7 +61,7 @@ absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
 
 absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster& cluster) {
   LS_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, cluster.Join());
-  absl::StatusOr<Device> device = OpenDevice(options, source.files.config);
+  absl::StatusOr<OpenedDevice> device = OpenDevice(options, source.files.config);
   LS_RETURN_IF_ERROR(group->Agree(device.status()));
   LS_RETURN_IF_ERROR(CompareRanks(*group, options.loading, source.files, *device));
   LogNumerics(options, source.files);

@@ -56,13 +56,13 @@ absl::Status CompareRankNumerics(Group& group, const ModelFiles& files) {
 }  // namespace
 
 absl::Status CompareRanks(Group& group, const ModelOptions& options, const ModelFiles& files,
-                          const Device& device) {
+                          const OpenedDevice& device) {
   if (group.size() == 1) return absl::OkStatus();
   LS_ASSIGN_OR_RETURN(const auto file, InputFile::Open("/proc/self/exe"));
   LS_ASSIGN_OR_RETURN(const std::string program, file->ReadString(0, file->size()));
   LS_RETURN_IF_ERROR(group.Compare({
       {"their build", absl::StrCat(LOCKSTEP_VERSION, " (", DigestOf(program), ")")},
-      {"--device", device.backend->Memory() ? "cuda" : "cpu"},
+      {"--device", device.backend->device().Memory() ? "cuda" : "cpu"},
   }));
   LS_RETURN_IF_ERROR(CompareRankNumerics(group, files));
 

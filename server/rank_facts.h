@@ -8,6 +8,6 @@ namespace lockstep {
 // Every rank calls it before the first collective. It fails on all, and names the difference,
 // unless they have one build, one known arithmetic, the same numerics and the same settings.
 absl::Status CompareRanks(Group& group, const ModelOptions& options, const ModelFiles& files,
-                          const Device& device);
+                          const OpenedDevice& device);
 
 }  // namespace lockstep

@@ -128,7 +128,7 @@ v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithm
   info.set_numerics_fingerprint(NumericsFingerprint(model.config, model.precision));
   info.set_numerics(DescribeNumerics(model.config, model.precision));
   info.set_version(LOCKSTEP_VERSION);
-  info.set_device(model.backend->Description());
+  info.set_device(model.backend->device().Description());
   info.set_rl_mode(options.rl_mode);
 
   info.set_model(options.model);

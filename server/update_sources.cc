@@ -19,12 +19,14 @@ struct SharedBuffer {
 
 absl::StatusOr<SharedBuffer> Open(const v1::SharedBuffer& buffer, Backend& backend) {
   if (buffer.has_cuda_ipc_handle()) {
-    LS_ASSIGN_OR_RETURN(ImportedBuffer imported, backend.Import(buffer.cuda_ipc_handle()));
+    LS_ASSIGN_OR_RETURN(Interconnect * ipc, backend.interconnect("CUDA IPC"));
+    LS_ASSIGN_OR_RETURN(ImportedBuffer imported, ipc->Import(buffer.cuda_ipc_handle()));
     // The bytes pass through the host, to be converted and hashed like any others.
     const auto read = [&backend, memory = std::shared_ptr<void>(std::move(imported.memory))](
                           int64_t position, std::span<std::byte> out) {
-      backend.Download(out.data(), static_cast<char*>(memory.get()) + position, out.size());
-      return backend.Synchronize();
+      backend.device().Download(out.data(), static_cast<char*>(memory.get()) + position,
+                                out.size());
+      return backend.device().Synchronize();
     };
     return SharedBuffer{static_cast<int64_t>(imported.bytes), read};
   }

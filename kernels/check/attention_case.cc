@@ -117,21 +117,21 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     const int block_size = spec.block_size > 0 ? spec.block_size : 1 << 30;
     const HostAttentionBatch host{batch.sequences, batch.block_table, block_size, spec.heads,
                                   spec.kv_heads};
-    const void* plan = spec.planned ? rig.backend().PlanAttention(host) : nullptr;
-    rig.backend().Attention({.q = rig.Input(rows, cols, spec.dtype, Noise(kQueries)),
-                             .k = batch.Cache(rig, spec, Keys),
-                             .v = batch.Cache(rig, spec, ValuesOf),
-                             .head_dim = spec.head_dim,
-                             .scale = ScaleOf(spec),
-                             .batch = {.sequences = rig.Array(batch.sequences),
-                                       .num_sequences = static_cast<int>(batch.sequences.size()),
-                                       .block_table = rig.Array(batch.block_table),
-                                       .block_size = block_size,
-                                       .max_queries = batch.max_queries,
-                                       .max_keys = batch.max_keys,
-                                       .plan = plan},
-                             .out = out,
-                             .log_sum_exp = log_sum_exp});
+    const void* plan = spec.planned ? rig.backend().device().PlanAttention(host) : nullptr;
+    rig.ops().Attention({.q = rig.Input(rows, cols, spec.dtype, Noise(kQueries)),
+                         .k = batch.Cache(rig, spec, Keys),
+                         .v = batch.Cache(rig, spec, ValuesOf),
+                         .head_dim = spec.head_dim,
+                         .scale = ScaleOf(spec),
+                         .batch = {.sequences = rig.Array(batch.sequences),
+                                   .num_sequences = static_cast<int>(batch.sequences.size()),
+                                   .block_table = rig.Array(batch.block_table),
+                                   .block_size = block_size,
+                                   .max_queries = batch.max_queries,
+                                   .max_keys = batch.max_keys,
+                                   .plan = plan},
+                         .out = out,
+                         .log_sum_exp = log_sum_exp});
     rig.Collect(out);
     rig.Collect(log_sum_exp, rows.count * spec.heads);
   };

@@ -37,7 +37,7 @@ PrepareQkvArgs Preparing(Rig& rig, RowRange rows, const QkvSpec& spec, const Mat
 // Those rows of any view, or all of them in order.
 void CollectRows(Rig& rig, const Matrix& from, const int32_t* rows = nullptr) {
   const Matrix copy = rig.Output(from.rows, from.cols, from.dtype);
-  rig.backend().CopyRows({from.rows, from, rows, copy});
+  rig.ops().CopyRows({from.rows, from, rows, copy});
   rig.Collect(copy);
 }
 
@@ -65,7 +65,7 @@ OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier) {
         .weight = NormWeight(rig, spec.dtype, spec.cols, 62),
         .epsilon = 1e-5f,
         .out = rig.Output(rows.count, spec.cols, spec.dtype)};
-    rig.backend().AddNorm(args);
+    rig.ops().AddNorm(args);
     rig.Collect(args.x);
     rig.Collect(args.out);
   };
@@ -80,7 +80,7 @@ OpCase PrepareQkvCase(RowsSpec q, const QkvSpec& spec) {
     const PrepareQkvArgs args =
         Preparing(rig, rows, spec, NoisyInput(rig, q, rows, 64, 3),
                   NoisyInput(rig, kv, rows, 65, 3), NoisyInput(rig, kv, rows, 66));
-    rig.backend().PrepareQkv(args);
+    rig.ops().PrepareQkv(args);
     rig.Collect(args.q);
     CollectCaches(rig, args);
   };
@@ -101,7 +101,7 @@ OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs) {
          .out = qkv},
         Preparing(rig, rows, spec, qkv.Cols(0, q.cols), qkv.Cols(q.cols, kv_cols),
                   qkv.Cols(q.cols + kv_cols, kv_cols))};
-    rig.backend().ProjectQkv(args);
+    rig.ops().ProjectQkv(args);
     CollectRows(rig, args.prepare.q);
     CollectCaches(rig, args.prepare);
   };
@@ -114,7 +114,7 @@ OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, 
     const RouterLogitsArgs router = NoisyRouterLogits(rig, x, rows, experts, logits);
     RouteArgs route = RouteOf(rig, router.out, Flavor::kSmooth, rule, logits);
     if (table) AddTable(rig, rows, route);
-    rig.backend().FusedRouter({router, route});
+    rig.ops().FusedRouter({router, route});
     rig.Collect(router.out);
     rig.Collect(route.expert_ids, rows.count * rule.top_k);
     rig.Collect(route.weights, rows.count * rule.top_k);
@@ -131,7 +131,7 @@ OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule) {
     const RouteArgs route = RouteOf(rig, router.out, Flavor::kSmooth, rule, DType::kF32);
     const DispatchArgs dispatch =
         DispatchOf(rig, route.expert_ids, rows.count, rule.top_k, experts);
-    rig.backend().FusedRouter({router, route, dispatch});
+    rig.ops().FusedRouter({router, route, dispatch});
     rig.Collect(route.expert_ids, slots);
     Collect(rig, dispatch);
   };

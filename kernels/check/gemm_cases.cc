@@ -123,8 +123,8 @@ OpCase MatMulCase(const GemmSpec& spec, DType out) {
   const Gemm gemm(spec);
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix y = rig.Output(rows.count, spec.outputs, out);
-    rig.backend().MatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.Bias(rig, kFirst),
-                          gemm.Groups(rig, rows), y});
+    rig.ops().MatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.Bias(rig, kFirst),
+                      gemm.Groups(rig, rows), y});
     rig.Collect(y);
   };
   return WithoutVoidBound(spec, {.name = gemm.Name("MatMul") + " to " + NameOf(out),
@@ -138,9 +138,9 @@ OpCase GatedMatMulCase(const GemmSpec& spec) {
   const Gemm gemm(spec);
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix y = rig.Output(rows.count, spec.outputs, spec.dtype);
-    rig.backend().GatedMatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.W(rig, kSecond),
-                               gemm.Bias(rig, kFirst), gemm.Bias(rig, kSecond),
-                               gemm.Groups(rig, rows), y, spec.limit});
+    rig.ops().GatedMatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.W(rig, kSecond),
+                           gemm.Bias(rig, kFirst), gemm.Bias(rig, kSecond), gemm.Groups(rig, rows),
+                           y, spec.limit});
     rig.Collect(y);
   };
   const auto exact = [=] {
@@ -183,8 +183,8 @@ OpCase BlockMatMulCase(const BlockSpec& spec) {
                        .cols = spec.inputs,
                        .packed = spec.packed};
     const Matrix out = rig.Input(rows, out_cols, spec.dtype, before);
-    rig.backend().BlockMatMul({rig.Input(rows, x_cols, spec.dtype, x), spec.x_step,
-                               rig.MakeWeight(shape, weight), out, spec.out_step});
+    rig.ops().BlockMatMul({rig.Input(rows, x_cols, spec.dtype, x), spec.x_step,
+                           rig.MakeWeight(shape, weight), out, spec.out_step});
     rig.Collect(out);
   };
   const auto element = [=](int row, int col) -> Bounded {

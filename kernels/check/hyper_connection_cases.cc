@@ -19,7 +19,7 @@ OpCase ReadStreamsCase(RowsSpec spec, HyperConnectionRule rule, bool gates_only)
                                .norm_epsilon = 1e-5f,
                                .rule = rule,
                                .out = rig.Output(rows.count, spec.cols, spec.dtype)};
-    rig.backend().ReadStreams(args);
+    rig.ops().ReadStreams(args);
     rig.Collect(args.out);
     rig.Collect(args.coefficients);
   };
@@ -37,7 +37,7 @@ OpCase WriteStreamsCase(RowsSpec spec, int streams) {
         .delta = NoisyInput(rig, spec, rows, 95),
         .coefficients = rig.Input(rows, HyperConnectionRule{streams}.coefficients(), DType::kF32,
                                   Noise(96, 0.5f))};
-    rig.backend().WriteStreams(args);
+    rig.ops().WriteStreams(args);
     rig.Collect(args.x);
   };
   const std::string name =

@@ -67,7 +67,7 @@ void QuantizedNoise::Write(Backend& backend, const Weight& weight, int group) co
     const int rows = blocks.ScaleRows(shape_.rows), cols = blocks.ScaleCols(shape_.cols);
     std::vector<float> scales(static_cast<size_t>(rows) * cols);
     for (int i = 0; i < rows * cols; ++i) scales[i] = Scale(group * rows + i / cols, i % cols);
-    backend.WriteScales(weight, group, scales.data());
+    backend.packer().WriteScales(weight, group, scales.data());
   };
   const auto write_codes = [&](int first, int end) {
     if (first == end) return;
@@ -76,7 +76,7 @@ void QuantizedNoise::Write(Backend& backend, const Weight& weight, int group) co
     for (int i = 0; i < std::ssize(codes); ++i) {
       codes[i] = Byte(group * shape_.rows + first + i / bytes, i % bytes);
     }
-    backend.WriteCodes(weight, group, first, end - first, codes.data());
+    backend.packer().WriteCodes(weight, group, first, end - first, codes.data());
   };
   const int cut = shape_.rows / 3 + 1;
   const uint64_t turn = (seed_ + group + shape_.rows / 16) % 3;
@@ -90,7 +90,8 @@ void QuantizedNoise::Write(Backend& backend, const Weight& weight, int group) co
 
 Weight QuantizedNoise::Make(Rig& rig, bool rewrite) const {
   Weight weight = shape_;
-  weight.group_stride = rig.backend().QuantizedSize(weight.rows, weight.cols, weight.quantization);
+  weight.group_stride =
+      rig.backend().packer().QuantizedSize(weight.rows, weight.cols, weight.quantization);
   weight.data = rig.OutputArray<Bf16>(static_cast<int>(weight.groups * weight.group_stride));
   const QuantizedNoise earlier(
       shape_, scales_ == Scales::kExtreme ? Scales::kPowersOfTwo : Scales::kExtreme, seed_ + 100);

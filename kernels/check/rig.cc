@@ -63,8 +63,8 @@ void* Rig::Place(const void* host, size_t bytes) {
   std::vector<uint8_t> staged(bytes + kGuardBytes, kPoison);
   if (host != nullptr) std::memcpy(staged.data(), host, bytes);
   // Throws, for Run to catch: a case allocates among its op's arguments, and the op must not start.
-  Buffer buffer = backend_.Allocate(staged.size()).value();
-  backend_.Upload(buffer.get(), staged.data(), staged.size());
+  Buffer buffer = backend_.device().Allocate(staged.size()).value();
+  backend_.device().Upload(buffer.get(), staged.data(), staged.size());
   placed_.push_back({std::move(buffer), bytes});
   return placed_.back().buffer.get();
 }
@@ -72,8 +72,8 @@ void* Rig::Place(const void* host, size_t bytes) {
 template <typename T>
 std::vector<T> Rig::Fetch(const void* device, size_t count) {
   std::vector<T> host(count);
-  backend_.Download(host.data(), device, count * sizeof(T));
-  status_.Update(backend_.Synchronize());
+  backend_.device().Download(host.data(), device, count * sizeof(T));
+  status_.Update(backend_.device().Synchronize());
   return host;
 }
 
@@ -98,13 +98,13 @@ Weight Rig::MakeWeight(Weight shape, const Values& values) {
     shape.data = Place(bytes.data(), bytes.size());
     return shape;
   }
-  shape.group_stride = backend_.PackedSize(shape.rows, shape.cols);
+  shape.group_stride = backend_.packer().PackedSize(shape.rows, shape.cols);
   shape.data = Place(nullptr, shape.groups * shape.group_stride * SizeOf(shape.dtype));
   const int cut = shape.rows / 3;
   for (int group = 0; group < shape.groups; ++group) {
     const Matrix host = all.Rows(group * shape.rows, shape.rows);
-    backend_.WriteWeight(shape, group, cut, host.Rows(cut, shape.rows - cut));
-    backend_.WriteWeight(shape, group, 0, host.Rows(0, cut));
+    backend_.packer().WriteWeight(shape, group, cut, host.Rows(cut, shape.rows - cut));
+    backend_.packer().WriteWeight(shape, group, 0, host.Rows(0, cut));
   }
   return shape;
 }

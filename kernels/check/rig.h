@@ -41,6 +41,7 @@ class Rig {
   static absl::StatusOr<Outputs> Run(Backend& backend, const std::function<void(Rig&)>& body);
 
   Backend& backend() { return backend_; }
+  Ops& ops() { return backend_.ops(); }
 
   // Holds B(values) of those rows.
   Matrix Input(RowRange rows, int cols, DType dtype, const Values& values);

@@ -88,7 +88,7 @@ CombineArgs NoisyCombine(Rig& rig, RowsSpec spec, RowRange rows, int top_k, int 
 OpCase RouterLogitsCase(RowsSpec spec, int experts, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const RouterLogitsArgs args = NoisyRouterLogits(rig, spec, rows, experts, out);
-    rig.backend().RouterLogits(args);
+    rig.ops().RouterLogits(args);
     rig.Collect(args.out);
   };
   const std::string name =
@@ -103,7 +103,7 @@ OpCase RouteCase(RowsSpec logits, RoutingRule rule, DType weight_rounding, bool 
         rig.Input(rows, logits.cols, logits.dtype, Logits(logits.flavor, rule.scoring));
     RouteArgs args = RouteOf(rig, input, logits.flavor, rule, weight_rounding);
     if (table) AddTable(rig, rows, args);
-    rig.backend().Route(args);
+    rig.ops().Route(args);
     rig.Collect(args.expert_ids, slots);
     rig.Collect(args.weights, slots);
   };
@@ -116,7 +116,7 @@ OpCase DispatchCase(int tokens, int top_k, int experts, int used) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const DispatchArgs args =
         DispatchOf(rig, rig.Array(Choices(rows, top_k, used)), rows.count, top_k, experts);
-    rig.backend().Dispatch(args);
+    rig.ops().Dispatch(args);
     Collect(rig, args);
   };
   return {.name = absl::StrFormat("Dispatch %dx%d to %d of %d", tokens, top_k, used, experts),
@@ -141,17 +141,17 @@ OpCase ShareCase(RowsSpec spec, int top_k, int experts, int first, int count) {
     Backend& backend = rig.backend();
     const Matrix noise = NoisyInput(rig, spec, {0, weights.rows}, 72);
     const Matrix dense = Matrix::Dense(weights.data, spec.dtype, weights.rows, spec.cols);
-    backend.CopyRows({.count = dense.rows, .from = noise, .to = dense});
+    backend.ops().CopyRows({.count = dense.rows, .from = noise, .to = dense});
     const Weight weight{dense.data, spec.dtype, count,
                         spec.cols,  spec.cols,  spec.cols * dense.stride};
-    backend.LookUp({slots, choices, shifted, 0, ids});
-    backend.LookUp({slots, choices, shifted, 3, places});
-    backend.Dispatch(args);
-    backend.MatMul({.x = NoisyInput(rig, spec, rows, 70),
-                    .weight = weight,
-                    .groups = {args.offsets, args.sources},
-                    .out = sorted});
-    backend.CopyRows({slots, sorted, args.slot_rows, by_slot});
+    backend.ops().LookUp({slots, choices, shifted, 0, ids});
+    backend.ops().LookUp({slots, choices, shifted, 3, places});
+    backend.ops().Dispatch(args);
+    backend.ops().MatMul({.x = NoisyInput(rig, spec, rows, 70),
+                          .weight = weight,
+                          .groups = {args.offsets, args.sources},
+                          .out = sorted});
+    backend.ops().CopyRows({slots, sorted, args.slot_rows, by_slot});
     rig.Collect(places, slots);
     rig.Collect(args.offsets, count + 1);
     rig.Collect(args.slot_rows, slots);
@@ -168,7 +168,7 @@ OpCase ShareCase(RowsSpec spec, int top_k, int experts, int first, int count) {
 OpCase CombineCase(RowsSpec spec, int top_k, int experts) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const CombineArgs args = NoisyCombine(rig, spec, rows, top_k, experts);
-    rig.backend().Combine(args);
+    rig.ops().Combine(args);
     rig.Collect(args.out);
   };
   const std::string name = absl::StrFormat("%s, top %d", Describe("Combine", spec), top_k);

@@ -9,7 +9,7 @@ OpCase EmbedCase(RowsSpec spec, int vocabulary, bool packed) {
         .dtype = spec.dtype, .rows = vocabulary, .cols = spec.cols, .packed = packed};
     const auto token = [&](int row) { return vocabulary - 1 - row * 7 % vocabulary; };
     const Matrix out = rig.Output(rows.count, spec.cols, spec.dtype);
-    rig.backend().Embed({rig.MakeWeight(shape, Noise(1)), rig.Array(rows, token), out});
+    rig.ops().Embed({rig.MakeWeight(shape, Noise(1)), rig.Array(rows, token), out});
     rig.Collect(out);
   };
   return {Describe(packed ? "Embed packed" : "Embed", spec), spec.rows, run, {spec.cols}};
@@ -18,10 +18,10 @@ OpCase EmbedCase(RowsSpec spec, int vocabulary, bool packed) {
 OpCase GatherCase(RowsSpec spec, DType to) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix out = rig.Output(rows.count, spec.cols, to);
-    rig.backend().CopyRows({.count = rows.count,
-                            .from = NoisyInput(rig, spec, {0, spec.rows}, 2),
-                            .from_rows = rig.Array(rows, [&](int i) { return i * 5 % spec.rows; }),
-                            .to = out});
+    rig.ops().CopyRows({.count = rows.count,
+                        .from = NoisyInput(rig, spec, {0, spec.rows}, 2),
+                        .from_rows = rig.Array(rows, [&](int i) { return i * 5 % spec.rows; }),
+                        .to = out});
     rig.Collect(out);
   };
   // Logits are upcast by this op, so it takes any width.
@@ -32,10 +32,10 @@ OpCase ScatterCase(RowsSpec spec) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix out = rig.Output(2 * spec.rows, spec.cols, spec.dtype);
     const auto target = [&](int i) { return 2 * (spec.rows - 1 - i); };
-    rig.backend().CopyRows({.count = rows.count,
-                            .from = NoisyInput(rig, spec, rows, 3),
-                            .to = out,
-                            .to_rows = rig.Array(rows, target)});
+    rig.ops().CopyRows({.count = rows.count,
+                        .from = NoisyInput(rig, spec, rows, 3),
+                        .to = out,
+                        .to_rows = rig.Array(rows, target)});
     rig.Collect(out);
   };
   return {Describe("CopyRows scatter", spec), spec.rows, run, {spec.cols}, 0, false};
@@ -48,10 +48,10 @@ OpCase SkippingCopyCase(RowsSpec spec, DType to) {
     const auto source = [](int i) { return i % 5 == 3 ? kNoRow : i; };
     const auto target = [&](int i) { return i % 3 == 0 ? kNoRow : spec.rows - 1 - i; };
     const Matrix from = NoisyInput(rig, spec, {0, spec.rows}, 14);
-    rig.backend().CopyRows({rows.count, from, rig.Array(rows, source), out.Rows(1, spec.rows),
-                            rig.Array(rows, target)});
+    rig.ops().CopyRows({rows.count, from, rig.Array(rows, source), out.Rows(1, spec.rows),
+                        rig.Array(rows, target)});
     rig.Collect(out);
-    rig.backend().CopyRows(
+    rig.ops().CopyRows(
         {rows.count, from, nullptr, out.Rows(1, spec.rows), rig.Array(rows, target)});
     rig.Collect(out);
   };
@@ -68,8 +68,9 @@ OpCase FillWeightCase(RowsSpec spec) {
     const Weight shape{.dtype = spec.dtype, .rows = spec.rows, .cols = spec.cols, .packed = true};
     const Weight weight = rig.MakeWeight(shape, Noise(1));
     const Matrix out = rig.Output(rows.count, spec.cols, spec.dtype);
-    rig.backend().FillWeight(weight, 0, 1, spec.rows - 2, {.seed = 5, .center = 1, .reach = 2});
-    rig.backend().Embed({weight, rig.Array(rows, [](int row) { return row; }), out});
+    rig.backend().packer().FillWeight(weight, 0, 1, spec.rows - 2,
+                                      {.seed = 5, .center = 1, .reach = 2});
+    rig.ops().Embed({weight, rig.Array(rows, [](int row) { return row; }), out});
     rig.Collect(out);
   };
   return {Describe("FillWeight", spec), spec.rows, run, {spec.cols}};
@@ -78,7 +79,7 @@ OpCase FillWeightCase(RowsSpec spec) {
 OpCase ScaleCase(RowsSpec spec, float multiplier, float divisor) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix x = NoisyInput(rig, spec, rows, 4);
-    rig.backend().Scale({x, multiplier, divisor});
+    rig.ops().Scale({x, multiplier, divisor});
     rig.Collect(x);
   };
   return {Describe("Scale", spec), spec.rows, run};
@@ -87,7 +88,7 @@ OpCase ScaleCase(RowsSpec spec, float multiplier, float divisor) {
 OpCase AddCase(RowsSpec spec, float multiplier) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix x = NoisyInput(rig, spec, rows, 5);
-    rig.backend().Add({x, NoisyInput(rig, spec, rows, 6), multiplier});
+    rig.ops().Add({x, NoisyInput(rig, spec, rows, 6), multiplier});
     rig.Collect(x);
   };
   return {Describe("Add", spec), spec.rows, run, {spec.cols}};
@@ -97,7 +98,7 @@ OpCase SwiGluCase(RowsSpec spec, float limit) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const Matrix out = rig.Output(rows.count, spec.cols, spec.dtype);
     const Matrix up = NoisyInput(rig, spec, rows, 8, limit < kInfinity ? limit : 1);
-    rig.backend().SwiGlu({NoisyInput(rig, spec, rows, 7, 4), up, out, limit});
+    rig.ops().SwiGlu({NoisyInput(rig, spec, rows, 7, 4), up, out, limit});
     rig.Collect(out);
   };
   return {
@@ -117,7 +118,7 @@ OpCase LayerNormCase(RowsSpec spec, bool in_place) {
     };
     const Matrix x = rig.Input(rows, spec.cols, spec.dtype, shifted);
     const Matrix y = in_place ? x : rig.Output(rows.count, spec.cols, spec.dtype);
-    rig.backend().LayerNorm({x, vector(16, 1), vector(17, 0), 1e-6f, y});
+    rig.ops().LayerNorm({x, vector(16, 1), vector(17, 0), 1e-6f, y});
     rig.Collect(y);
   };
   return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
@@ -128,7 +129,7 @@ OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, boo
     const Matrix x = NoisyInput(rig, spec, rows, 9, 3);
     const Matrix y = out == spec.dtype ? x : rig.Output(rows.count, spec.cols, out);
     const auto weight = [&](int i) { return RoundTo(spec.dtype, 1 + Noise(10, 0.3f)(0, i)); };
-    rig.backend().RmsNorm(
+    rig.ops().RmsNorm(
         {x, weighted ? rig.Array({0, width}, weight) : nullptr, width, 1e-5f, high_precision, y});
     rig.Collect(y);
   };
@@ -144,7 +145,7 @@ OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType ou
     const Matrix x = NoisyInput(rig, spec, rows, 11);
     const Matrix y = out == spec.dtype ? x : rig.Output(rows.count, spec.cols, out);
     const Values table = Noise(12, 0.4f);
-    rig.backend().Rope(
+    rig.ops().Rope(
         {.x = x,
          .head_dim = head_dim,
          .rotary_dim = rotary_dim,

@@ -21,7 +21,7 @@ OpCase PenalizeCase(int rows, int vocabulary) {
       }
     }
     const Matrix logits = NoisyInput(rig, spec, range, 51);
-    rig.backend().Penalize({logits, rig.Array(penalties), static_cast<int>(penalties.size())});
+    rig.ops().Penalize({logits, rig.Array(penalties), static_cast<int>(penalties.size())});
     rig.Collect(logits);
   };
   return {Describe("Penalize", spec), rows, run};
@@ -43,7 +43,7 @@ OpCase SampleCase(RowsSpec logits, bool keep) {
     const Matrix input = NoisyInput(rig, logits, rows, 53, 3);
     const int words = rows.count * KeptWords(logits.cols);
     uint32_t* kept = keep ? rig.OutputArray<uint32_t>(words) : nullptr;
-    rig.backend().Sample({input, rig.Array(rows, settings), tokens, kept});
+    rig.ops().Sample({input, rig.Array(rows, settings), tokens, kept});
     rig.Collect(tokens, rows.count);
     if (!keep) return;
     rig.Collect(kept, words);
@@ -62,8 +62,8 @@ OpCase LogProbsCase(RowsSpec logits, int top) {
     int32_t* top_ids = rig.OutputArray<int32_t>(rows.count * top);
     float* top_out = rig.OutputArray<float>(rows.count * top);
     int32_t* ranks = top > 0 ? rig.OutputArray<int32_t>(rows.count) : nullptr;
-    rig.backend().LogProbs({NoisyInput(rig, logits, rows, 55, 3), rig.Array(rows, temperature),
-                            rig.Array(rows, token), out, top, top_ids, top_out, ranks});
+    rig.ops().LogProbs({NoisyInput(rig, logits, rows, 55, 3), rig.Array(rows, temperature),
+                        rig.Array(rows, token), out, top, top_ids, top_out, ranks});
     rig.Collect(out, rows.count);
     rig.Collect(top_ids, rows.count * top);
     rig.Collect(top_out, rows.count * top);
@@ -75,7 +75,7 @@ OpCase LogProbsCase(RowsSpec logits, int top) {
 OpCase FeedCase(int rows) {
   const auto run = [](Rig& rig, RowRange some) {
     int32_t* ids = rig.Array(some, [](int row) { return row * 3 % 4; });
-    rig.backend().Feed({some.count, rig.Array<int32_t>({7, kNoToken, 151935, 2}), ids});
+    rig.ops().Feed({some.count, rig.Array<int32_t>({7, kNoToken, 151935, 2}), ids});
     rig.Collect(ids, some.count);
   };
   return {"Feed " + std::to_string(rows), rows, run};

@@ -35,9 +35,9 @@ absl::Status CheckAgainst(Arithmetic arithmetic, const OpCase& op, const Outputs
 // A large GPU gives these small cases a decode's tiles. A prefill's must agree with them.
 absl::Status CheckLargeTiles(Backend& backend, OpCase op, const Outputs& expected) {
   op.name += " with large tiles";
-  backend.PreferLargeTiles(true);
+  backend.device().PreferLargeTiles(true);
   const absl::StatusOr<Outputs> actual = Run(backend, op);
-  backend.PreferLargeTiles(false);
+  backend.device().PreferLargeTiles(false);
   return actual.ok() ? CheckEqual(op, *actual, expected) : actual.status();
 }
 
@@ -90,7 +90,8 @@ class ArithmeticEvidence {
 // One run of all the cases.
 class SelfCheckRun {
  public:
-  explicit SelfCheckRun(Backend& backend) : backend_(backend), stop_(backend.Synchronize()) {
+  explicit SelfCheckRun(Backend& backend)
+      : backend_(backend), stop_(backend.device().Synchronize()) {
     if (!stop_.ok()) failures_.push_back(absl::StrCat("Before the first case: ", stop_.message()));
     for (const DType dtype : {DType::kBf16, DType::kF32}) {
       for (const OpCase& op : SelfCheckCases(dtype)) Try(op, dtype);
@@ -111,7 +112,7 @@ class SelfCheckRun {
     ++tried_;
     absl::Status status = Check(op, dtype);
     // A fault may show as late as when the case's memory is freed.
-    stop_ = backend_.Synchronize();
+    stop_ = backend_.device().Synchronize();
     if (!stop_.ok()) status = WithContext(stop_, op.name);
     if (absl::IsResourceExhausted(status)) stop_ = status;
     if (status.ok()) return;
@@ -136,7 +137,7 @@ class SelfCheckRun {
     const bool short_of_memory = absl::IsResourceExhausted(stop_);
     std::vector<std::string> lines = {
         absl::StrFormat("self-check of %s (Lockstep %s, numerics_version %d) failed %s",
-                        backend_.Description(), LOCKSTEP_VERSION, kNumericsVersion,
+                        backend_.device().Description(), LOCKSTEP_VERSION, kNumericsVersion,
                         tried_ == 0 ? "at once"
                                     : absl::StrFormat("in %d of %d cases: %s", failures_.size(),
                                                       cases_, failed_ops_.Joined()))};
@@ -159,10 +160,11 @@ class SelfCheckRun {
       lines.emplace_back("Free some of the device's memory, and try again.");
       return absl::ResourceExhaustedError(absl::StrJoin(lines, "\n"));
     }
-    lines.push_back(absl::StrCat(
-        "Please send Lockstep's developers this whole message",
-        backend_.Memory() ? ", and the folder that `tests/gpu.sh --out DIR` leaves on this machine."
-                          : "."));
+    lines.push_back(
+        absl::StrCat("Please send Lockstep's developers this whole message",
+                     backend_.device().Memory()
+                         ? ", and the folder that `tests/gpu.sh --out DIR` leaves on this machine."
+                         : "."));
     return absl::InternalError(absl::StrJoin(lines, "\n"));
   }
 

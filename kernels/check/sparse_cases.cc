@@ -39,7 +39,7 @@ class Sparse {
     if (spec_.top_k > 0) args.selected = rig.Array(Selected(rows));
     if (spec_.window > 0) args.recent = cache([&](int row) { return Recent(row); }, 1, kRecent);
     if (spec_.sinks) args.sinks = rig.Array({0, spec_.heads}, Sink);
-    rig.backend().SparseAttention(args);
+    rig.ops().SparseAttention(args);
     rig.Collect(args.out);
   }
 
@@ -176,7 +176,7 @@ OpCase SelectCase(const SelectSpec& spec) {
     const auto seen = [&](int row) { return VisibleEntries(spec.layout, spec.ratio, row); };
     // kNoRow is the poison of an output array, so this one starts as something else.
     int32_t* selected = rig.Array({0, rows.count * spec.top_k}, [](int) { return -7; });
-    rig.backend().Select(
+    rig.ops().Select(
         {.q = NoisyInput(rig, q, rows, kSparseQueries),
          .weights = rig.Input(rows, spec.heads, spec.dtype, Noise(kHeadWeights, 1, spec.flavor)),
          .keys = spec.layout.Cache(rig, rows, seen, spec.ratio, spec.key_dim, spec.dtype,
@@ -224,7 +224,7 @@ OpCase PoolCase(const PoolSpec& spec) {
         .entry_rows = rig.Array(rows, unwritten)};
     args.values.rows = both.rows.Cols(0, width);
     args.entries.rows = {};
-    rig.backend().Pool(args);
+    rig.ops().Pool(args);
     rig.Collect(args.out);
     rig.Collect(args.first_positions, rows.count);
     rig.Collect(args.entry_rows, rows.count);

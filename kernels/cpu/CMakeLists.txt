@@ -31,8 +31,10 @@ function(lockstep_add_simd_sources name)
   target_compile_options(${name}_portable PRIVATE -O1)
 endfunction()
 
-add_library(lockstep_cpu STATIC cpu_backend.cc thread_pool.cc)
+set(scalar_sources cpu_backend.cc thread_pool.cc)
+add_library(lockstep_cpu STATIC ${scalar_sources})
 target_link_libraries(lockstep_cpu PUBLIC lockstep_kernels PRIVATE hwy::hwy Threads::Threads)
-lockstep_add_simd_sources(lockstep_cpu
-  attention.cc panel.cc pooling.cc gemm.cc quantized_gemm.cc quantized_weights.cc routing.cc
-  rowwise.cc sampling.cc selection.cc sparse_attention.cc hyper_connections.cc target_backend.cc weights.cc)
+
+file(GLOB simd_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cc)
+list(REMOVE_ITEM simd_sources ${scalar_sources})
+lockstep_add_simd_sources(lockstep_cpu ${simd_sources})

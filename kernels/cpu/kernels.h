@@ -1,4 +1,4 @@
-// One target's kernels. kernels/ops.h and kernels/backend.h say what each does.
+// One target's kernels. kernels/ops.h and kernels/weight_packer.h say what each does.
 #pragma once
 
 #include "kernels/cpu/context.h"
@@ -6,57 +6,22 @@
 
 namespace lockstep::cpu::LS_TARGET {
 
+// A CPU pays nothing for a launch, so it fuses only the op whose parts would leave threads idle.
+#define LS_FOR_EACH_CPU_OP(OP) LS_FOR_EACH_PLAIN_OP(OP) OP(BlockMatMul)
+
+#define LS_DECLARE(Name) void Name(Context& context, const Name##Args& args);
+LS_FOR_EACH_CPU_OP(LS_DECLARE)
+#undef LS_DECLARE
+
 // weights.cc
 int64_t PackedSize(int rows, int cols);
 void WriteWeight(Context& context, const Weight& weight, int group, int first_row,
                  const Matrix& host);
-void Embed(Context& context, const EmbedArgs& args);
 
 // quantized_weights.cc
 int64_t QuantizedSize(int rows, int cols, Quantization quantization);
 void WriteCodes(Context& context, const Weight& weight, int group, int first_row, int rows,
                 const uint8_t* codes);
 void WriteScales(Context& context, const Weight& weight, int group, const float* scales);
-
-// rowwise.cc
-void CopyRows(Context& context, const CopyRowsArgs& args);
-void Scale(Context& context, const ScaleArgs& args);
-void Add(Context& context, const AddArgs& args);
-void RmsNorm(Context& context, const RmsNormArgs& args);
-void LayerNorm(Context& context, const LayerNormArgs& args);
-void Rope(Context& context, const RopeArgs& args);
-void SwiGlu(Context& context, const SwiGluArgs& args);
-
-// gemm.cc
-void MatMul(Context& context, const MatMulArgs& args);
-void GatedMatMul(Context& context, const GatedMatMulArgs& args);
-void BlockMatMul(Context& context, const BlockMatMulArgs& args);
-
-// attention.cc
-void Attention(Context& context, const AttentionArgs& args);
-
-// sparse_attention.cc
-void SparseAttention(Context& context, const SparseAttentionArgs& args);
-
-// selection.cc
-void Select(Context& context, const SelectArgs& args);
-
-// pooling.cc
-void Pool(Context& context, const PoolArgs& args);
-
-// hyper_connections.cc
-void ReadStreams(Context& context, const ReadStreamsArgs& args);
-void WriteStreams(Context& context, const WriteStreamsArgs& args);
-
-// routing.cc
-void RouterLogits(Context& context, const RouterLogitsArgs& args);
-void Route(Context& context, const RouteArgs& args);
-void Dispatch(const DispatchArgs& args);
-void Combine(Context& context, const CombineArgs& args);
-
-// sampling.cc
-void Penalize(const PenalizeArgs& args);
-void Sample(Context& context, const SampleArgs& args);
-void LogProbs(Context& context, const LogProbsArgs& args);
 
 }  // namespace lockstep::cpu::LS_TARGET

@@ -205,7 +205,7 @@ void Route(Context& context, const RouteArgs& args) {
 
 // A counting sort. Filling each expert's rows from the back moves its offset from their end to
 // their start.
-void Dispatch(const DispatchArgs& args) {
+void Dispatch(Context& /*context*/, const DispatchArgs& args) {
   const int slots = args.tokens * args.top_k;
   std::fill_n(args.offsets, args.num_experts + 1, 0);
   const std::span<int32_t> ends(args.offsets, args.num_experts);
@@ -221,6 +221,10 @@ void Dispatch(const DispatchArgs& args) {
     if (row != kNoRow) args.sources[row] = slot / args.top_k;
     args.slot_rows[slot] = row;
   }
+}
+
+void LookUp(Context& /*context*/, const LookUpArgs& args) {
+  for (int i = 0; i < args.count; ++i) args.out[i] = args.table[args.ids[i]] + i * args.step;
 }
 
 void Combine(Context& context, const CombineArgs& args) {

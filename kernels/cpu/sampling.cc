@@ -295,7 +295,7 @@ void RowLogProbs(const LogProbsArgs& args, int index) {
 
 }  // namespace
 
-void Penalize(const PenalizeArgs& args) {
+void Penalize(Context& /*context*/, const PenalizeArgs& args) {
   for (const auto& [row, token, factor] : std::span(args.penalties, args.count)) {
     const float logit = args.logits.Get(row, token);
     const float penalized = logit > 0 ? logit / factor : logit * factor;
@@ -320,6 +320,10 @@ void Sample(Context& context, const SampleArgs& args) {
       args.token_ids[row] = SampleToken(args.logits.Rows(row, 1), args.rows[row], kept, workspace);
     }
   });
+}
+
+void Feed(Context& /*context*/, const FeedArgs& args) {
+  for (int32_t& id : std::span(args.token_ids, args.count)) id = std::max(args.sampled[id], 0);
 }
 
 void LogProbs(Context& context, const LogProbsArgs& args) {

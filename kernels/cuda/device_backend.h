@@ -9,6 +9,6 @@
 namespace lockstep::cuda {
 
 // The backend on a GPU that is already open, real or emulated.
-absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Gpu> device);
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Gpu> gpu);
 
 }  // namespace lockstep::cuda

@@ -53,7 +53,7 @@ GemmTrial::GemmTrial(Stream& stream, TrialMemory& memory, const GemmShape& shape
   if (LibraryMayRun(shape, gemms)) cancelling_ = memory.Rows(shape.outputs, shape.inputs);
 }
 
-void GemmTrial::SetTokens(Backend& backend, int tokens) {
+void GemmTrial::SetTokens(Device& device, int tokens) {
   const int rows = tokens * gemms_.rows_per_token;
   if (rows > filled_rows_) {
     const Matrix fresh = memory_.Noise(x_.Rows(filled_rows_, rows - filled_rows_));
@@ -75,8 +75,8 @@ void GemmTrial::SetTokens(Backend& backend, int tokens) {
       source = static_cast<int32_t>(random() % tokens);
     }
     std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-    backend.Upload(offsets_, offsets.data(), offsets.size() * sizeof(int32_t));
-    backend.Upload(sources_, sources.data(), sources.size() * sizeof(int32_t));
+    device.Upload(offsets_, offsets.data(), offsets.size() * sizeof(int32_t));
+    device.Upload(sources_, sources.data(), sources.size() * sizeof(int32_t));
     gemm.groups = {offsets_, shape_.gated ? sources_ : nullptr};
   }
 

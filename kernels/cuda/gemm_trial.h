@@ -16,7 +16,7 @@ class GemmTrial {
   GemmTrial(Stream& stream, TrialMemory& memory, const GemmShape& shape, const ModelGemms& gemms);
 
   // Makes the rest work on this many tokens, up to the GEMMs' `max_tokens`.
-  void SetTokens(Backend& backend, int tokens);
+  void SetTokens(Device& device, int tokens);
   const Gemm& gemm() const { return runs_.front(); }
 
   // Whether our kernel also does PrepareQkv at this number of rows.

@@ -36,6 +36,51 @@ void NameNextLaunch(Stream& stream, const Gemm& gemm) {
   if (stream.profile() != nullptr) stream.profile()->DescribeNext(ShapeOf(gemm).Name());
 }
 
+Gemm GemmOf(const MatMulArgs& args) {
+  return {args.x, args.weight, {}, args.bias, nullptr, args.groups, args.out};
+}
+
+// Null if nothing was chosen for its shape.
+const GemmChoices::ByRows* ChoicesFor(const Stream& stream, const Gemm& gemm) {
+  if (stream.gemm_choices() == nullptr) return nullptr;
+  const auto& by_shape = stream.gemm_choices()->by_shape;
+  const auto found = by_shape.find(ShapeOf(gemm));
+  return found != by_shape.end() ? &found->second : nullptr;
+}
+
+GemmTile TileFor(const Stream& stream, const Gemm& gemm) {
+  if (const GemmChoices::ByRows* by_rows = ChoicesFor(stream, gemm)) {
+    const auto choice = by_rows->lower_bound(ExpectedRows(gemm));
+    if (choice != by_rows->end() && choice->second.tile) return *choice->second.tile;
+  }
+  return DefaultTile(stream, gemm);
+}
+
+// Gives the library as many of the first rows as it may have, and returns the rest.
+Gemm RunLibrary(Stream& stream, Gemm gemm) {
+  const GemmChoices::ByRows* by_rows = ChoicesFor(stream, gemm);
+  if (by_rows == nullptr) return gemm;
+  const int fewest =
+      std::min(gemm.out.rows, kPieceRowsPerMultiprocessor * stream.multiprocessors());
+  for (auto next = by_rows->rbegin(); next != by_rows->rend(); ++next) {
+    const auto& [rows, choice] = *next;
+    while (choice.library && rows >= fewest && rows <= gemm.out.rows &&
+           GemmByLibrary(stream, RowsOf(gemm, 0, rows), choice.library)) {
+      gemm = RowsOf(gemm, rows, gemm.out.rows - rows);
+    }
+  }
+  return gemm;
+}
+
+void RunOurs(Stream& stream, const Gemm& gemm) {
+  if (gemm.out.rows == 0) return;
+  NameNextLaunch(stream, gemm);
+  if (gemm.x.dtype == DType::kF32) return GemmF32(stream, gemm);
+  GemmByTile(stream, gemm, TileFor(stream, gemm));
+}
+
+void RunGemm(Stream& stream, const Gemm& gemm) { RunOurs(stream, RunLibrary(stream, gemm)); }
+
 }  // namespace
 
 void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile) {
@@ -53,47 +98,30 @@ bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel
   return ran;
 }
 
-void Gemms::Run(const Gemm& gemm) { RunOurs(RunLibrary(gemm)); }
+void MatMul(Stream& stream, const MatMulArgs& args) { RunGemm(stream, GemmOf(args)); }
 
-void Gemms::Run(const Gemm& gemm, const PrepareQkvArgs& prepare) {
-  const Gemm rest = RunLibrary(gemm);
+void GatedMatMul(Stream& stream, const GatedMatMulArgs& args) {
+  RunGemm(stream, {args.x, args.gate, args.up, args.gate_bias, args.up_bias, args.groups, args.out,
+                   args.limit});
+}
+
+void BlockMatMul(Stream& stream, const BlockMatMulArgs& args) {
+  RunGemm(stream, {.x = args.x,
+                   .weight = args.weight,
+                   .out = args.out,
+                   .diagonal = {args.weight.groups, args.x_step, args.out_step}});
+}
+
+void ProjectQkv(Stream& stream, const ProjectQkvArgs& args) {
+  const Gemm gemm = GemmOf(args.projection);
+  const Gemm rest = RunLibrary(stream, gemm);
   if (rest.out.rows == 0 || rest.out.rows < gemm.out.rows || gemm.x.dtype != DType::kBf16 ||
       gemm.weight.quantization.enabled()) {
-    RunOurs(rest);
-    return PrepareQkv(stream_, prepare);
+    RunOurs(stream, rest);
+    return PrepareQkv(stream, args.prepare);
   }
-  NameNextLaunch(stream_, gemm);
-  GemmQkv(stream_, gemm, TileFor(gemm), prepare);
-}
-
-GemmTile Gemms::TileFor(const Gemm& gemm) const {
-  if (const auto by_rows = choices_.find(ShapeOf(gemm)); by_rows != choices_.end()) {
-    const auto choice = by_rows->second.lower_bound(ExpectedRows(gemm));
-    if (choice != by_rows->second.end() && choice->second.tile) return *choice->second.tile;
-  }
-  return DefaultTile(stream_, gemm);
-}
-
-Gemm Gemms::RunLibrary(Gemm gemm) {
-  const auto by_rows = choices_.find(ShapeOf(gemm));
-  if (by_rows == choices_.end()) return gemm;
-  const int fewest =
-      std::min(gemm.out.rows, kPieceRowsPerMultiprocessor * stream_.multiprocessors());
-  for (auto next = by_rows->second.rbegin(); next != by_rows->second.rend(); ++next) {
-    const auto& [rows, choice] = *next;
-    while (choice.library && rows >= fewest && rows <= gemm.out.rows &&
-           GemmByLibrary(stream_, RowsOf(gemm, 0, rows), choice.library)) {
-      gemm = RowsOf(gemm, rows, gemm.out.rows - rows);
-    }
-  }
-  return gemm;
-}
-
-void Gemms::RunOurs(const Gemm& gemm) {
-  if (gemm.out.rows == 0) return;
-  NameNextLaunch(stream_, gemm);
-  if (gemm.x.dtype == DType::kF32) return GemmF32(stream_, gemm);
-  GemmByTile(stream_, gemm, TileFor(gemm));
+  NameNextLaunch(stream, gemm);
+  GemmQkv(stream, gemm, TileFor(stream, gemm), args.prepare);
 }
 
 }  // namespace lockstep::cuda

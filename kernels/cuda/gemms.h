@@ -1,3 +1,4 @@
+// Sends each GEMM op to the kernel that was chosen for it.
 #pragma once
 
 #include <map>
@@ -17,32 +18,15 @@ struct GemmChoice {
   LibraryKernel library;
 };
 
-using GemmChoices = std::map<GemmShape, std::map<int, GemmChoice>>;
+struct GemmChoices {
+  using ByRows = std::map<int, GemmChoice>;
+
+  std::map<GemmShape, ByRows> by_shape;
+};
 
 // A bf16 GEMM by our kernel with that tile.
 void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile);
 // False if the library refuses, or the operands are not as it needs them.
 bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel);
-
-// Sends each GEMM to the kernel that was chosen for it. The stream must outlive it.
-class Gemms {
- public:
-  explicit Gemms(Stream& stream) : stream_(stream) {}
-
-  void Choose(GemmChoices choices) { choices_ = std::move(choices); }
-
-  void Run(const Gemm& gemm);
-  // A dense GEMM, and then PrepareQkv on its result.
-  void Run(const Gemm& gemm, const PrepareQkvArgs& prepare);
-
- private:
-  GemmTile TileFor(const Gemm& gemm) const;
-  // Gives the library as many of the first rows as it may have, and returns the rest.
-  Gemm RunLibrary(Gemm gemm);
-  void RunOurs(const Gemm& gemm);
-
-  Stream& stream_;
-  GemmChoices choices_;
-};
 
 }  // namespace lockstep::cuda

@@ -50,6 +50,10 @@ struct Gemm {
   LS_HOST_DEVICE bool gated() const { return up.data != nullptr; }
 };
 
+#define LS_DECLARE(Name) void Name(Stream& stream, const Name##Args& args);
+LS_FOR_EACH_OP(LS_DECLARE)
+#undef LS_DECLARE
+
 // The tile is one of TilesFor the weight's encoding.
 void GemmBf16(Stream& stream, const Gemm& gemm, GemmTile tile);
 void GemmQuantized(Stream& stream, const Gemm& gemm, GemmTile tile);
@@ -66,35 +70,11 @@ void SparseAttentionBf16(Stream& stream, const SparseAttentionArgs& args);
 void SparseAttentionF32(Stream& stream, const SparseAttentionArgs& args);
 
 // elementwise.cu
-void CopyRows(Stream& stream, const CopyRowsArgs& args);
-void Scale(Stream& stream, const ScaleArgs& args);
-void Add(Stream& stream, const AddArgs& args);
-void SwiGlu(Stream& stream, const SwiGluArgs& args);
-void Penalize(Stream& stream, const PenalizeArgs& args);
-void LookUp(Stream& stream, const LookUpArgs& args);
-void Feed(Stream& stream, const FeedArgs& args);
 // In each run of the noise, a value is scaled by `taper` once more than the one before it.
 void Fill(Stream& stream, const Matrix& out, const UniformNoise& noise, float taper = 1);
 // Sets `*differ` to 1 if two matrices of one shape differ in any bit, with all NaNs equal.
 void Compare(Stream& stream, const Matrix& one, const Matrix& other, uint32_t* differ);
 // Whether the kernels, as they were compiled for this GPU, may overlap one another.
 bool KernelsCanOverlap(Gpu& gpu);
-
-void RmsNorm(Stream& stream, const RmsNormArgs& args);
-void LayerNorm(Stream& stream, const LayerNormArgs& args);
-void Rope(Stream& stream, const RopeArgs& args);
-void AddNorm(Stream& stream, const AddNormArgs& args);
-void PrepareQkv(Stream& stream, const PrepareQkvArgs& args);
-void Pool(Stream& stream, const PoolArgs& args);
-void Select(Stream& stream, const SelectArgs& args);
-void ReadStreams(Stream& stream, const ReadStreamsArgs& args);
-void WriteStreams(Stream& stream, const WriteStreamsArgs& args);
-void RouterLogits(Stream& stream, const RouterLogitsArgs& args);
-void FusedRouter(Stream& stream, const FusedRouterArgs& args);
-void Route(Stream& stream, const RouteArgs& args);
-void Dispatch(Stream& stream, const DispatchArgs& args);
-void Combine(Stream& stream, const CombineArgs& args);
-void Sample(Stream& stream, const SampleArgs& args);
-void LogProbs(Stream& stream, const LogProbsArgs& args);
 
 }  // namespace lockstep::cuda

@@ -30,10 +30,10 @@ class Group final : public NcclGroup {
   // Unlike ncclCommDestroy, this waits for no peer.
   ~Group() override { Abort(); }
 
-  absl::Status Join(Backend& backend) {
-    LS_ASSIGN_OR_RETURN(word_, backend.Allocate(sizeof(float)));
+  absl::Status Join(Device& device) {
+    LS_ASSIGN_OR_RETURN(word_, device.Allocate(sizeof(float)));
     const float zero = 0;
-    backend.Upload(word_.get(), &zero, sizeof(zero));
+    device.Upload(word_.get(), &zero, sizeof(zero));
     nccl::UniqueId id{};
     std::ranges::copy(options_.id, id.bytes);
     nccl::Config config{.blocking = options_.for_graphs ? 1 : 0};
@@ -142,14 +142,14 @@ absl::StatusOr<std::string> NewNcclId(Gpu& gpu) {
   return absl::UnavailableError(absl::StrCat("NCCL made no id: ", api.get_error_string(result)));
 }
 
-absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Backend& backend,
+absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Device& device,
                                                     const NcclOptions& options) {
   if (options.id.size() != kNcclIdBytes) {
     return Invalid("an NCCL unique id has %d bytes, not %d", kNcclIdBytes, options.id.size());
   }
   LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(gpu));
   auto group = std::make_unique<Group>(gpu, api, options);
-  LS_RETURN_IF_ERROR(group->Join(backend));
+  LS_RETURN_IF_ERROR(group->Join(device));
   return group;
 }
 

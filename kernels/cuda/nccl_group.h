@@ -1,13 +1,13 @@
 #pragma once
 
-#include "kernels/backend.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/interconnect.h"
 
 namespace lockstep::cuda {
 
-// Backend::NewNcclId and Backend::JoinNccl. `backend` is the device's.
+// Interconnect::NewNcclId and Interconnect::JoinNccl. `device` is the GPU's.
 absl::StatusOr<std::string> NewNcclId(Gpu& gpu);
-absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Backend& backend,
+absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Device& device,
                                                     const NcclOptions& options);
 
 }  // namespace lockstep::cuda

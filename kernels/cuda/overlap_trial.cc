@@ -15,8 +15,8 @@ class TrialLayer {
  public:
   static constexpr int kTokens = 2;
 
-  TrialLayer(Backend& backend, TrialMemory& memory, int multiprocessors)
-      : backend_(backend), hidden_(kHeadDim * std::clamp(multiprocessors / 4, 1, 32)) {
+  TrialLayer(Device& device, Stream& stream, TrialMemory& memory, int multiprocessors)
+      : stream_(stream), hidden_(kHeadDim * std::clamp(multiprocessors / 4, 1, 32)) {
     const auto weight = [&](int groups, int rows, int cols) {
       const float reach = 2 / std::sqrt(static_cast<float>(cols));
       void* data = memory.Noise(memory.Rows(groups * rows, cols), reach).data;
@@ -57,7 +57,7 @@ class TrialLayer {
               kKeys,
               1,
               kKeys,
-              backend.PlanAttention({sequences, block_table, kKeys, hidden_ / kHeadDim, 1})};
+              device.PlanAttention({sequences, block_table, kKeys, hidden_ / kHeadDim, 1})};
     positions_ = memory.Upload(std::vector<int32_t>(kTokens));
     cache_rows_ = memory.Upload(std::vector<int32_t>{kKeys - 1, kKeys});
   }
@@ -66,8 +66,8 @@ class TrialLayer {
 
   // Leaves the result of `layers` layers on `input` in the residual.
   void Run(const Matrix& input, int layers) {
-    backend_.CopyRows({.count = kTokens, .from = input, .to = residual_});
-    backend_.RmsNorm({residual_, norm_, hidden_, kEpsilon, false, x_});
+    CopyRows(stream_, {.count = kTokens, .from = input, .to = residual_});
+    RmsNorm(stream_, {residual_, norm_, hidden_, kEpsilon, false, x_});
     for (int layer = 0; layer < layers; ++layer) {
       Attend();
       MixExperts();
@@ -83,7 +83,7 @@ class TrialLayer {
 
   void Attend() {
     const Matrix q = qkv_.Cols(0, hidden_);
-    backend_.ProjectQkv({{.x = x_, .weight = qkv_weight_, .out = qkv_},
+    ProjectQkv(stream_, {{.x = x_, .weight = qkv_weight_, .out = qkv_},
                          {.q = q,
                           .k = qkv_.Cols(hidden_, kHeadDim),
                           .v = qkv_.Cols(hidden_ + kHeadDim, kHeadDim),
@@ -94,26 +94,26 @@ class TrialLayer {
                           .k_cache = k_,
                           .v_cache = v_,
                           .cache_rows = cache_rows_}});
-    backend_.Attention({q, k_, v_, kHeadDim, /*scale=*/0.5f, batch_, attended_});
-    backend_.MatMul({.x = attended_, .weight = output_, .out = delta_});
-    backend_.AddNorm({residual_, delta_, {}, 1, norm_, kEpsilon, x_});
+    Attention(stream_, {q, k_, v_, kHeadDim, /*scale=*/0.5f, batch_, attended_});
+    MatMul(stream_, {.x = attended_, .weight = output_, .out = delta_});
+    AddNorm(stream_, {residual_, delta_, {}, 1, norm_, kEpsilon, x_});
   }
 
   void MixExperts() {
-    backend_.FusedRouter({{x_, router_, logits_},
+    FusedRouter(stream_, {{x_, router_, logits_},
                           {.logits = logits_,
                            .rule = {Scoring::kSoftmax, kTopK, /*normalize=*/true},
                            .expert_ids = expert_ids_,
                            .weights = route_weights_},
                           {expert_ids_, kTokens, kTopK, kExperts, offsets_, sources_, slot_rows_}});
-    backend_.GatedMatMul(
-        {.x = x_, .gate = gate_, .up = up_, .groups = {offsets_, sources_}, .out = inner_});
-    backend_.MatMul({.x = inner_, .weight = down_, .groups = {offsets_}, .out = expert_rows_});
+    GatedMatMul(stream_,
+                {.x = x_, .gate = gate_, .up = up_, .groups = {offsets_, sources_}, .out = inner_});
+    MatMul(stream_, {.x = inner_, .weight = down_, .groups = {offsets_}, .out = expert_rows_});
     const CombineArgs routed{expert_rows_, expert_ids_, route_weights_, slot_rows_, kTopK};
-    backend_.AddNorm({residual_, {}, routed, 1, norm_, kEpsilon, x_});
+    AddNorm(stream_, {residual_, {}, routed, 1, norm_, kEpsilon, x_});
   }
 
-  Backend& backend_;
+  Stream& stream_;
   const int hidden_;
   Weight qkv_weight_, output_, gate_, up_, down_;
   float *router_, *norm_, *rope_, *route_weights_;
@@ -124,12 +124,12 @@ class TrialLayer {
 
 }  // namespace
 
-absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream) {
+absl::StatusOr<OverlapTrial> TryOverlap(Device& device, Stream& stream) {
   const int multiprocessors = stream.gpu().Info().multiprocessors;
   const int layers = std::max(multiprocessors / 16, 2);
   const int rounds = std::max(multiprocessors / 2, 2);
-  TrialMemory memory(backend, stream);
-  TrialLayer layer(backend, memory, multiprocessors);
+  TrialMemory memory(device, stream);
+  TrialLayer layer(device, stream, memory, multiprocessors);
   const Matrix input = memory.Rows(TrialLayer::kTokens, layer.residual().cols);
   const Matrix expected = memory.Rows(input.rows, input.cols);
   const Matrix actual = memory.Rows(input.rows, input.cols);
@@ -139,14 +139,14 @@ absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream) {
     return [&, result, overlaps] {
       stream.SetOverlap(overlaps);
       layer.Run(input, layers);
-      backend.CopyRows({.count = result.rows, .from = layer.residual(), .to = result});
+      CopyRows(stream, {.count = result.rows, .from = layer.residual(), .to = result});
       stream.SetOverlap(false);
     };
   };
   const auto plain = run_into(expected, false), overlapped = run_into(actual, true);
   memory.Noise(input);
   plain();
-  const std::function<void()> graph = backend.Record(overlapped);
+  const std::function<void()> graph = device.Record(overlapped);
   if (!graph) return absl::ResourceExhaustedError("there is no memory for a CUDA graph");
 
   // The overlapped run comes first, while the buffers hold the values of another input.
@@ -158,7 +158,7 @@ absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream) {
     if (!same) return OverlapTrial{};
   }
   const OverlapTrial trial{true, stream.gpu().Benchmark(plain), stream.gpu().Benchmark(overlapped)};
-  LS_RETURN_IF_ERROR(backend.Synchronize());
+  LS_RETURN_IF_ERROR(device.Synchronize());
   return trial;
 }
 

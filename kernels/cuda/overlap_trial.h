@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/backend.h"
 #include "kernels/cuda/stream.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 
@@ -13,7 +13,7 @@ struct OverlapTrial {
 
 // Only hardware can show that kernels which start early really wait for their input. So this runs
 // the MoE layers of a decode step with plain launches, and then as a graph with programmatic
-// dependent launch, several times over. `stream` is the backend's, and is left without overlap.
-absl::StatusOr<OverlapTrial> TryOverlap(Backend& backend, Stream& stream);
+// dependent launch, several times over. `stream` is the device's, and is left without overlap.
+absl::StatusOr<OverlapTrial> TryOverlap(Device& device, Stream& stream);
 
 }  // namespace lockstep::cuda

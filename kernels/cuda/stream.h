@@ -9,6 +9,7 @@
 
 namespace lockstep::cuda {
 
+struct GemmChoices;
 class KernelProfile;
 
 struct Workspace {
@@ -23,7 +24,7 @@ struct Workspace {
   size_t plan_bytes = 0;
 };
 
-// Where ops launch their kernels. The device and the workspace must outlive it.
+// Where ops launch their kernels. The GPU and the workspace must outlive it.
 class Stream {
  public:
   Stream(Gpu& gpu, const Workspace& workspace) : gpu_(gpu), workspace_(workspace) {}
@@ -38,6 +39,10 @@ class Stream {
   // Whether a kernel may start before the one ahead of it has ended. Requires KernelsCanOverlap.
   bool overlaps() const { return overlaps_; }
   void SetOverlap(bool overlaps) { overlaps_ = overlaps; }
+
+  // What the tuner chose, which must outlive the stream. Null leaves every GEMM its default tile.
+  const GemmChoices* gemm_choices() const { return gemm_choices_; }
+  void SetGemmChoices(const GemmChoices* choices) { gemm_choices_ = choices; }
 
   // It times every launch, and must outlive the stream. May be null.
   KernelProfile* profile() const { return profile_; }
@@ -68,6 +73,7 @@ class Stream {
   Workspace workspace_;
   bool assume_one_ = false;
   bool overlaps_ = false;
+  const GemmChoices* gemm_choices_ = nullptr;
   KernelProfile* profile_ = nullptr;
   std::set<void (*)()> allowed_;  // the kernels that may have kPortableSharedBytes
 };

@@ -7,7 +7,7 @@ namespace lockstep::cuda {
 
 void* TrialMemory::Bytes(size_t bytes) {
   if (!status_.ok()) return nullptr;
-  absl::StatusOr<Buffer> buffer = backend_.Allocate(LibraryOffer::Aligned(bytes));
+  absl::StatusOr<Buffer> buffer = device_.Allocate(LibraryOffer::Aligned(bytes));
   status_ = buffer.status();
   return buffer.ok() ? buffers_.emplace_back(*std::move(buffer)).get() : nullptr;
 }
@@ -19,10 +19,10 @@ Matrix TrialMemory::Noise(const Matrix& matrix, float reach) {
 
 absl::StatusOr<bool> TrialMemory::Equal(const Matrix& one, const Matrix& other) {
   uint32_t differ = 0;
-  backend_.Upload(differ_, &differ, sizeof(differ));
+  device_.Upload(differ_, &differ, sizeof(differ));
   Compare(stream_, one, other, differ_);
-  backend_.Download(&differ, differ_, sizeof(differ));
-  LS_RETURN_IF_ERROR(backend_.Synchronize());
+  device_.Download(&differ, differ_, sizeof(differ));
+  LS_RETURN_IF_ERROR(device_.Synchronize());
   return differ == 0;
 }
 

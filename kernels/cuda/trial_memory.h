@@ -2,16 +2,16 @@
 
 #include <vector>
 
-#include "kernels/backend.h"
 #include "kernels/cuda/stream.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 
 // The operands of a trial at start-up. They last as long as this does, which must not outlive the
-// backend or its stream. After a failed allocation, the results point nowhere.
+// device or its stream. After a failed allocation, the results point nowhere.
 class TrialMemory {
  public:
-  TrialMemory(Backend& backend, Stream& stream) : backend_(backend), stream_(stream) {}
+  TrialMemory(Device& device, Stream& stream) : device_(device), stream_(stream) {}
 
   // The first failure to allocate.
   const absl::Status& status() const { return status_; }
@@ -30,7 +30,7 @@ class TrialMemory {
   template <typename T>
   T* Upload(const std::vector<T>& host) {
     T* device = Array<T>(std::ssize(host));
-    if (status_.ok()) backend_.Upload(device, host.data(), host.size() * sizeof(T));
+    if (status_.ok()) device_.Upload(device, host.data(), host.size() * sizeof(T));
     return device;
   }
   // Fills the matrix with values within `reach` of 0, other ones each time, and returns it. Their
@@ -41,7 +41,7 @@ class TrialMemory {
   absl::StatusOr<bool> Equal(const Matrix& one, const Matrix& other);
 
  private:
-  Backend& backend_;
+  Device& device_;
   Stream& stream_;
   std::vector<Buffer> buffers_;
   absl::Status status_;

@@ -25,8 +25,8 @@ bool IsWorthTiming(GemmTile tile, const Gemm& gemm) {
 
 class Tuner {
  public:
-  Tuner(Backend& backend, Stream& stream, const TuningRequest& request)
-      : backend_(backend), stream_(stream), request_(request) {}
+  Tuner(Device& device, Stream& stream, const TuningRequest& request)
+      : device_(device), stream_(stream), request_(request) {}
 
   absl::StatusOr<Tuned> Run() && {
     LS_ASSIGN_OR_RETURN(const std::string verdict, ChooseOverlap());
@@ -70,7 +70,7 @@ class Tuner {
     if (!KernelsCanOverlap(stream_.gpu())) {
       return "off: it needs kernels built for sm_90 or later";
     }
-    const absl::StatusOr<OverlapTrial> trial = TryOverlap(backend_, stream_);
+    const absl::StatusOr<OverlapTrial> trial = TryOverlap(device_, stream_);
     if (IsResourceExhausted(trial.status())) return "off: there is no memory for its trial";
     LS_RETURN_IF_ERROR(WithContext(trial.status(), "trying programmatic dependent launch"));
     if (!trial->same_bits) return "off: its trial gave other bits. Please report this log";
@@ -81,7 +81,7 @@ class Tuner {
   }
 
   absl::Status TuneShape(const GemmShape& shape, const ModelGemms& gemms) {
-    TrialMemory memory(backend_, stream_);
+    TrialMemory memory(device_, stream_);
     GemmTrial trial(stream_, memory, shape, gemms);
     if (IsResourceExhausted(memory.status())) {
       tuned_.log.push_back(shape.Name() + ": keeps its defaults, for lack of memory for a trial");
@@ -93,7 +93,7 @@ class Tuner {
     double best_share = 1;
     int last_tokens = 0;
     for (const int tokens : request_.TokenCounts(gemms)) {
-      trial.SetTokens(backend_, tokens);
+      trial.SetTokens(device_, tokens);
       Case one{trial, trial.gemm().out.rows, DefaultTile(stream_, trial.gemm())};
       LS_ASSIGN_OR_RETURN(const double share, Choose(shape, gemms, one));
       Keep(shape, std::exchange(last_tokens, tokens) * gemms.rows_per_token + 1, one);
@@ -108,7 +108,7 @@ class Tuner {
       absl::StrAppendFormat(&line, ", at best in %.0f%% of its time%s", 100 * best_share, Caveat());
     }
     tuned_.log.push_back(line);
-    return backend_.Synchronize();
+    return device_.Synchronize();
   }
 
   // Returns the share of the default's time that the choice took, or 1 if it was not timed.
@@ -150,7 +150,7 @@ class Tuner {
       library.emplace(one.trial.Seconds(algorithms[i]), i);
     }
     const double by_default = std::min(before, one.trial.Seconds(one.tile));
-    LS_RETURN_IF_ERROR(backend_.Fault());
+    LS_RETURN_IF_ERROR(device_.Fault());
 
     double best = by_default;
     if (!tiles.empty() && tiles.begin()->first <= kMostTime * best) {
@@ -192,7 +192,7 @@ class Tuner {
     if (library_workspace_.data == nullptr) {
       const size_t bytes =
           LibraryOffer::Aligned(std::min(stream_.workspace().bytes, kLibraryWorkspaceBytes));
-      absl::StatusOr<Buffer> memory = backend_.Allocate(bytes);
+      absl::StatusOr<Buffer> memory = device_.Allocate(bytes);
       if (!IsResourceExhausted(memory.status())) LS_RETURN_IF_ERROR(memory.status());
       if (memory.ok()) library_workspace_ = {*std::move(memory), bytes};
     }
@@ -205,7 +205,7 @@ class Tuner {
 
   // The case stands for the rows from `first_rows` on. Neighbours with one tile share a rule.
   void Keep(const GemmShape& shape, int first_rows, const Case& one) {
-    tuned_.gemms[shape][one.rows] = one.choice;
+    tuned_.gemms.by_shape[shape][one.rows] = one.choice;
     std::vector<Rule>& rules = chosen_.rules;
     const std::string name = shape.Name();
     if (one.choice.tile) {
@@ -224,7 +224,7 @@ class Tuner {
 
   const char* Caveat() const { return stream_.gpu().Info().emulated ? " (a false clock)" : ""; }
 
-  Backend& backend_;
+  Device& device_;
   Stream& stream_;
   const TuningRequest& request_;
   Tuned tuned_;
@@ -239,8 +239,8 @@ class Tuner {
 
 }  // namespace
 
-absl::StatusOr<Tuned> Tune(Backend& backend, Stream& stream, const TuningRequest& request) {
-  return Tuner(backend, stream, request).Run();
+absl::StatusOr<Tuned> Tune(Device& device, Stream& stream, const TuningRequest& request) {
+  return Tuner(device, stream, request).Run();
 }
 
 }  // namespace lockstep::cuda

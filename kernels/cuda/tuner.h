@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/backend.h"
 #include "kernels/cuda/gemms.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 
@@ -15,8 +15,8 @@ struct Tuned {
   std::vector<std::string> log;
 };
 
-// `stream` is the backend's, and is left with overlap if that was admitted. Fails if the device
+// `stream` is the device's, and is left with overlap if that was admitted. Fails if the device
 // does, or if two of our own tiles disagree.
-absl::StatusOr<Tuned> Tune(Backend& backend, Stream& stream, const TuningRequest& request);
+absl::StatusOr<Tuned> Tune(Device& device, Stream& stream, const TuningRequest& request);
 
 }  // namespace lockstep::cuda

@@ -104,7 +104,7 @@ void Store(const Softmax& result, const Matrix& out) {
 
 }  // namespace
 
-void ReferenceBackend::Attention(const AttentionArgs& args) {
+void ReferenceOps::Attention(const AttentionArgs& args) {
   const AttentionBatch& batch = args.batch;
   const int dim = args.head_dim;
   const int heads = args.q.cols / dim;
@@ -135,7 +135,7 @@ void ReferenceBackend::Attention(const AttentionArgs& args) {
   }
 }
 
-void ReferenceBackend::SparseAttention(const SparseAttentionArgs& args) {
+void ReferenceOps::SparseAttention(const SparseAttentionArgs& args) {
   for (int row = 0; row < args.q.rows; ++row) {
     std::vector<const void*> keys(args.Keys(args.places.positions[row]));
     for (int i = 0; i < std::ssize(keys); ++i) keys[i] = args.Key(row, i);

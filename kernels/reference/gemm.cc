@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-void ReferenceBackend::MatMul(const MatMulArgs& args) {
+void ReferenceOps::MatMul(const MatMulArgs& args) {
   const RowGroups& groups = args.groups;
   for (int group = 0; group < args.weight.groups; ++group) {
     const int first = groups.offsets != nullptr ? groups.offsets[group] : 0;
@@ -14,7 +14,7 @@ void ReferenceBackend::MatMul(const MatMulArgs& args) {
     Matrix weight = args.weight.Group(group);
     std::vector<Bf16> values;
     if (args.weight.quantization.enabled() && first < end) {
-      values = Dequantized(args.weight, group);
+      values = ReferencePacker::Dequantized(args.weight, group);
       weight.data = values.data();
     }
     for (int row = first; row < end; ++row) {
@@ -28,7 +28,7 @@ void ReferenceBackend::MatMul(const MatMulArgs& args) {
   }
 }
 
-void ReferenceBackend::SwiGlu(const SwiGluArgs& args) {
+void ReferenceOps::SwiGlu(const SwiGluArgs& args) {
   for (int row = 0; row < args.out.rows; ++row) {
     for (int col = 0; col < args.out.cols; ++col) {
       const float gate = std::min(args.gate.Get(row, col), args.limit);
@@ -38,7 +38,7 @@ void ReferenceBackend::SwiGlu(const SwiGluArgs& args) {
   }
 }
 
-void ReferenceBackend::GatedMatMul(const GatedMatMulArgs& args) {
+void ReferenceOps::GatedMatMul(const GatedMatMulArgs& args) {
   const Matrix& out = args.out;
   std::vector<float> storage(static_cast<size_t>(out.rows) * out.cols);
   const Matrix up = Matrix::Dense(storage.data(), out.dtype, out.rows, out.cols);

@@ -31,7 +31,7 @@ void Sinkhorn(float* matrix, const HyperConnectionRule& rule) {
 
 }  // namespace
 
-void ReferenceBackend::ReadStreams(const ReadStreamsArgs& args) {
+void ReferenceOps::ReadStreams(const ReadStreamsArgs& args) {
   const int n = args.rule.streams;
   for (int row = 0; row < args.x.rows; ++row) {
     const std::vector<float> x = reference::RowOf(args.x, row);
@@ -53,7 +53,7 @@ void ReferenceBackend::ReadStreams(const ReadStreamsArgs& args) {
   }
 }
 
-void ReferenceBackend::WriteStreams(const WriteStreamsArgs& args) {
+void ReferenceOps::WriteStreams(const WriteStreamsArgs& args) {
   const int width = args.delta.cols;
   const int n = args.x.cols / width;
   const auto round = [&](float x) { return RoundTo(args.x.dtype, x); };

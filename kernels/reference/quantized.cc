@@ -22,23 +22,23 @@ uint8_t* CodesOf(const Weight& weight, int group, int64_t row) {
 
 }  // namespace
 
-int64_t ReferenceBackend::QuantizedSize(int rows, int cols, Quantization quantization) const {
+int64_t ReferencePacker::QuantizedSize(int rows, int cols, Quantization quantization) const {
   const int64_t code_words = (int64_t{rows} * quantization.CodeBytes(cols) + 3) / 4;
   return 2 * (ScaleCount(rows, cols, quantization) + code_words);
 }
 
-void ReferenceBackend::WriteCodes(const Weight& weight, int group, int first_row, int rows,
-                                  const uint8_t* codes) {
+void ReferencePacker::WriteCodes(const Weight& weight, int group, int first_row, int rows,
+                                 const uint8_t* codes) {
   std::copy_n(codes, int64_t{rows} * weight.quantization.CodeBytes(weight.cols),
               CodesOf(weight, group, first_row));
 }
 
-void ReferenceBackend::WriteScales(const Weight& weight, int group, const float* scales) {
+void ReferencePacker::WriteScales(const Weight& weight, int group, const float* scales) {
   std::copy_n(scales, ScaleCount(weight.rows, weight.cols, weight.quantization),
               ScalesOf(weight, group));
 }
 
-std::vector<Bf16> ReferenceBackend::Dequantized(const Weight& weight, int group) {
+std::vector<Bf16> ReferencePacker::Dequantized(const Weight& weight, int group) {
   const Quantization& blocks = weight.quantization;
   std::vector<Bf16> values;
   for (int row = 0; row < weight.rows; ++row) {

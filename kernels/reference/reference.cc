@@ -2,14 +2,14 @@
 
 namespace lockstep {
 
-std::string ReferenceBackend::Description() const {
-  return std::string("reference<") + NameOf(arithmetic_) + ">";
+void ReferencePacker::WriteWeight(const Weight& weight, int group, int first_row,
+                                  const Matrix& host) {
+  const Matrix to = weight.Group(group).Rows(first_row, host.rows);
+  ReferenceOps(Arithmetic::kFma).CopyRows({.count = host.rows, .from = host, .to = to});
 }
 
-void ReferenceBackend::WriteWeight(const Weight& weight, int group, int first_row,
-                                   const Matrix& host) {
-  CopyRows(
-      {.count = host.rows, .from = host, .to = weight.Group(group).Rows(first_row, host.rows)});
-}
+ReferenceBackend::ReferenceBackend(Arithmetic arithmetic)
+    : Backend({std::make_unique<HostDevice>(absl::StrCat("reference<", NameOf(arithmetic), ">")),
+               std::make_unique<ReferenceOps>(arithmetic), std::make_unique<ReferencePacker>()}) {}
 
 }  // namespace lockstep

@@ -86,7 +86,7 @@ Choice ChooseBySqrtSoftplus(std::span<const float> logits, const RouteArgs& args
 
 }  // namespace
 
-void ReferenceBackend::RouterLogits(const RouterLogitsArgs& args) {
+void ReferenceOps::RouterLogits(const RouterLogitsArgs& args) {
   for (int row = 0; row < args.x.rows; ++row) {
     const std::vector<float> x = reference::RowOf(args.x, row);
     for (int expert = 0; expert < args.out.cols; ++expert) {
@@ -97,7 +97,7 @@ void ReferenceBackend::RouterLogits(const RouterLogitsArgs& args) {
   }
 }
 
-void ReferenceBackend::Route(const RouteArgs& args) {
+void ReferenceOps::Route(const RouteArgs& args) {
   const RoutingRule& rule = args.rule;
   for (int row = 0; row < args.logits.rows; ++row) {
     const std::vector<float> logits = reference::RowOf(args.logits, row);
@@ -112,7 +112,7 @@ void ReferenceBackend::Route(const RouteArgs& args) {
   }
 }
 
-void ReferenceBackend::Dispatch(const DispatchArgs& args) {
+void ReferenceOps::Dispatch(const DispatchArgs& args) {
   std::fill_n(args.slot_rows, args.tokens * args.top_k, kNoRow);
   int row = 0;
   for (int expert = 0; expert < args.num_experts; ++expert) {
@@ -126,7 +126,11 @@ void ReferenceBackend::Dispatch(const DispatchArgs& args) {
   args.offsets[args.num_experts] = row;
 }
 
-void ReferenceBackend::Combine(const CombineArgs& args) {
+void ReferenceOps::LookUp(const LookUpArgs& args) {
+  for (int i = 0; i < args.count; ++i) args.out[i] = args.table[args.ids[i]] + i * args.step;
+}
+
+void ReferenceOps::Combine(const CombineArgs& args) {
   for (int token = 0; token < args.out.rows; ++token) {
     std::vector<int> slots(args.top_k);
     std::iota(slots.begin(), slots.end(), token * args.top_k);

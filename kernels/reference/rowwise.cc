@@ -5,14 +5,14 @@
 
 namespace lockstep {
 
-void ReferenceBackend::Embed(const EmbedArgs& args) {
+void ReferenceOps::Embed(const EmbedArgs& args) {
   CopyRows({.count = args.out.rows,
             .from = args.table.Group(0),
             .from_rows = args.token_ids,
             .to = args.out});
 }
 
-void ReferenceBackend::CopyRows(const CopyRowsArgs& args) {
+void ReferenceOps::CopyRows(const CopyRowsArgs& args) {
   for (int i = 0; i < args.count; ++i) {
     const int from = args.from_rows != nullptr ? args.from_rows[i] : i;
     const int to = args.to_rows != nullptr ? args.to_rows[i] : i;
@@ -21,7 +21,7 @@ void ReferenceBackend::CopyRows(const CopyRowsArgs& args) {
   }
 }
 
-void ReferenceBackend::Scale(const ScaleArgs& args) {
+void ReferenceOps::Scale(const ScaleArgs& args) {
   for (int row = 0; row < args.x.rows; ++row) {
     for (int col = 0; col < args.x.cols; ++col) {
       args.x.Set(row, col, args.x.Get(row, col) * args.multiplier / args.divisor);
@@ -29,7 +29,7 @@ void ReferenceBackend::Scale(const ScaleArgs& args) {
   }
 }
 
-void ReferenceBackend::Add(const AddArgs& args) {
+void ReferenceOps::Add(const AddArgs& args) {
   for (int row = 0; row < args.x.rows; ++row) {
     for (int col = 0; col < args.x.cols; ++col) {
       const float delta = RoundTo(args.x.dtype, args.delta.Get(row, col) * args.multiplier);
@@ -38,7 +38,7 @@ void ReferenceBackend::Add(const AddArgs& args) {
   }
 }
 
-void ReferenceBackend::RmsNorm(const RmsNormArgs& args) {
+void ReferenceOps::RmsNorm(const RmsNormArgs& args) {
   const DType inner = args.high_precision ? DType::kF32 : args.x.dtype;
   for (int row = 0; row < args.x.rows; ++row) {
     for (int first = 0; first < args.x.cols; first += args.width) {
@@ -53,7 +53,7 @@ void ReferenceBackend::RmsNorm(const RmsNormArgs& args) {
   }
 }
 
-void ReferenceBackend::LayerNorm(const LayerNormArgs& args) {
+void ReferenceOps::LayerNorm(const LayerNormArgs& args) {
   const int width = args.x.cols;
   for (int row = 0; row < args.x.rows; ++row) {
     std::vector<float> x = reference::RowOf(args.x, row);
@@ -66,7 +66,7 @@ void ReferenceBackend::LayerNorm(const LayerNormArgs& args) {
   }
 }
 
-void ReferenceBackend::Rope(const RopeArgs& args) {
+void ReferenceOps::Rope(const RopeArgs& args) {
   const RopeForm& form = args.form;
   const DType inner = args.fp32 ? DType::kF32 : args.out.dtype;
   const DType table = form.downcast_table ? args.out.dtype : inner;

@@ -46,7 +46,7 @@ Outcome SampleToken(std::span<const float> logits, const SamplingRow& row) {
 
 }  // namespace
 
-void ReferenceBackend::Penalize(const PenalizeArgs& args) {
+void ReferenceOps::Penalize(const PenalizeArgs& args) {
   for (const auto& [row, token, factor] : std::span(args.penalties, args.count)) {
     const float logit = args.logits.Get(row, token);
     const float penalized = logit > 0 ? logit / factor : logit * factor;
@@ -54,7 +54,7 @@ void ReferenceBackend::Penalize(const PenalizeArgs& args) {
   }
 }
 
-void ReferenceBackend::Sample(const SampleArgs& args) {
+void ReferenceOps::Sample(const SampleArgs& args) {
   for (int row = 0; row < args.logits.rows; ++row) {
     const auto [sampled, kept] = SampleToken(reference::RowOf(args.logits, row), args.rows[row]);
     args.token_ids[row] = sampled;
@@ -71,7 +71,11 @@ void ReferenceBackend::Sample(const SampleArgs& args) {
   }
 }
 
-void ReferenceBackend::LogProbs(const LogProbsArgs& args) {
+void ReferenceOps::Feed(const FeedArgs& args) {
+  for (int32_t& id : std::span(args.token_ids, args.count)) id = std::max(args.sampled[id], 0);
+}
+
+void ReferenceOps::LogProbs(const LogProbsArgs& args) {
   for (int row = 0; row < args.logits.rows; ++row) {
     std::vector<float> scaled = reference::RowOf(args.logits, row);
     float max = -kInfinity;

@@ -44,7 +44,7 @@ float IndexScore(Arithmetic arithmetic, const SelectArgs& args, int token, int e
 
 }  // namespace
 
-void ReferenceBackend::Pool(const PoolArgs& args) {
+void ReferenceOps::Pool(const PoolArgs& args) {
   const int ratio = args.entries.ratio;
   for (int token = 0; token < args.out.rows; ++token) {
     const int end = args.places.positions[token] + 1;
@@ -58,7 +58,7 @@ void ReferenceBackend::Pool(const PoolArgs& args) {
   }
 }
 
-void ReferenceBackend::Select(const SelectArgs& args) {
+void ReferenceOps::Select(const SelectArgs& args) {
   for (int token = 0; token < args.q.rows; ++token) {
     std::vector<float> scores(args.keys.Visible(args.places.positions[token]));
     for (int entry = 0; entry < std::ssize(scores); ++entry) {

@@ -59,7 +59,7 @@ absl::StatusOr<KvCache> KvCache::Make(Backend& backend, const ModelConfig& confi
     }
   };
   LS_ASSIGN_OR_RETURN(cache.memory,
-                      Arena::Make(backend, "the KV pool (see --num-kv-blocks)", lay_out));
+                      Arena::Make(backend.device(), "the KV pool (see --num-kv-blocks)", lay_out));
   return cache;
 }
 

@@ -138,7 +138,7 @@ EngineStats Engine::stats() const {
   const std::lock_guard lock(batcher_mutex_);
   EngineStats stats = batchers_.stats();
   stats.refused_requests = budget_.refusals();
-  stats.kernels = model_->backend->ProfiledKernels();
+  stats.kernels = model_->backend->device().ProfiledKernels();
   return stats;
 }
 
@@ -203,7 +203,7 @@ absl::Status Engine::RunSteps(std::unique_lock<std::mutex>& batcher_lock) {
   batcher_lock.lock();
   while (!steps.empty()) {
     Batchers::Steps next;
-    if (model_->backend->Queues() && !HasCommands()) next = batchers_.PlanAhead();
+    if (model_->backend->device().Queues() && !HasCommands()) next = batchers_.PlanAhead();
     batcher_lock.unlock();
     if (!next.empty()) StartSteps(*model_, next);
     const absl::Status status = FinishSteps(*model_, steps);

@@ -7,10 +7,9 @@ namespace lockstep {
 namespace {
 
 // Its buffers are null, and none of its ops may run.
-class Tally final : public ReferenceBackend {
+class Tally final : public HostDevice {
  public:
-  Tally(const Backend& packing, bool gpu)
-      : ReferenceBackend(Arithmetic::kFma), packing_(packing), gpu_(gpu) {}
+  explicit Tally(bool gpu) : gpu_(gpu) {}
 
   // The bytes that have been asked for since the last call.
   int64_t Take() { return std::exchange(bytes_, 0); }
@@ -24,15 +23,23 @@ class Tally final : public ReferenceBackend {
     return gpu_ ? std::optional(DeviceMemory()) : std::nullopt;
   }
   bool Queues() const override { return gpu_; }
+
+ private:
+  const bool gpu_;
+  int64_t bytes_ = 0;
+};
+
+class SizesOf final : public ReferencePacker {
+ public:
+  explicit SizesOf(const WeightPacker& packing) : packing_(packing) {}
+
   int64_t PackedSize(int rows, int cols) const override { return packing_.PackedSize(rows, cols); }
   int64_t QuantizedSize(int rows, int cols, Quantization quantization) const override {
     return packing_.QuantizedSize(rows, cols, quantization);
   }
 
  private:
-  const Backend& packing_;
-  const bool gpu_;
-  int64_t bytes_ = 0;
+  const WeightPacker& packing_;
 };
 
 class NoPeers final : public Collectives {
@@ -46,23 +53,25 @@ class NoPeers final : public Collectives {
 absl::StatusOr<Footprint> MeasureFootprint(const ModelConfig& config, const ModelOptions& options,
                                            const Deployment& deployment, const Backend& packing) {
   LS_RETURN_IF_ERROR(CheckShapes(config, packing));
-  auto backend = std::make_unique<Tally>(packing, deployment.gpu);
-  Tally& tally = *backend;
+  auto device = std::make_unique<Tally>(deployment.gpu);
+  Tally& tally = *device;
   const int ranks = deployment.ranks.value_or(1);
   Model model;
   model.config = config;
   model.precision = options.precision;
   // No rank has more experts than the last.
   model.group = std::make_shared<Group>(Group::Options{.rank = ranks - 1, .size = ranks});
-  model.backend = std::move(backend);
+  model.backend = std::make_unique<Backend>(
+      Backend::Parts{std::move(device), std::make_unique<ReferenceOps>(Arithmetic::kFma),
+                     std::make_unique<SizesOf>(packing.packer())});
   if (deployment.ranks) model.collectives = std::make_unique<NoPeers>();
   model.SetLimits(options);
 
   Footprint footprint{.experts = model.split().count(),
                       .max_model_len = model.max_model_len,
                       .max_tokens = model.scheduling.max_tokens};
-  LS_ASSIGN_OR_RETURN(model.weights,
-                      WeightStore::Make(tally, model.config, model.precision, model.split()));
+  LS_ASSIGN_OR_RETURN(model.weights, WeightStore::Make(*model.backend, model.config,
+                                                       model.precision, model.split()));
   footprint.weights = tally.Take();
   footprint.table = model.weights->table();
   LS_RETURN_IF_ERROR(model.MakeRunner());

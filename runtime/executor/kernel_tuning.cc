@@ -98,7 +98,7 @@ absl::Status TuneKernels(Model& model, TuningRequest request) {
   const auto start = std::chrono::steady_clock::now();
   request.progress = [&] { model.group->Progress(); };
   const absl::StatusOr<std::vector<std::string>> lines =
-      model.group->Watched([&] { return model.backend->Tune(request); });
+      model.group->Watched([&] { return model.backend->device().Tune(request); });
   LS_RETURN_IF_ERROR(WithContext(lines.status(), "autotune"));
   for (const std::string& line : *lines) LogInfo("autotune: %s", line);
   LogInfo("autotune: done after %.1f s",

@@ -53,7 +53,7 @@ absl::Status WriteOnAllRanks(Model& model, const absl::Status& checked,
     LS_RETURN_IF_ERROR(group.Agree(checked));
     LS_RETURN_IF_ERROR(group.Agree(store.Restore()));
     absl::Status written = write();
-    written.Update(model.backend->Synchronize());
+    written.Update(model.backend->device().Synchronize());
     return group.Agree(written);
   }();
   const auto changes = group.AllGather(store.changes() - before);
@@ -140,12 +140,13 @@ absl::StatusOr<std::string> HashWeights(Model& model) {
 absl::Status JoinBroadcast(Model& model, const std::string& id, int first_rank, int world_size,
                            std::chrono::seconds timeout) {
   if (model.trainer != nullptr && model.trainer_id == id) return absl::OkStatus();
+  LS_ASSIGN_OR_RETURN(Interconnect * interconnect, model.backend->interconnect());
   Group& group = *model.group;
   group.Tell(Order::kJoinBroadcast, id, first_rank, world_size, timeout);
   model.trainer = nullptr;
   const auto give_up = [&model] { return model.abandoned && model.abandoned(); };
   auto joined =
-      model.backend->JoinNccl({id, first_rank + group.rank(), world_size, timeout, give_up});
+      interconnect->JoinNccl({id, first_rank + group.rank(), world_size, timeout, give_up});
   LS_RETURN_IF_ERROR(group.Agree(joined.status()));
   model.trainer = *std::move(joined);
   model.trainer_id = id;
@@ -176,7 +177,7 @@ absl::Status Wake(Model& model) {
     LS_RETURN_IF_ERROR(model.weights->Restore());
     if (model.cache.layers.empty()) LS_RETURN_IF_ERROR(model.MakeCache());
     LS_RETURN_IF_ERROR(model.MakeRunner());
-    return model.backend->Synchronize();
+    return model.backend->device().Synchronize();
   }());
   if (!status.ok()) model.runner = nullptr;
   return status;
@@ -210,7 +211,7 @@ absl::Status FollowMaintenance(Model& model, Order order, Message& arguments) {
   } else {
     Wake(model).IgnoreError();
   }
-  return model.backend->Fault();
+  return model.backend->device().Fault();
 }
 
 }  // namespace lockstep

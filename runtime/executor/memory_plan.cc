@@ -21,7 +21,7 @@ int64_t HostPoolBytes(const Model& model) {
 // The main pool and the cached windows share this, if the options do not size them.
 absl::StatusOr<int64_t> Budget(const Model& model, const ModelOptions& options, int64_t reserved,
                                int64_t least) {
-  const std::optional<DeviceMemory> memory = model.backend->Memory();
+  const std::optional<DeviceMemory> memory = model.backend->device().Memory();
   if (!memory) return HostPoolBytes(model);
   const auto used = static_cast<double>(memory->total - memory->free + reserved);
   const double allowed = static_cast<double>(memory->total) * options.gpu_memory_utilization;
@@ -54,7 +54,7 @@ absl::StatusOr<PoolSize> SizePools(const Model& model, const ModelOptions& optio
                         Budget(model, options, bytes.window * limits.window_blocks(), block_bytes));
     windows = windows_in(std::clamp<int64_t>(budget - needed_blocks * block_bytes, 0, budget / 3));
     blocks = (budget - windows * window_bytes) / block_bytes;
-    if (!model.backend->Memory()) blocks = std::max(blocks, needed_blocks);
+    if (!model.backend->device().Memory()) blocks = std::max(blocks, needed_blocks);
     // Every sequence at its longest is as much as is worth having.
     blocks = std::min(blocks, sequence_blocks * options.max_num_seqs);
   }

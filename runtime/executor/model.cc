@@ -103,13 +103,14 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
   model.mapping = std::move(files.mapping);
   model.backend = std::move(backend);
   model.group = std::move(group);
-  Backend& device = *model.backend;
+  Device& device = model.backend->device();
 
-  LS_RETURN_IF_ERROR(CheckShapes(config, device));
+  LS_RETURN_IF_ERROR(CheckShapes(config, *model.backend));
   if (model.group->exchanges()) {
-    LS_ASSIGN_OR_RETURN(model.collectives, Connect(*model.group, device));
+    LS_ASSIGN_OR_RETURN(model.collectives, Connect(*model.group, *model.backend));
   }
-  LS_ASSIGN_OR_RETURN(model.weights, WeightStore::Make(device, config, precision, model.split()));
+  LS_ASSIGN_OR_RETURN(model.weights,
+                      WeightStore::Make(*model.backend, config, precision, model.split()));
 
   model.SetLimits(options);
   const int length = model.max_model_len;
@@ -164,7 +165,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(ModelFiles files,
 void Model::SetLimits(const ModelOptions& options) {
   // All ranks' tokens may choose the experts of one.
   const int batch_tokens = options.max_num_batched_tokens.value_or(
-      std::max((backend->Memory() ? kDeviceBatchTokens : kHostBatchTokens) / group->size(),
+      std::max((backend->device().Memory() ? kDeviceBatchTokens : kHostBatchTokens) / group->size(),
                kFewestBatchTokens));
   max_model_len = options.max_model_len.value_or(config.max_positions);
   scheduling = {options.max_num_seqs, batch_tokens, options.block_size};
@@ -177,7 +178,7 @@ absl::Status Model::MakeRunner() {
   std::unique_ptr<ExpertExchange> exchange;
   if (collectives != nullptr) {
     const int graph_tokens =
-        backend->Queues() ? std::min(limits.max_sequences, limits.max_tokens) : 0;
+        backend->device().Queues() ? std::min(limits.max_sequences, limits.max_tokens) : 0;
     LS_ASSIGN_OR_RETURN(
         exchange, ExpertExchange::Make(*backend, *collectives, split(),
                                        {config.hidden_size, config.moe.rule.top_k, precision.dtype,

@@ -52,21 +52,21 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(Backend& backend, const Mod
     r.ranks_ = arena.Array<int32_t>(logit_batch);
     r.kept_ = arena.Array<uint32_t>(logit_batch * KeptWords(config.vocab_size));
   };
-  LS_ASSIGN_OR_RETURN(r.memory_,
-                      Arena::Make(backend, "a step's inputs (see --max-num-seqs)", lay_out));
+  LS_ASSIGN_OR_RETURN(
+      r.memory_, Arena::Make(backend.device(), "a step's inputs (see --max-num-seqs)", lay_out));
   return runner;
 }
 
 template <typename T>
 T* Runner::Put(const Input<T>& input, const std::vector<T>& host, size_t first, size_t count) {
   LS_CHECK(count <= input.capacity);
-  backend_.Upload(input.data, host.data() + first, count * sizeof(T));
+  backend_.device().Upload(input.data, host.data() + first, count * sizeof(T));
   return input.data;
 }
 
 template <typename T>
 void Runner::Get(std::vector<T>& host, size_t first, const T* device, size_t count) {
-  backend_.Download(host.data() + first, device, count * sizeof(T));
+  backend_.device().Download(host.data() + first, device, count * sizeof(T));
 }
 
 void Runner::Start(Step& step, const KvCache& cache) {
@@ -77,7 +77,7 @@ void Runner::Start(Step& step, const KvCache& cache) {
   Draw(step.sampled, drawn_, /*processed=*/false, {});
   Draw(step.processed, drawn_ + step.sampled.size(), /*processed=*/true, step.kept);
   Score(step);
-  step.finished = backend_.Mark();
+  step.finished = backend_.device().Mark();
 }
 
 // What follows the layers varies with the requests, and is issued while their graph runs.
@@ -86,7 +86,7 @@ void Runner::RunLayers(Step& step, const KvCache& cache) {
     exchange_->Begin(step.rank_tokens, step.as_graph, step.padding == step.tokens());
   }
   TokenBatch batch = UploadBatch(step);
-  if (step.ahead) backend_.Feed({batch.tokens, drawn_, token_ids_.data});
+  if (step.ahead) backend_.ops().Feed({batch.tokens, drawn_, token_ids_.data});
   if (!step.as_graph) return pass_->Run(batch, cache);
 
   std::function<void()>& graph = graphs_[batch.tokens];
@@ -95,7 +95,7 @@ void Runner::RunLayers(Step& step, const KvCache& cache) {
   batch.attention.max_keys = limits_.max_positions;
   pass_->Run(batch, cache);
   const std::function<void()> ops = [this, batch, &cache] { pass_->Run(batch, cache); };
-  graph = backend_.Record(ops);
+  graph = backend_.device().Record(ops);
   if (graph) return;
   // A trainer on this card may have left no room. NCCL lets no rank go on without a graph by
   // itself.
@@ -111,7 +111,7 @@ TokenBatch Runner::UploadBatch(const Step& step) {
                            .block_table = Put(block_table_, step.block_table),
                            .block_size = limits_.block_size};
   if (config_.mechanism == Mechanism::kGrouped) {
-    attention.plan = backend_.PlanAttention(
+    attention.plan = backend_.device().PlanAttention(
         {step.sequences, step.block_table, limits_.block_size, config_.heads, config_.kv_heads});
   }
   host_first_blocks_.clear();
@@ -153,13 +153,14 @@ void Runner::Draw(DrawnRows& rows, int32_t* drawn, bool processed, std::span<uin
   const size_t words = KeptWords(wide_logits_.cols);
   ForEachLogitBatch(rows, [&](const Matrix& logits, int first) {
     const Matrix penalized = Penalized(logits, rows.penalties, first);
-    backend_.Sample({.logits = penalized,
-                     .rows = Put(sampling_, rows.sampling, first, logits.rows),
-                     .token_ids = drawn + first,
-                     .kept = processed ? kept_ : nullptr});
+    backend_.ops().Sample({.logits = penalized,
+                           .rows = Put(sampling_, rows.sampling, first, logits.rows),
+                           .token_ids = drawn + first,
+                           .kept = processed ? kept_ : nullptr});
     Get(rows.token_ids, first, drawn + first, logits.rows);
     if (!kept.empty()) {
-      backend_.Download(&kept[first * words], kept_, logits.rows * words * sizeof(uint32_t));
+      backend_.device().Download(&kept[first * words], kept_,
+                                 logits.rows * words * sizeof(uint32_t));
     }
     FindLogProbs(processed ? penalized : logits, drawn + first, rows, first);
   });
@@ -177,7 +178,7 @@ void Runner::Score(Step& step) {
                            std::ranges::lower_bound(step.returned, first + logits.rows));
     for (int32_t& row : batch_returned_) row -= first;
     const int count = static_cast<int>(batch_returned_.size());
-    backend_.CopyRows({count, logits, Put(logit_rows_, batch_returned_), wide_logits_});
+    backend_.ops().CopyRows({count, logits, Put(logit_rows_, batch_returned_), wide_logits_});
     Get(step.logits, returned * width, static_cast<float*>(wide_logits_.data), count * width);
     returned += count;
   });
@@ -192,10 +193,10 @@ Matrix Runner::Penalized(const Matrix& logits, const std::vector<Penalty>& penal
   for (Penalty& penalty : batch_penalties_) penalty.row -= first;
 
   const Matrix wide = wide_logits_.Rows(0, logits.rows);
-  backend_.CopyRows({.count = logits.rows, .from = logits, .to = wide});
+  backend_.ops().CopyRows({.count = logits.rows, .from = logits, .to = wide});
   for (size_t at = 0; at < batch_penalties_.size(); at += kPenaltiesAtOnce) {
     const size_t count = std::min(kPenaltiesAtOnce, batch_penalties_.size() - at);
-    backend_.Penalize(
+    backend_.ops().Penalize(
         {wide, Put(penalties_, batch_penalties_, at, count), static_cast<int>(count)});
   }
   return wide;
@@ -204,14 +205,15 @@ Matrix Runner::Penalized(const Matrix& logits, const std::vector<Penalty>& penal
 // Sampling and scoring both end here, which is why they agree.
 void Runner::FindLogProbs(const Matrix& logits, const int32_t* token_ids, LogitRows& rows,
                           int first) {
-  backend_.LogProbs({.logits = logits,
-                     .temperatures = Put(temperatures_, rows.temperatures, first, logits.rows),
-                     .token_ids = token_ids,
-                     .out = logprobs_,
-                     .top = rows.top,
-                     .top_ids = top_ids_,
-                     .top_out = top_logprobs_,
-                     .ranks = rows.ranked ? ranks_ : nullptr});
+  backend_.ops().LogProbs(
+      {.logits = logits,
+       .temperatures = Put(temperatures_, rows.temperatures, first, logits.rows),
+       .token_ids = token_ids,
+       .out = logprobs_,
+       .top = rows.top,
+       .top_ids = top_ids_,
+       .top_out = top_logprobs_,
+       .ranks = rows.ranked ? ranks_ : nullptr});
   if (rows.ranked) Get(rows.ranks, first, ranks_, logits.rows);
   Get(rows.logprobs, first, logprobs_, logits.rows);
   Get(rows.top_ids, first * rows.top, top_ids_, logits.rows * rows.top);

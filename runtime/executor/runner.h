@@ -33,7 +33,7 @@ class Runner {
   void Start(Step& step, const KvCache& cache);
   // Fills in the step's results. Only a fault of the device fails it.
   absl::Status Finish(const Step& step) {
-    return fault_.ok() ? backend_.Await(step.finished) : fault_;
+    return fault_.ok() ? backend_.device().Await(step.finished) : fault_;
   }
 
  private:

@@ -31,7 +31,7 @@ auto Found(Step& step) {
 // A card waits for its peers without a timeout of its own. A CPU's exchanges have one each.
 template <typename Work>
 auto Watched(Model& model, const Work& work) {
-  return model.backend->Queues() ? model.group->Watched(work) : work();
+  return model.backend->device().Queues() ? model.group->Watched(work) : work();
 }
 
 void Start(Model& model, Step& step) {
@@ -47,7 +47,7 @@ absl::Status Finish(Model& model, const Step& step) {
 }  // namespace
 
 void StartSteps(Model& model, std::span<Step* const> steps) {
-  if (model.backend->Queues()) PadForGraphs(steps, model.scheduling);
+  if (model.backend->device().Queues()) PadForGraphs(steps, model.scheduling);
   for (Step* step : steps) {
     for (const Step* each : steps) step->rank_tokens.push_back(each->tokens());
   }

@@ -14,7 +14,7 @@ void UploadRopeTable(Backend& backend, const RopeConfig& rope, int positions, fl
   for (int first = 0; first < positions && dim > 0; first += kPiece) {
     rows.resize(std::min(kPiece, positions - first) * dim);
     FillRopeTable(rope, first, rows);
-    backend.Upload(table + first * dim, rows.data(), rows.size() * sizeof(float));
+    backend.device().Upload(table + first * dim, rows.data(), rows.size() * sizeof(float));
   }
 }
 
@@ -31,10 +31,10 @@ ForwardPass::ForwardPass(Ops& ops, const ModelConfig& config, const Weights& wei
 absl::StatusOr<std::unique_ptr<ForwardPass>> ForwardPass::Make(
     Backend& backend, const ModelConfig& config, const Weights& weights, Precision precision,
     Capacity capacity, ExpertExchange* exchange) {
-  std::unique_ptr<ForwardPass> pass(new ForwardPass(backend, config, weights, precision));
+  std::unique_ptr<ForwardPass> pass(new ForwardPass(backend.ops(), config, weights, precision));
   pass->exchange_ = exchange;
   LS_ASSIGN_OR_RETURN(pass->memory_,
-                      Arena::Make(backend, "activations (see --max-num-batched-tokens)",
+                      Arena::Make(backend.device(), "activations (see --max-num-batched-tokens)",
                                   [&](Arena& arena) { pass->LayOut(arena, capacity); }));
   UploadRopeTable(backend, config.rope, capacity.positions, pass->rope_table_);
   UploadRopeTable(backend, config.windowed.compressed_rope, capacity.positions,

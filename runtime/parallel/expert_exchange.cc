@@ -14,7 +14,7 @@ Transfer Rows(int peer, const Matrix& matrix, int first, int count) {
 Transfer Ids(int peer, int32_t* ids, int count) { return {peer, ids, count * sizeof(int32_t)}; }
 
 void Upload(Backend& backend, int32_t* device, const std::vector<int32_t>& host) {
-  backend.Upload(device, host.data(), host.size() * sizeof(int32_t));
+  backend.device().Upload(device, host.data(), host.size() * sizeof(int32_t));
 }
 
 }  // namespace
@@ -28,9 +28,10 @@ absl::StatusOr<std::unique_ptr<ExpertExchange>> ExpertExchange::Make(Backend& ba
                    shape.max_tokens, split.ranks);
   }
   std::unique_ptr<ExpertExchange> exchange(new ExpertExchange(backend, collectives, split, shape));
-  LS_ASSIGN_OR_RETURN(exchange->memory_,
-                      Arena::Make(backend, "the experts' exchange (see --max-num-batched-tokens)",
-                                  [&](Arena& arena) { exchange->LayOut(arena); }));
+  LS_ASSIGN_OR_RETURN(
+      exchange->memory_,
+      Arena::Make(backend.device(), "the experts' exchange (see --max-num-batched-tokens)",
+                  [&](Arena& arena) { exchange->LayOut(arena); }));
   std::vector<int32_t> rows(split.experts);
   for (int expert = 0; expert < split.experts; ++expert) {
     rows[expert] = split.OwnerOf(expert) * shape.max_graph_tokens * shape.top_k;
@@ -68,7 +69,7 @@ void ExpertExchange::Begin(const std::vector<int32_t>& rank_tokens, bool in_grap
 
 ExpertExchange::Work ExpertExchange::Scatter(const Matrix& x, int32_t* expert_ids) {
   const int top_k = shape_.top_k;
-  if (in_graph_) backend_.LookUp({x.rows * top_k, expert_ids, shown_ids_, 0, sent_ids_});
+  if (in_graph_) backend_.ops().LookUp({x.rows * top_k, expert_ids, shown_ids_, 0, sent_ids_});
   sends_.clear();
   receives_.clear();
   for (int peer = 0; peer < split_.ranks; ++peer) {
@@ -83,8 +84,8 @@ ExpertExchange::Work ExpertExchange::Scatter(const Matrix& x, int32_t* expert_id
   receives_.clear();
   const int rows = in_graph_ ? PlanEverySlot(expert_ids) : PlanFromIds();
   const int tokens = failed_ ? 0 : first_tokens_.back();
-  backend_.Dispatch({all_ids_, tokens, top_k, split_.count(), offsets_, sources_, computed_rows_,
-                     split_.first()});
+  backend_.ops().Dispatch({all_ids_, tokens, top_k, split_.count(), offsets_, sources_,
+                           computed_rows_, split_.first()});
   // In a graph `rows` has room for every slot, and this rank's share of them is what to expect.
   const auto share = static_cast<int>(int64_t{tokens} * top_k / split_.ranks);
   return {
@@ -98,7 +99,7 @@ int ExpertExchange::PlanEverySlot(const int32_t* expert_ids) {
     receives_.push_back(
         Rows(peer, incoming_, peer * shape_.max_graph_tokens * shape_.top_k, slots));
   }
-  backend_.LookUp({slots, expert_ids, owners_rows_, 1, own_rows_});
+  backend_.ops().LookUp({slots, expert_ids, owners_rows_, 1, own_rows_});
   return first_tokens_.back() * rows_per_token();
 }
 
@@ -106,8 +107,8 @@ int ExpertExchange::PlanEverySlot(const int32_t* expert_ids) {
 int ExpertExchange::PlanFromIds() {
   const int top_k = shape_.top_k;
   host_ids_.resize(static_cast<size_t>(first_tokens_.back()) * top_k);
-  backend_.Download(host_ids_.data(), all_ids_, host_ids_.size() * sizeof(int32_t));
-  failed_ = !backend_.Synchronize().ok() || !collectives_.Fault().ok();
+  backend_.device().Download(host_ids_.data(), all_ids_, host_ids_.size() * sizeof(int32_t));
+  failed_ = !backend_.device().Synchronize().ok() || !collectives_.Fault().ok();
   host_own_rows_.assign(static_cast<size_t>(TokensOf(split_.rank)) * top_k, 0);
   host_places_.resize(host_ids_.size());
 
@@ -136,8 +137,8 @@ int ExpertExchange::PlanFromIds() {
 }
 
 void ExpertExchange::Gather(const Work& work, CombineArgs& routed) {
-  backend_.CopyRows({work.x.rows * shape_.top_k, work.out, computed_rows_, outgoing_,
-                     in_graph_ ? nullptr : places_});
+  backend_.ops().CopyRows({work.x.rows * shape_.top_k, work.out, computed_rows_, outgoing_,
+                           in_graph_ ? nullptr : places_});
   collectives_.Exchange(sends_, receives_);
   routed.rows = incoming_;
   routed.slot_rows = own_rows_;

@@ -94,7 +94,7 @@ absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder)
 }
 
 absl::Status CheckShapes(const ModelConfig& config, const Backend& backend) {
-  const ShapeLimits limits = backend.Limits();
+  const ShapeLimits limits = backend.device().Limits();
   struct Width {
     std::string key;
     int size;
@@ -121,13 +121,14 @@ absl::Status CheckShapes(const ModelConfig& config, const Backend& backend) {
   for (const auto& [key, size, most] : widths) {
     if (size % limits.width_multiple == 0 && size <= most) continue;
     return Invalid("config.json: %s is %d; %s needs %s %d (--device cpu takes any)", key, size,
-                   backend.Description(), size > most ? "at most" : "a multiple of",
+                   backend.device().Description(), size > most ? "at most" : "a multiple of",
                    size > most ? most : limits.width_multiple);
   }
   if (config.mechanism == Mechanism::kGrouped && !limits.head_dims.empty() &&
       std::ranges::count(limits.head_dims, config.head_dim) == 0) {
     return Invalid("config.json: head_dim is %d; %s needs one of %s (--device cpu takes any)",
-                   config.head_dim, backend.Description(), absl::StrJoin(limits.head_dims, ", "));
+                   config.head_dim, backend.device().Description(),
+                   absl::StrJoin(limits.head_dims, ", "));
   }
   return absl::OkStatus();
 }

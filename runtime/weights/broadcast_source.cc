@@ -55,8 +55,8 @@ class BroadcastSource final : public TensorSource {
     if (out.empty()) return absl::OkStatus();
     LS_RETURN_IF_ERROR(ReceiveUpTo(tensor.file_offset));
     const int64_t at = tensor.file_offset + offset - parts_[received_ - 1].begin;
-    backend_.Download(out.data(), static_cast<char*>(buffer_.get()) + at, out.size());
-    return backend_.Synchronize();
+    backend_.device().Download(out.data(), static_cast<char*>(buffer_.get()) + at, out.size());
+    return backend_.device().Synchronize();
   }
 
   absl::Status Finish() const override { return ReceiveUpTo(std::numeric_limits<int64_t>::max()); }
@@ -85,7 +85,7 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Backend& backend, Nc
                                                             int64_t packed_bytes) {
   std::vector<Part> parts = Cut(tensors, packed_bytes);
   const int64_t largest = parts.empty() ? 0 : std::ranges::max(parts, {}, &Part::bytes).bytes;
-  absl::StatusOr<Buffer> buffer = backend.Allocate(largest);
+  absl::StatusOr<Buffer> buffer = backend.device().Allocate(largest);
   LS_RETURN_IF_ERROR(WithContext(buffer.status(), "the largest broadcast"));
   return std::make_unique<BroadcastSource>(backend, trainer, tensors, std::move(parts),
                                            *std::move(buffer));

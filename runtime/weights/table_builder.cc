@@ -60,8 +60,9 @@ const float* TableBuilder::Array(const std::string& name, Slot::Role role,
 }
 
 Weight TableBuilder::NewWeight(int groups, int rows, int cols, Quantization quantization) {
-  const int64_t stride = quantization.enabled() ? backend_.QuantizedSize(rows, cols, quantization)
-                                                : backend_.PackedSize(rows, cols);
+  const int64_t stride = quantization.enabled()
+                             ? backend_.packer().QuantizedSize(rows, cols, quantization)
+                             : backend_.packer().PackedSize(rows, cols);
   void* data = arena_.Bytes(groups * stride * SizeOf(dtype_));
   return {data, dtype_, groups, rows, cols, stride, /*packed=*/true, quantization};
 }

@@ -72,13 +72,14 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   if (home.role == Slot::Role::kMatrix) {
     ++changes_;
     if (home.rows <= home.weight.rows) {
-      return backend_.FillWeight(home.weight, home.group, home.first_row, home.rows, noise);
+      return backend_.packer().FillWeight(home.weight, home.group, home.first_row, home.rows,
+                                          noise);
     }
     UniformNoise each = noise;
     for (const Weight& weight : {home.weight, home.transposed}) {
       for (int group = 0; group < weight.groups && weight.rows > 0; ++group) {
         each.seed += uint64_t{1} << 32;
-        backend_.FillWeight(weight, group, 0, weight.rows, each);
+        backend_.packer().FillWeight(weight, group, 0, weight.rows, each);
       }
     }
     return;
@@ -177,9 +178,9 @@ absl::StatusOr<WeightStore::Digest> WeightStore::Absorb(const Slot& slot, const 
 void WeightStore::StoreCodes(const Slot& slot, const Input& input, int first_row, int rows,
                              const std::byte* codes) {
   ++changes_;
-  if (first_row == 0) backend_.WriteScales(slot.weight, slot.group, input.scales.data());
-  backend_.WriteCodes(slot.weight, slot.group, first_row, rows,
-                      reinterpret_cast<const uint8_t*>(codes));
+  if (first_row == 0) backend_.packer().WriteScales(slot.weight, slot.group, input.scales.data());
+  backend_.packer().WriteCodes(slot.weight, slot.group, first_row, rows,
+                               reinterpret_cast<const uint8_t*>(codes));
 }
 
 void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
@@ -193,8 +194,8 @@ void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
                                                            : BitsOf(value));
     }
   }
-  backend_.Upload(static_cast<uint32_t*>(slot.array) + int64_t{first_row} * slot.cols,
-                  words_.data(), words_.size() * sizeof(uint32_t));
+  backend_.device().Upload(static_cast<uint32_t*>(slot.array) + int64_t{first_row} * slot.cols,
+                           words_.data(), words_.size() * sizeof(uint32_t));
 }
 
 void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& rows) {
@@ -205,15 +206,15 @@ void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& row
     for (int i = 0; i < host.cols; ++i) {
       for (int j = 0; j < host.rows; ++j) host.Set(j, i, rows.Get(i, j));
     }
-    backend_.WriteWeight(turned, first_row / rows.rows, 0, host);
-    return backend_.WriteWeight(weight, first_row / rows.rows, 0,
-                                rows.Rows(host.cols, weight.rows));
+    backend_.packer().WriteWeight(turned, first_row / rows.rows, 0, host);
+    return backend_.packer().WriteWeight(weight, first_row / rows.rows, 0,
+                                         rows.Rows(host.cols, weight.rows));
   }
   for (int done = 0; done < rows.rows;) {
     const int row = slot.first_row + first_row + done;
     const int count = std::min(rows.rows - done, weight.rows - row % weight.rows);
-    backend_.WriteWeight(weight, slot.group + row / weight.rows, row % weight.rows,
-                         rows.Rows(done, count));
+    backend_.packer().WriteWeight(weight, slot.group + row / weight.rows, row % weight.rows,
+                                  rows.Rows(done, count));
     done += count;
   }
 }
@@ -239,14 +240,15 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
 }
 
 absl::Status WeightStore::Offload(Group& group) {
-  if (memory_.data() == nullptr || !backend_.Memory()) return group.Agree(absl::OkStatus());
+  if (memory_.data() == nullptr || !backend_.device().Memory())
+    return group.Agree(absl::OkStatus());
   std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[memory_.size()]);
   const std::string lack =
       absl::StrFormat("the host has no room for %d bytes of weights", memory_.size());
   LS_RETURN_IF_ERROR(group.Agree(room ? absl::OkStatus() : absl::ResourceExhaustedError(lack)));
   offloaded_ = std::move(room);
-  backend_.Download(offloaded_.get(), memory_.data(), memory_.size());
-  LS_RETURN_IF_ERROR(backend_.Synchronize());
+  backend_.device().Download(offloaded_.get(), memory_.data(), memory_.size());
+  LS_RETURN_IF_ERROR(backend_.device().Synchronize());
   memory_ = Arena();
   return absl::OkStatus();
 }
@@ -259,10 +261,11 @@ void WeightStore::Discard() {
 
 absl::Status WeightStore::Restore() {
   if (memory_.data() != nullptr) return absl::OkStatus();
-  LS_ASSIGN_OR_RETURN(memory_, Arena::Make(backend_, "the weights", [&](Arena& arena) {
+  LS_ASSIGN_OR_RETURN(memory_, Arena::Make(backend_.device(), "the weights", [&](Arena& arena) {
                         table_ = LayOutTensors(config_, precision_, split_, backend_, arena);
                       }));
-  if (offloaded_ != nullptr) backend_.Upload(memory_.data(), offloaded_.get(), memory_.size());
+  if (offloaded_ != nullptr)
+    backend_.device().Upload(memory_.data(), offloaded_.get(), memory_.size());
   offloaded_.reset();
   return absl::OkStatus();
 }

@@ -50,7 +50,7 @@ class Bench {
  public:
   explicit Bench(benchmark::State& state)
       : state_(state), backend_(MakeCpuBackend(Options()).value()) {
-    state.SetLabel(backend_->Description());
+    state.SetLabel(backend_->device().Description());
   }
 
   Backend* operator->() { return backend_.get(); }
@@ -70,11 +70,12 @@ class Bench {
   }
 
   Weight Weights(int groups, int rows, int cols, bool packed = true) {
-    const int64_t size = packed ? backend_->PackedSize(rows, cols) : int64_t{rows} * cols;
+    const int64_t size = packed ? backend_->packer().PackedSize(rows, cols) : int64_t{rows} * cols;
     const Matrix host = Noise(packed ? rows : groups * rows, cols, kBf16, 0.02f);
     if (!packed) return {host.data, kBf16, groups, rows, cols, size, false};
     const Weight weight{Allocate(groups * size, kBf16), kBf16, groups, rows, cols, size, true};
-    for (int group = 0; group < groups; ++group) backend_->WriteWeight(weight, group, 0, host);
+    for (int group = 0; group < groups; ++group)
+      backend_->packer().WriteWeight(weight, group, 0, host);
     return weight;
   }
 
@@ -89,12 +90,12 @@ class Bench {
     std::uniform_real_distribution<float> uniform(1e-4f, 3e-4f);
     for (float& scale : scales) scale = fp8 ? uniform(random_) : E8m0ToFloat(119 + random_() % 3);
 
-    const int64_t size = backend_->QuantizedSize(rows, cols, blocks);
+    const int64_t size = backend_->packer().QuantizedSize(rows, cols, blocks);
     const Weight weight{
         Allocate(groups * size, kBf16), kBf16, groups, rows, cols, size, true, blocks};
     for (int group = 0; group < groups; ++group) {
-      backend_->WriteCodes(weight, group, 0, rows, codes.data());
-      backend_->WriteScales(weight, group, scales.data());
+      backend_->packer().WriteCodes(weight, group, 0, rows, codes.data());
+      backend_->packer().WriteScales(weight, group, scales.data());
     }
     return weight;
   }
@@ -116,7 +117,7 @@ class Bench {
 
  private:
   void* Allocate(int64_t count, DType dtype) {
-    return buffers_.emplace_back(backend_->Allocate(count * SizeOf(dtype)).value()).get();
+    return buffers_.emplace_back(backend_->device().Allocate(count * SizeOf(dtype)).value()).get();
   }
 
   benchmark::State& state_;
@@ -137,7 +138,7 @@ void Dense(benchmark::State& state, int outputs, int inputs, bool packed) {
   int turn = 0;
   for (auto _ : state) {
     args.weight.data = all.GroupData(turn++ % all.groups);
-    bench->MatMul(args);
+    bench->ops().MatMul(args);
   }
   bench.Report(bytes, static_cast<double>(bytes) * rows);
 }
@@ -153,7 +154,7 @@ void Blocks(benchmark::State& state, int groups, int outputs, int inputs) {
   int turn = 0;
   for (auto _ : state) {
     args.weight.data = all.GroupData(turn++ * groups % all.groups);
-    bench->BlockMatMul(args);
+    bench->ops().BlockMatMul(args);
   }
   bench.Report(bytes, static_cast<double>(bytes) * rows);
 }
@@ -189,20 +190,21 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
       weight.groups = model.experts;
       return weight;
     };
-    bench->RouterLogits({x, static_cast<const float*>(router.data), logits});
-    bench->Route({.logits = logits,
-                  .rule = {.top_k = model.top_k, .normalize = true},
-                  .expert_ids = ids.data(),
-                  .weights = weights.data()});
-    bench->Dispatch({ids.data(), tokens, model.top_k, model.experts, offsets.data(), sources.data(),
-                     slot_rows.data()});
-    bench->GatedMatMul({.x = x,
-                        .gate = layer(gate),
-                        .up = layer(up),
-                        .groups = {offsets.data(), sources.data()},
-                        .out = inner});
-    bench->MatMul({.x = inner, .weight = layer(down), .groups = {offsets.data()}, .out = rows});
-    bench->Combine({rows, ids.data(), weights.data(), slot_rows.data(), model.top_k, out});
+    bench->ops().RouterLogits({x, static_cast<const float*>(router.data), logits});
+    bench->ops().Route({.logits = logits,
+                        .rule = {.top_k = model.top_k, .normalize = true},
+                        .expert_ids = ids.data(),
+                        .weights = weights.data()});
+    bench->ops().Dispatch({ids.data(), tokens, model.top_k, model.experts, offsets.data(),
+                           sources.data(), slot_rows.data()});
+    bench->ops().GatedMatMul({.x = x,
+                              .gate = layer(gate),
+                              .up = layer(up),
+                              .groups = {offsets.data(), sources.data()},
+                              .out = inner});
+    bench->ops().MatMul(
+        {.x = inner, .weight = layer(down), .groups = {offsets.data()}, .out = rows});
+    bench->ops().Combine({rows, ids.data(), weights.data(), slot_rows.data(), model.top_k, out});
     for (int e = 0; e < model.experts; ++e) experts_read += offsets[e + 1] > offsets[e] ? 1 : 0;
   }
   const int64_t stored_bytes = 2 * (gate.group_stride + up.group_stride + down.group_stride);
@@ -235,7 +237,7 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
     const int first = turn++ % layers * count * keys;
     args.k = k.Rows(first, count * keys);
     args.v = v.Rows(first, count * keys);
-    bench->Attention(args);
+    bench->ops().Attention(args);
   }
   bench.Report(bytes, 4.0 * count * queries * (keys - (queries - 1) / 2.0) * heads * head_dim);
 }
@@ -289,7 +291,7 @@ void SparseAttention(benchmark::State& state, int heads, int key_dim, int top_k)
                            .out = bench.Noise(keys.tokens(), heads * kValueDim)};
   for (auto _ : state) {
     args.distant = keys.NextLayer();
-    bench->SparseAttention(args);
+    bench->ops().SparseAttention(args);
   }
   bench.Report(0, 2 * seen * heads * (key_dim + kValueDim));
 }
@@ -302,7 +304,7 @@ void Select(benchmark::State& state, int heads, int top_k) {
   const Matrix weights = bench.Noise(keys.tokens(), heads);
   std::vector<int32_t> selected(keys.tokens() * top_k);
   for (auto _ : state) {
-    bench->Select({q, weights, keys.NextLayer(), keys.places(), top_k, selected.data()});
+    bench->ops().Select({q, weights, keys.NextLayer(), keys.places(), top_k, selected.data()});
   }
   const double seen = std::accumulate(keys.positions.begin(), keys.positions.end(), 0.0);
   bench.Report(0, 2 * (seen + keys.tokens()) * heads * kDim);
@@ -322,11 +324,12 @@ void Rowwise(benchmark::State& state, const Model& model) {
   std::iota(positions.begin(), positions.end(), 0);
   for (auto _ : state) {
     for (int half = 0; half < 2; ++half) {
-      bench->RmsNorm({.x = x, .weight = floats, .width = model.hidden, .out = normed});
-      bench->Add({.x = x, .delta = normed, .multiplier = 1e-3f});
+      bench->ops().RmsNorm({.x = x, .weight = floats, .width = model.hidden, .out = normed});
+      bench->ops().Add({.x = x, .delta = normed, .multiplier = 1e-3f});
     }
-    bench->RmsNorm({.x = qk, .weight = floats, .width = model.head_dim, .out = rotated});
-    bench->Rope({rotated, model.head_dim, model.head_dim, positions.data(), floats, true, rotated});
+    bench->ops().RmsNorm({.x = qk, .weight = floats, .width = model.head_dim, .out = rotated});
+    bench->ops().Rope(
+        {rotated, model.head_dim, model.head_dim, positions.data(), floats, true, rotated});
   }
 }
 
@@ -340,8 +343,8 @@ void Sample(benchmark::State& state, SamplingRow settings) {
   std::vector<float> temperatures(count, 1), log_probs(count);
   for (auto _ : state) {
     for (SamplingRow& row : rows) row.random = uint64_t{bench.random()()} << 32;
-    bench->Sample({logits, rows.data(), tokens.data()});
-    bench->LogProbs({logits, temperatures.data(), tokens.data(), log_probs.data()});
+    bench->ops().Sample({logits, rows.data(), tokens.data()});
+    bench->ops().LogProbs({logits, temperatures.data(), tokens.data(), log_probs.data()});
   }
 }
 
@@ -351,7 +354,7 @@ void WriteWeight(benchmark::State& state) {
   const int64_t bytes = int64_t{2} * host.rows * host.cols;
   const Weight weight = bench.Weights(CopiesBeyondCache(bytes), host.rows, host.cols);
   int turn = 0;
-  for (auto _ : state) bench->WriteWeight(weight, turn++ % weight.groups, 0, host);
+  for (auto _ : state) bench->packer().WriteWeight(weight, turn++ % weight.groups, 0, host);
   bench.Report(bytes, 0);
 }
 

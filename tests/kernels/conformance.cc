@@ -27,13 +27,13 @@ absl::Status CheckConforms(Backend& backend, Arithmetic arithmetic, const check:
 std::vector<std::string> Nonconforming(Backend& backend, Arithmetic arithmetic,
                                        const std::vector<check::OpCase>& cases) {
   const auto accepted = [&](const check::OpCase& op) {
-    return check::Accepts(backend.Limits(), op);
+    return check::Accepts(backend.device().Limits(), op);
   };
   std::vector<std::string> lines;
   for (auto op = cases.begin(); op != cases.end(); ++op) {
     if (!accepted(*op)) continue;
     const absl::Status status = CheckConforms(backend, arithmetic, *op);
-    if (const absl::Status fault = backend.Synchronize(); !fault.ok()) {
+    if (const absl::Status fault = backend.device().Synchronize(); !fault.ok()) {
       lines.push_back(absl::StrFormat("%s: %s; the device is unusable, so %d more could not run",
                                       op->name, fault.message(),
                                       std::count_if(op + 1, cases.end(), accepted)));
@@ -82,12 +82,13 @@ void Conformance::SetUp() {
 }
 
 void Conformance::ExpectConforms(const std::vector<check::OpCase>& cases) {
-  if (!backend_->Fault().ok()) {
-    ASSERT_TRUE(HasFailure()) << backend_->Fault().message();
+  if (!backend_->device().Fault().ok()) {
+    ASSERT_TRUE(HasFailure()) << backend_->device().Fault().message();
     return;  // An earlier call has named the fault.
   }
-  EXPECT_TRUE(std::ranges::any_of(
-      cases, [&](const check::OpCase& op) { return check::Accepts(backend_->Limits(), op); }));
+  EXPECT_TRUE(std::ranges::any_of(cases, [&](const check::OpCase& op) {
+    return check::Accepts(backend_->device().Limits(), op);
+  }));
   for (const std::string& line : Nonconforming(*backend_, arithmetic_, cases)) {
     ADD_FAILURE() << line;
   }

@@ -40,7 +40,7 @@ class Formulas : public testing::Test {
 
 TEST_F(Formulas, LayerNorm) {
   const Matrix out = Input(1, 1100);
-  reference_.LayerNorm({out, Floats(2, 1100), Floats(3, 1100), 0.1f, out});
+  reference_.ops().LayerNorm({out, Floats(2, 1100), Floats(3, 1100), 0.1f, out});
   Vector x = Row(1, 1100);
   const Vector weight = Row(2, 1100), bias = Row(3, 1100);
   const double mean = std::reduce(x.begin(), x.end()) / 1100;
@@ -52,7 +52,7 @@ TEST_F(Formulas, LayerNorm) {
 
 TEST_F(Formulas, RmsNormWithoutAWeight) {
   const Matrix out = Input(1, 40);
-  reference_.RmsNorm({.x = out, .width = 40, .epsilon = 0.1f, .out = out});
+  reference_.ops().RmsNorm({.x = out, .width = 40, .epsilon = 0.1f, .out = out});
   Vector x = Row(1, 40);
   const double rms = Rms(x, 0.1f);
   for (double& value : x) value /= rms;
@@ -62,14 +62,14 @@ TEST_F(Formulas, RmsNormWithoutAWeight) {
 TEST_F(Formulas, InverseInterleavedRope) {
   const Matrix out = Input(1, 12);
   const int32_t position = 0;
-  reference_.Rope({out,
-                   12,
-                   6,
-                   &position,
-                   Floats(2, 6),
-                   true,
-                   out,
-                   {.first = 4, .interleaved = true, .inverse = true}});
+  reference_.ops().Rope({out,
+                         12,
+                         6,
+                         &position,
+                         Floats(2, 6),
+                         true,
+                         out,
+                         {.first = 4, .interleaved = true, .inverse = true}});
   Vector x = Row(1, 12);
   const Vector table = Row(2, 6);
   for (int i = 0; i < 3; ++i) {
@@ -84,14 +84,14 @@ TEST_F(Formulas, PoolOfOverlappingRuns) {
   const int32_t zero = 0, position = 8;  // the last of the third run of 3
   int32_t first = 0, entry_row = 0;
   const Matrix out = Input(0, 5);
-  reference_.Pool({{Input(1, 10, 9), &zero},
-                   Input(2, 10, 9),
-                   Floats(3, 30),
-                   {&position, &zero, 16, 9},
-                   {{}, &zero, 3, 3},
-                   out,
-                   &first,
-                   &entry_row});
+  reference_.ops().Pool({{Input(1, 10, 9), &zero},
+                         Input(2, 10, 9),
+                         Floats(3, 30),
+                         {&position, &zero, 16, 9},
+                         {{}, &zero, 3, 3},
+                         out,
+                         &first,
+                         &entry_row});
   Vector expected;
   for (int channel = 0; channel < 5; ++channel) {
     double sum = 0, total = 0;
@@ -128,9 +128,9 @@ void Sinkhorn(Vector& c, int rounds, double epsilon) {
 
 TEST_F(Formulas, ReadingAndWritingStreams) {
   const Matrix streams = Input(1, 21), coefficients = Input(2, 15), out = Input(0, 7);
-  reference_.ReadStreams(
+  reference_.ops().ReadStreams(
       {streams, coefficients, Floats(3, 3), Floats(4, 15), 0.1f, {3, 3, 0.01f}, out});
-  reference_.WriteStreams({streams, Input(5, 7), coefficients});
+  reference_.ops().WriteStreams({streams, Input(5, 7), coefficients});
 
   const Vector x = Row(1, 21), scale = Row(3, 3), base = Row(4, 15), delta = Row(5, 7);
   Vector c = Row(2, 15), read(7), written(21);
@@ -157,14 +157,14 @@ TEST_F(Formulas, SqrtSoftplusWeighsTheChoiceOfTheBiasOrOfATable) {
   for (const bool by_table : {false, true}) {
     int32_t ids[2];
     const Matrix weights = Input(0, 2);
-    reference_.Route({Input(1, 4),
-                      bias,
-                      {Scoring::kSqrtSoftplus, 2, true, 1, 1, 1.5f},
-                      DType::kF32,
-                      ids,
-                      static_cast<float*>(weights.data),
-                      by_table ? table : nullptr,
-                      &token});
+    reference_.ops().Route({Input(1, 4),
+                            bias,
+                            {Scoring::kSqrtSoftplus, 2, true, 1, 1, 1.5f},
+                            DType::kF32,
+                            ids,
+                            static_cast<float*>(weights.data),
+                            by_table ? table : nullptr,
+                            &token});
     const int a = by_table ? 2 : 3, b = by_table ? 0 : 1;
     EXPECT_THAT(ids, testing::ElementsAre(a, b));
     const double factor = 1.5 / (score(a) + score(b));

@@ -70,8 +70,8 @@ OpCase HugeScaleCase(const Shape& shape) {
     const Weight gate = weight(31, /*rewrite=*/false), up = weight(32, /*rewrite=*/true);
     const Matrix sums = rig.Output(rows.count, layout.rows, kF32);
     const Matrix gated = rig.Output(rows.count, layout.rows, kBf16);
-    rig.backend().MatMul({.x = x, .weight = up, .out = sums});
-    rig.backend().GatedMatMul({.x = x, .gate = gate, .up = up, .out = gated});
+    rig.ops().MatMul({.x = x, .weight = up, .out = sums});
+    rig.ops().GatedMatMul({.x = x, .gate = gate, .up = up, .out = gated});
     rig.Collect(sums);
     rig.Collect(gated);
   };

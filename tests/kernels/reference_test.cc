@@ -90,7 +90,7 @@ struct Routed {
 
 Routed Route(std::vector<float> logits, RoutingRule rule, const std::vector<float>& bias = {}) {
   Routed routed{std::vector<int32_t>(rule.top_k), std::vector<float>(rule.top_k)};
-  ReferenceBackend(Arithmetic::kFma)
+  ReferenceOps(Arithmetic::kFma)
       .Route({RowMatrix(logits), bias.data(), rule, DType::kF32, routed.ids.data(),
               routed.weights.data()});
   return routed;
@@ -120,7 +120,7 @@ std::vector<int> SampleCounts(std::vector<float> probabilities, SamplingRow row)
   for (uint64_t i = 0; i < 1000; ++i) {
     row.random = i == 0 ? 0 : i == 999 ? UINT64_MAX : UINT64_MAX / 2000 * (2 * i + 1);
     int32_t token = 0;
-    ReferenceBackend(Arithmetic::kFma).Sample({RowMatrix(probabilities), &row, &token});
+    ReferenceOps(Arithmetic::kFma).Sample({RowMatrix(probabilities), &row, &token});
     ++counts.at(token);
   }
   return counts;
@@ -143,7 +143,7 @@ TEST(ReferenceSample, GivesNoTokenForARowWithoutADistribution) {
        {std::vector{1.0f, NAN}, {1.0f, kInfinity}, {-kInfinity, -kInfinity}}) {
     const SamplingRow row;
     int32_t token = 0;
-    ReferenceBackend(Arithmetic::kFma).Sample({RowMatrix(logits), &row, &token});
+    ReferenceOps(Arithmetic::kFma).Sample({RowMatrix(logits), &row, &token});
     EXPECT_EQ(token, kNoToken);
   }
 }

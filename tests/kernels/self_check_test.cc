@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "kernels/check/self_check_cases.h"
-#include "kernels/reference/reference.h"
+#include "tests/kernels/fake_backend.h"
 
 namespace lockstep {
 namespace {
@@ -35,96 +35,89 @@ std::vector<std::string> CaseNames(const std::string& prefix = "") {
 }
 
 // Picks its kernel by the number of rows, as a tuned library would.
-struct ShapeDependent : ReferenceBackend {
-  ShapeDependent() : ReferenceBackend(Arithmetic::kHopper) {}
+struct ShapeDependent : FakeOps {
   void MatMul(const MatMulArgs& args) override {
-    ReferenceBackend(args.out.rows == 1 ? Arithmetic::kFma : Arithmetic::kHopper).MatMul(args);
+    ReferenceOps(args.out.rows == 1 ? Arithmetic::kFma : Arithmetic::kHopper).MatMul(args);
   }
 };
 
 TEST(SelfCheck, StopsAGemmThatDependsOnTheBatch) {
-  ShapeDependent backend;
+  FakeBackend backend(ShapeDependent{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^MatMul .* depends on the batch")));
 }
 
-struct WrongScale : ReferenceBackend {
-  WrongScale() : ReferenceBackend(Arithmetic::kHopper) {}
+struct WrongScale : FakeOps {
   void Attention(const AttentionArgs& args) override {
     AttentionArgs wrong = args;
     wrong.scale *= 1.05f;
-    ReferenceBackend::Attention(wrong);
+    ReferenceOps::Attention(wrong);
   }
 };
 
 TEST(SelfCheck, StopsInaccurateAttention) {
-  WrongScale backend;
+  FakeBackend backend(WrongScale{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^Attention bf16 .* in fp64")));
 }
 
-struct SkipsARounding : ReferenceBackend {
-  SkipsARounding() : ReferenceBackend(Arithmetic::kHopper) {}
+struct SkipsARounding : FakeOps {
   void RmsNorm(const RmsNormArgs& args) override {
     RmsNormArgs wrong = args;
     wrong.high_precision = true;
-    ReferenceBackend::RmsNorm(wrong);
+    ReferenceOps::RmsNorm(wrong);
   }
 };
 
 TEST(SelfCheck, StopsAnOpWithOtherRoundingPoints) {
-  SkipsARounding backend;
+  FakeBackend backend(SkipsARounding{});
   EXPECT_THAT(FailureOf(backend), Contains(StartsWith("RmsNorm ")));
 }
 
-struct Overruns : ReferenceBackend {
-  Overruns() : ReferenceBackend(Arithmetic::kHopper) {}
+struct Overruns : FakeOps {
   void Scale(const ScaleArgs& args) override {
-    ReferenceBackend::Scale(args);
+    ReferenceOps::Scale(args);
     if (args.x.rows > 0) args.x.Set(0, args.x.cols, 0);
   }
 };
 
 TEST(SelfCheck, StopsAnOpThatWritesPastItsRow) {
-  Overruns backend;
+  FakeBackend backend(Overruns{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^Scale .* wrote past the end of a row")));
 }
 
-struct ForgetsSinks : ReferenceBackend {
-  ForgetsSinks() : ReferenceBackend(Arithmetic::kHopper) {}
+struct ForgetsSinks : FakeOps {
   void SparseAttention(const SparseAttentionArgs& args) override {
     SparseAttentionArgs wrong = args;
     wrong.sinks = nullptr;
-    ReferenceBackend::SparseAttention(wrong);
+    ReferenceOps::SparseAttention(wrong);
   }
 };
 
 TEST(SelfCheck, StopsInaccurateSparseAttention) {
-  ForgetsSinks backend;
+  FakeBackend backend(ForgetsSinks{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^SparseAttention bf16 .* in fp64")));
 }
 
-struct ForgetsAHead : ReferenceBackend {
-  ForgetsAHead() : ReferenceBackend(Arithmetic::kHopper) {}
+struct ForgetsAHead : FakeOps {
   void Select(const SelectArgs& args) override {
     SelectArgs wrong = args;
     --wrong.weights.cols;
-    ReferenceBackend::Select(wrong);
+    ReferenceOps::Select(wrong);
   }
 };
 
 TEST(SelfCheck, StopsAWrongChoiceOfEntries) {
-  ForgetsAHead backend;
+  FakeBackend backend(ForgetsAHead{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^Select bf16 .* in fp64")));
 }
 
-struct NewGpu : ReferenceBackend {
-  NewGpu() : ReferenceBackend(Arithmetic::kHopper) {}
+struct NewGpu : FakeOps {
   void Attention(const AttentionArgs& args) override {
-    ReferenceBackend(Arithmetic::kAmpere).Attention(args);
+    ReferenceOps(Arithmetic::kAmpere).Attention(args);
   }
 };
 
 TEST(SelfCheck, AdmitsAnAccurateGpuThatMatchesNoModel) {
-  NewGpu backend;
+  FakeBackend backend(NewGpu{});
   const absl::StatusOr<SelfCheckResult> found = RunSelfCheck(backend);
   ASSERT_EQ(found.status(), absl::OkStatus());
   EXPECT_EQ(found->arithmetic, Arithmetic::kUnknown);
@@ -139,7 +132,7 @@ struct NewGpuThatOverruns : Overruns {
 };
 
 TEST(SelfCheck, AFailureAlsoNamesTheCasesThatRuledOutEachModel) {
-  NewGpuThatOverruns backend;
+  FakeBackend backend(NewGpuThatOverruns{});
   const std::vector<std::string> lines = FailureOf(backend);
   EXPECT_THAT(lines, Contains(ContainsRegex("^Attention bf16 .* rules out hopper")));
   EXPECT_THAT(lines, Contains(ContainsRegex("^MatMul bf16 .* rules out ampere")));
@@ -147,13 +140,12 @@ TEST(SelfCheck, AFailureAlsoNamesTheCasesThatRuledOutEachModel) {
 }
 
 struct GpuWithTwoFaults : Overruns {
-  std::string Description() const override { return "a test GPU"; }
-  std::optional<DeviceMemory> Memory() const override { return DeviceMemory{}; }
   void Attention(const AttentionArgs& args) override { WrongScale().Attention(args); }
 };
 
 TEST(SelfCheck, ListsEveryFailingCaseAndSaysWhatToSend) {
-  GpuWithTwoFaults backend;
+  FakeBackend backend(GpuWithTwoFaults{});
+  backend.fake_device().memory = DeviceMemory{};
   const std::vector<std::string> lines = FailureOf(backend);
   size_t failing = 0;
   for (const char* op : {"Scale ", "Attention "}) {
@@ -163,7 +155,7 @@ TEST(SelfCheck, ListsEveryFailingCaseAndSaysWhatToSend) {
     }
   }
   EXPECT_THAT(lines.front(), ContainsRegex(absl::StrFormat(
-                                 "^self-check of a test GPU \\(Lockstep [0-9.]+, .* in %d of %d "
+                                 "^self-check of a test device \\(Lockstep [0-9.]+, .* in %d of %d "
                                  "cases: Scale, Attention$",
                                  failing, CaseNames().size())));
   // Results that are plainly wrong are no evidence against a model.
@@ -172,34 +164,23 @@ TEST(SelfCheck, ListsEveryFailingCaseAndSaysWhatToSend) {
   EXPECT_THAT(lines.back(), ContainsRegex("send .* this whole message.*tests/gpu.sh --out DIR"));
 }
 
-struct WrongInLargeTiles : ReferenceBackend {
-  WrongInLargeTiles() : ReferenceBackend(Arithmetic::kHopper) {}
-  void PreferLargeTiles(bool prefer) override { large = prefer; }
+struct WrongInLargeTiles : FakeOps {
   void MatMul(const MatMulArgs& args) override {
-    ReferenceBackend(large ? Arithmetic::kAmpere : Arithmetic::kHopper).MatMul(args);
+    ReferenceOps(device->large_tiles ? Arithmetic::kAmpere : Arithmetic::kHopper).MatMul(args);
   }
-  bool large = false;
 };
 
 TEST(SelfCheck, SaysWhenTheLargeTilesAloneAreWrong) {
-  WrongInLargeTiles backend;
+  FakeBackend backend(WrongInLargeTiles{});
   EXPECT_THAT(FailureOf(backend), Contains(ContainsRegex("^MatMul bf16 .* with large tiles: ")));
 }
 
-// As after a sticky CUDA error, every later allocation and wait fails.
 struct FaultsInRope : Overruns {
-  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
-    if (!fault.ok()) return fault;
-    return Overruns::Allocate(bytes);
-  }
-  absl::Status Synchronize() override { return fault; }
-  absl::Status Fault() const override { return fault; }
-  void Rope(const RopeArgs&) override { fault = absl::InternalError("an illegal address"); }
-  absl::Status fault;
+  void Rope(const RopeArgs&) override { device->fault = absl::InternalError("an illegal address"); }
 };
 
 TEST(SelfCheck, NamesAStickyFaultOnceAndCountsTheCasesThatCouldNotRun) {
-  FaultsInRope backend;
+  FakeBackend backend(FaultsInRope{});
   const std::vector<std::string> lines = FailureOf(backend);
   const std::vector<std::string> names = CaseNames();
   const std::string rope = CaseNames("Rope ").front();
@@ -212,8 +193,8 @@ TEST(SelfCheck, NamesAStickyFaultOnceAndCountsTheCasesThatCouldNotRun) {
 }
 
 TEST(SelfCheck, BlamesNoCaseForAnEarlierFault) {
-  FaultsInRope backend;
-  backend.Rope({});
+  FakeBackend backend(FaultsInRope{});
+  backend.ops().Rope({});
   EXPECT_THAT(
       FailureOf(backend),
       testing::ElementsAre(
@@ -223,23 +204,15 @@ TEST(SelfCheck, BlamesNoCaseForAnEarlierFault) {
 }
 
 TEST(Rig, AnAllocationAfterAFaultIsAnError) {
-  FaultsInRope backend;
-  backend.Rope({});
+  FakeBackend backend(FaultsInRope{});
+  backend.ops().Rope({});
   const check::OpCase op = check::SelfCheckCases(DType::kBf16).front();
   EXPECT_EQ(check::Run(backend, op).status().message(), op.name + ": an illegal address");
 }
 
-struct RunsOutOfMemory : ReferenceBackend {
-  RunsOutOfMemory() : ReferenceBackend(Arithmetic::kHopper) {}
-  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
-    if (--allocations < 0) return absl::ResourceExhaustedError("cannot allocate");
-    return ReferenceBackend::Allocate(bytes);
-  }
-  int allocations = 50;
-};
-
 TEST(SelfCheck, StopsWhenMemoryRunsOutAndAsksForNoReport) {
-  RunsOutOfMemory backend;
+  FakeBackend backend(FakeOps{});
+  backend.fake_device().allocations_left = 50;
   const absl::Status status = SelfCheck(backend).status();
   EXPECT_EQ(status.code(), absl::StatusCode::kResourceExhausted);
   const std::vector<std::string> lines = absl::StrSplit(status.message(), '\n');

@@ -8,9 +8,9 @@
 #include <random>
 
 #include "kernels/cuda/device_backend.h"
-#include "kernels/reference/reference.h"
 #include "runtime/engine/engine.h"
 #include "tests/cuda_emulator/emulator.h"
+#include "tests/kernels/fake_backend.h"
 #include "tests/runtime/dummy_model.h"
 
 namespace lockstep {
@@ -89,16 +89,14 @@ std::vector<GenerateRequest> Traffic(uint32_t seed, int count, int longest) {
 }
 
 // Now and then a draw fails, as it would on NaN logits.
-struct FlakyBackend : ReferenceBackend {
-  explicit FlakyBackend(int* steps_ahead)
-      : ReferenceBackend(Arithmetic::kFma), steps_ahead(steps_ahead) {}
-  bool Queues() const override { return steps_ahead != nullptr; }
+struct FlakyOps : FakeOps {
+  explicit FlakyOps(int* steps_ahead) : FakeOps(Arithmetic::kFma), steps_ahead(steps_ahead) {}
   void Feed(const FeedArgs& args) override {
     ++*steps_ahead;
-    ReferenceBackend::Feed(args);
+    ReferenceOps::Feed(args);
   }
   void Sample(const SampleArgs& args) override {
-    ReferenceBackend::Sample(args);
+    ReferenceOps::Sample(args);
     for (int row = 0; row < args.logits.rows; ++row) {
       if (args.rows[row].random % 200 == 0) args.token_ids[row] = kNoToken;
     }
@@ -106,6 +104,12 @@ struct FlakyBackend : ReferenceBackend {
 
   int* steps_ahead;
 };
+
+std::unique_ptr<Backend> FlakyBackend(int* steps_ahead) {
+  auto backend = std::make_unique<FakeBackend>(FlakyOps(steps_ahead));
+  backend->fake_device().queues = steps_ahead != nullptr;
+  return backend;
+}
 
 TEST(PlanningAhead, ChangesNoBitUnderRandomLoad) {
   int steps_ahead = 0;
@@ -117,9 +121,8 @@ TEST(PlanningAhead, ChangesNoBitUnderRandomLoad) {
                                .block_size = block,
                                .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / block};
     const std::vector<GenerateRequest> requests = Traffic(seed, 25, 40);
-    const std::vector<Outcome> plain = Serve(std::make_unique<FlakyBackend>(nullptr), {}, requests);
-    EXPECT_EQ(Serve(std::make_unique<FlakyBackend>(&steps_ahead), options, requests), plain)
-        << seed;
+    const std::vector<Outcome> plain = Serve(FlakyBackend(nullptr), {}, requests);
+    EXPECT_EQ(Serve(FlakyBackend(&steps_ahead), options, requests), plain) << seed;
     failures += std::ranges::count(plain, Outcome());
   }
   EXPECT_GT(steps_ahead, 1000);
@@ -171,7 +174,7 @@ TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
     emulator::Options small;
     small.gpu.memory = 64 << 20;
     std::unique_ptr<Backend> backend = cuda::MakeBackend(emulator::MakeDevice(small)).value();
-    Backend& gpu = *backend;
+    Device& gpu = backend->device();
     Buffer trainer;
     const ModelOptions options{
         .max_num_seqs = 4096, .max_num_batched_tokens = 16, .gpu_memory_utilization = 0.25};
@@ -204,15 +207,15 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
   std::vector<AttentionSequence> sequences;
   for (int rows = 1; rows <= 256; ++rows) {
     sequences.push_back({rows - 1, 1, 1, 0});
-    const AttentionBatch attention{
-        .num_sequences = rows,
-        .block_size = 16,
-        .max_queries = 1,
-        .max_keys = config.max_positions,
-        .plan = backend->PlanAttention({sequences, blocks, 16, config.heads, config.kv_heads})};
-    backend->Record([&] { pass->Run({.tokens = rows, .attention = attention}, cache); });
+    const AttentionBatch attention{.num_sequences = rows,
+                                   .block_size = 16,
+                                   .max_queries = 1,
+                                   .max_keys = config.max_positions,
+                                   .plan = backend->device().PlanAttention(
+                                       {sequences, blocks, 16, config.heads, config.kv_heads})};
+    backend->device().Record([&] { pass->Run({.tokens = rows, .attention = attention}, cache); });
   }
-  EXPECT_EQ(backend->Synchronize(), absl::OkStatus());
+  EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus());
   EXPECT_EQ(trace.graphs, std::vector(256, 2 + 48 * 8));
 }
 

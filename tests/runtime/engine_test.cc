@@ -29,8 +29,8 @@ class Semaphore {
 };
 
 // Each step ends only when the test allows it.
-struct SteppedBackend : ReferenceBackend {
-  explicit SteppedBackend(bool queues) : ReferenceBackend(Arithmetic::kFma), queues(queues) {}
+struct SteppedDevice : HostDevice {
+  explicit SteppedDevice(bool queues) : queues(queues) {}
   bool Queues() const override { return queues; }
   absl::Status Synchronize() override {
     allowed.acquire();
@@ -65,8 +65,11 @@ struct Recorder : Sink {
 class EngineTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
-    auto backend = std::make_unique<SteppedBackend>(GetParam());
-    device_ = backend.get();
+    auto device = std::make_unique<SteppedDevice>(GetParam());
+    device_ = device.get();
+    auto backend = std::make_unique<Backend>(
+        Backend::Parts{std::move(device), std::make_unique<ReferenceOps>(Arithmetic::kFma),
+                       std::make_unique<ReferencePacker>()});
     engine_.emplace(DummyModel(std::move(backend), {.block_size = 4, .num_kv_blocks = 16}),
                     EngineOptions{.max_queued_seqs = 8},
                     [this](const absl::Status& status) { fault_.set_value(status); });
@@ -83,7 +86,7 @@ class EngineTest : public testing::TestWithParam<bool> {
 
   static int StepsInFlight() { return GetParam() ? 2 : 1; }
 
-  SteppedBackend* device_ = nullptr;
+  SteppedDevice* device_ = nullptr;
   std::promise<absl::Status> fault_;
   std::optional<Engine> engine_;
 };

@@ -35,8 +35,10 @@ std::string ErrorOf(const CpuOptions& options) {
 }
 
 TEST(CpuBackend, TakesTheBestTargetUnlessOneIsNamed) {
-  EXPECT_EQ(MakeCpuBackend({.threads = 3}).value()->Description(), CpuTargets()[0] + ", 3 threads");
-  EXPECT_EQ(MakeCpuBackend({.target = "portable"}).value()->Description(), "portable, 1 thread");
+  EXPECT_EQ(MakeCpuBackend({.threads = 3}).value()->device().Description(),
+            CpuTargets()[0] + ", 3 threads");
+  EXPECT_EQ(MakeCpuBackend({.target = "portable"}).value()->device().Description(),
+            "portable, 1 thread");
 }
 
 TEST(CpuBackend, RefusesBadOptionsByName) {
@@ -126,10 +128,10 @@ void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
   const int bytes = blocks.CodeBytes(cols);
   std::vector<uint8_t> codes(rows * bytes);
   for (int row = 0; row < rows; ++row) codes[row * bytes + row % bytes] = row;
-  const int64_t size = backend.QuantizedSize(rows, cols, blocks);
-  const Buffer memory = backend.Allocate(size * sizeof(Bf16)).value();
+  const int64_t size = backend.packer().QuantizedSize(rows, cols, blocks);
+  const Buffer memory = backend.device().Allocate(size * sizeof(Bf16)).value();
   const Weight weight{memory.get(), kBf16, 1, rows, cols, size, true, blocks};
-  backend.WriteCodes(weight, 0, 0, rows, codes.data());
+  backend.packer().WriteCodes(weight, 0, 0, rows, codes.data());
 
   std::vector<Bf16> ones(cols, ToBf16(1));
   std::vector<float> out(rows);
@@ -137,10 +139,10 @@ void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
     // Every sign and exponent, with the greatest fraction and with an arbitrary one.
     const uint32_t fraction = turn < 512 ? 0x7fffff : turn * 2654435761u >> 9;
     const float scale = fp8 ? FloatOf(turn << 23 | fraction) : E8m0ToFloat(turn);
-    backend.WriteScales(weight, 0, std::vector<float>(rows, scale).data());
-    backend.MatMul({.x = Matrix::Dense(ones.data(), kBf16, 1, cols),
-                    .weight = weight,
-                    .out = Matrix::Dense(out.data(), kF32, 1, rows)});
+    backend.packer().WriteScales(weight, 0, std::vector<float>(rows, scale).data());
+    backend.ops().MatMul({.x = Matrix::Dense(ones.data(), kBf16, 1, cols),
+                          .weight = weight,
+                          .out = Matrix::Dense(out.data(), kF32, 1, rows)});
     for (int row = 0; row < rows; ++row) {
       float sum = 0;
       for (int col = 0; col < cols; ++col) {

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
 
 TEST(CudaBackend, SaysThatItIsEmulated) {
-  EXPECT_EQ(MakeCudaBackend().value()->Description(), "emulated GPU, sm_90, 4 SMs");
+  EXPECT_EQ(MakeCudaBackend().value()->device().Description(), "emulated GPU, sm_90, 4 SMs");
 }
 
 TEST(CudaBackend, RefusesAGpuWithoutBf16TensorCores) {
@@ -29,12 +29,12 @@ TEST(CudaBackend, RefusesAGpuWithoutBf16TensorCores) {
 
 TEST(CudaBackend, StaysUsableWhenMemoryRunsOut) {
   const auto backend = MakeCudaBackend().value();
-  const size_t free = backend->Memory()->free;
-  Buffer all = backend->Allocate(free).value();
-  EXPECT_EQ(backend->Allocate(1).status().code(), absl::StatusCode::kResourceExhausted);
+  const size_t free = backend->device().Memory()->free;
+  Buffer all = backend->device().Allocate(free).value();
+  EXPECT_EQ(backend->device().Allocate(1).status().code(), absl::StatusCode::kResourceExhausted);
   all.reset();
-  EXPECT_EQ(backend->Memory()->free, free);
-  EXPECT_EQ(backend->Synchronize(), absl::OkStatus());
+  EXPECT_EQ(backend->device().Memory()->free, free);
+  EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus());
 }
 
 TEST(CudaBackend, CopiesThatLapTheStagingRingArriveWhole) {
@@ -42,71 +42,72 @@ TEST(CudaBackend, CopiesThatLapTheStagingRingArriveWhole) {
   std::vector<uint32_t> sent(cuda::Staging::kBytes / sizeof(uint32_t) * 3 / 2 + 5);
   std::iota(sent.begin(), sent.end(), 0);
   const size_t bytes = sent.size() * sizeof(uint32_t);
-  const Buffer device = backend->Allocate(bytes).value();
+  const Buffer device = backend->device().Allocate(bytes).value();
 
   std::vector<uint32_t> host = sent;
-  backend->Upload(device.get(), host.data(), bytes);
+  backend->device().Upload(device.get(), host.data(), bytes);
   std::fill(host.begin(), host.end(), 0);
-  backend->Download(host.data(), device.get(), bytes);
-  ASSERT_EQ(backend->Synchronize(), absl::OkStatus());
+  backend->device().Download(host.data(), device.get(), bytes);
+  ASSERT_EQ(backend->device().Synchronize(), absl::OkStatus());
   EXPECT_TRUE(host == sent);
 }
 
 TEST(CudaBackend, CopiesKeepTheirPlaceAmongOpsAndDoNotWaitForThem) {
   emulator::Trace trace;
   const auto backend = cuda::MakeBackend(emulator::MakeDevice({.trace = &trace})).value();
-  const Buffer device = backend->Allocate(16 * sizeof(float)).value();
+  const Buffer device = backend->device().Allocate(16 * sizeof(float)).value();
   const Matrix x = Matrix::Dense(device.get(), DType::kF32, 1, 16);
   std::array<float, 3> results{};
   for (size_t i = 0; i < results.size(); ++i) {
     const std::vector<float> values(16, static_cast<float>(i + 1));
-    backend->Upload(x.data, values.data(), 16 * sizeof(float));
-    backend->Scale({.x = x, .multiplier = 10});
-    backend->Download(&results[i], x.data, sizeof(float));
+    backend->device().Upload(x.data, values.data(), 16 * sizeof(float));
+    backend->ops().Scale({.x = x, .multiplier = 10});
+    backend->device().Download(&results[i], x.data, sizeof(float));
   }
   EXPECT_THAT(results, testing::Each(0));
 
   // Another thread may take over.
-  std::thread([&] { EXPECT_EQ(backend->Synchronize(), absl::OkStatus()); }).join();
+  std::thread([&] { EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus()); }).join();
   EXPECT_THAT(results, testing::ElementsAre(10, 20, 30));
   EXPECT_THAT(trace.kernels, testing::ElementsAre("Scale"));
 }
 
 TEST(CudaBackend, AFenceWaitsForEarlierWorkAlone) {
   const auto backend = MakeCudaBackend().value();
-  const Buffer device = backend->Allocate(sizeof(int)).value();
+  const Buffer device = backend->device().Allocate(sizeof(int)).value();
   // More of them than the staging ring has segments.
-  std::vector<int> results(3 * cuda::Device::kEvents, -1);
-  Fence previous = backend->Mark();
+  std::vector<int> results(3 * cuda::Gpu::kEvents, -1);
+  Fence previous = backend->device().Mark();
   for (int i = 0; i < std::ssize(results); ++i) {
-    backend->Upload(device.get(), &i, sizeof(i));
-    backend->Download(&results[i], device.get(), sizeof(i));
-    ASSERT_EQ(backend->Await(std::exchange(previous, backend->Mark())), absl::OkStatus());
+    backend->device().Upload(device.get(), &i, sizeof(i));
+    backend->device().Download(&results[i], device.get(), sizeof(i));
+    ASSERT_EQ(backend->device().Await(std::exchange(previous, backend->device().Mark())),
+              absl::OkStatus());
     EXPECT_EQ(std::ranges::count(results, -1), std::ssize(results) - i);
     EXPECT_EQ(std::ranges::max(results), i - 1);
   }
-  ASSERT_EQ(backend->Synchronize(), absl::OkStatus());
+  ASSERT_EQ(backend->device().Synchronize(), absl::OkStatus());
 }
 
 TEST(CudaBackend, AGraphRunsOnlyWhenReplayedAndReadsTheMemoryOfThatTime) {
   const auto backend = MakeCudaBackend().value();
-  const Buffer device = backend->Allocate(sizeof(float)).value();
+  const Buffer device = backend->device().Allocate(sizeof(float)).value();
   const Matrix x = Matrix::Dense(device.get(), DType::kF32, 1, 1);
   float value = 1;
-  backend->Upload(x.data, &value, sizeof(value));
-  const std::function<void()> graph = backend->Record([&] {
-    backend->Scale({.x = x, .multiplier = 2});
-    backend->Scale({.x = x, .multiplier = 3});
+  backend->device().Upload(x.data, &value, sizeof(value));
+  const std::function<void()> graph = backend->device().Record([&] {
+    backend->ops().Scale({.x = x, .multiplier = 2});
+    backend->ops().Scale({.x = x, .multiplier = 3});
   });
   graph();
-  backend->Scale({.x = x, .multiplier = 5});
+  backend->ops().Scale({.x = x, .multiplier = 5});
   graph();
-  backend->Download(&value, x.data, sizeof(value));
-  ASSERT_EQ(backend->Synchronize(), absl::OkStatus());
+  backend->device().Download(&value, x.data, sizeof(value));
+  ASSERT_EQ(backend->device().Synchronize(), absl::OkStatus());
   EXPECT_EQ(value, 180);
 
-  backend->Record([&] { backend->Upload(x.data, &value, sizeof(value)); });
-  EXPECT_THAT(MessageOf(backend->Synchronize()), HasSubstr("an upload while a graph"));
+  backend->device().Record([&] { backend->device().Upload(x.data, &value, sizeof(value)); });
+  EXPECT_THAT(MessageOf(backend->device().Synchronize()), HasSubstr("an upload while a graph"));
 }
 
 TEST(CudaBackend, AProfileCountsEachRunOfEachKernelInGraphsToo) {
@@ -114,25 +115,25 @@ TEST(CudaBackend, AProfileCountsEachRunOfEachKernelInGraphsToo) {
     return kernel == "Scale" ? 0.25 : 2.0;
   };
   const auto backend = cuda::MakeBackend(emulator::MakeDevice({.clock = clock})).value();
-  const Buffer device = backend->Allocate(4096).value();
+  const Buffer device = backend->device().Allocate(4096).value();
   const Matrix x = Matrix::Dense(device.get(), DType::kBf16, 48, 16);
-  backend->Scale({.x = x});
-  EXPECT_THAT(backend->ProfiledKernels(), testing::IsEmpty());
+  backend->ops().Scale({.x = x});
+  EXPECT_THAT(backend->device().ProfiledKernels(), testing::IsEmpty());
 
-  backend->ProfileKernels();
-  backend->Scale({.x = x});
-  const std::function<void()> graph = backend->Record([&] {
-    backend->MatMul({.x = x.Rows(16, 1),
-                     .weight = {.data = x.data, .rows = 16, .cols = 16},
-                     .out = x.Rows(32, 1)});
-    backend->Scale({.x = x});
+  backend->device().ProfileKernels();
+  backend->ops().Scale({.x = x});
+  const std::function<void()> graph = backend->device().Record([&] {
+    backend->ops().MatMul({.x = x.Rows(16, 1),
+                           .weight = {.data = x.data, .rows = 16, .cols = 16},
+                           .out = x.Rows(32, 1)});
+    backend->ops().Scale({.x = x});
   });
   for (int replay = 0; replay < 3; ++replay) graph();
-  backend->Scale({.x = x});
-  ASSERT_EQ(backend->Synchronize(), absl::OkStatus());
+  backend->ops().Scale({.x = x});
+  ASSERT_EQ(backend->device().Synchronize(), absl::OkStatus());
   using testing::FieldsAre;
   using testing::Pair;
-  EXPECT_THAT(backend->ProfiledKernels(),
+  EXPECT_THAT(backend->device().ProfiledKernels(),
               testing::ElementsAre(Pair("GemmBf16/16x64 16x16", FieldsAre(3, 6.0)),
                                    Pair("Scale", FieldsAre(5, 1.25))));
 }
@@ -143,11 +144,11 @@ TEST(CudaBackend, AGraphsSpareExpertRowsDoNotChooseTheTile) {
     const auto backend = cuda::MakeBackend(emulator::MakeDevice({.trace = &trace})).value();
     const int32_t offsets = 0;
     const Matrix rows = Matrix::Dense(nullptr, DType::kBf16, 640, 64);
-    backend->Record([&] {
-      backend->MatMul({.x = rows,
-                       .weight = {.groups = 8, .rows = 64, .cols = 64},
-                       .groups = {.offsets = &offsets, .expected_rows = expected_rows},
-                       .out = rows});
+    backend->device().Record([&] {
+      backend->ops().MatMul({.x = rows,
+                             .weight = {.groups = 8, .rows = 64, .cols = 64},
+                             .groups = {.offsets = &offsets, .expected_rows = expected_rows},
+                             .out = rows});
     });
     return trace.kernels;
   };
@@ -158,12 +159,12 @@ TEST(CudaBackend, AGraphsSpareExpertRowsDoNotChooseTheTile) {
 
 TEST(CudaBackend, KeepsReportingItsFirstFailure) {
   const auto backend = MakeCudaBackend().value();
-  const Buffer device = backend->Allocate(4).value();
+  const Buffer device = backend->device().Allocate(4).value();
   uint64_t too_long = 0;
-  backend->Upload(device.get(), &too_long, sizeof(too_long));
-  EXPECT_THAT(MessageOf(backend->Synchronize()), HasSubstr("an upload lies outside"));
-  backend->Download(&too_long, device.get(), sizeof(too_long));
-  EXPECT_THAT(MessageOf(backend->Synchronize()), HasSubstr("an upload lies outside"));
+  backend->device().Upload(device.get(), &too_long, sizeof(too_long));
+  EXPECT_THAT(MessageOf(backend->device().Synchronize()), HasSubstr("an upload lies outside"));
+  backend->device().Download(&too_long, device.get(), sizeof(too_long));
+  EXPECT_THAT(MessageOf(backend->device().Synchronize()), HasSubstr("an upload lies outside"));
 }
 
 }  // namespace

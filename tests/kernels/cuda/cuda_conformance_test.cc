@@ -11,7 +11,7 @@ namespace {
 
 TEST_P(Conformance, EveryTileAndPathEqualsTheReference) {
   for (const check::Path& path : check::SmallPaths()) {
-    backend_->PreferLargeTiles(path.multiprocessors == 1);
+    backend_->device().PreferLargeTiles(path.multiprocessors == 1);
     ExpectConforms(path.cases);
   }
 }

@@ -62,12 +62,15 @@ struct Rank {
 absl::Status OnTwoRanks(bool for_graphs, const std::function<absl::Status(const Rank&)>& work) {
   const auto make = [] { return cuda::MakeBackend(emulator::MakeDevice({})).value(); };
   const std::unique_ptr<Backend> backends[] = {make(), make()};
-  const std::string id = backends[0]->NewNcclId().value();
+  const std::string id = backends[0]->interconnect().value()->NewNcclId().value();
   std::unique_ptr<NcclGroup> groups[2];
   const auto run = [&](int rank) {
-    groups[rank] =
-        backends[rank]->JoinNccl({id, rank, 2, seconds(600), nullptr, for_graphs}).value();
-    const Buffer memory = backends[rank]->Allocate(64).value();
+    groups[rank] = backends[rank]
+                       ->interconnect()
+                       .value()
+                       ->JoinNccl({id, rank, 2, seconds(600), nullptr, for_graphs})
+                       .value();
+    const Buffer memory = backends[rank]->device().Allocate(64).value();
     absl::Status status =
         work({rank, *backends[rank], *groups[rank], static_cast<char*>(memory.get())});
     status.Update(groups[rank]->Fault());
@@ -87,10 +90,10 @@ absl::Status Swap(const Rank& me, size_t sent, size_t received) {
 TEST(NcclGroup, ABroadcastArrivesInItsOwnType) {
   const auto work = [](const Rank& me) {
     float value = me.rank == 0 ? 2.5f : 0;
-    me.backend.Upload(me.memory, &value, sizeof(value));
+    me.backend.device().Upload(me.memory, &value, sizeof(value));
     absl::Status status = me.group.Broadcast(me.memory, sizeof(value), Element::kF32);
-    me.backend.Download(&value, me.memory, sizeof(value));
-    EXPECT_EQ(me.backend.Synchronize(), absl::OkStatus());
+    me.backend.device().Download(&value, me.memory, sizeof(value));
+    EXPECT_EQ(me.backend.device().Synchronize(), absl::OkStatus());
     EXPECT_EQ(value, 2.5f);
     return status;
   };
@@ -100,7 +103,11 @@ TEST(NcclGroup, ABroadcastArrivesInItsOwnType) {
 TEST(NcclGroup, APeerThatNeverJoinsIsTimedOut) {
   const auto backend = cuda::MakeBackend(emulator::MakeDevice({})).value();
   EXPECT_THAT(
-      backend->JoinNccl({backend->NewNcclId().value(), 1, 2, seconds(0)}).status().ToString(),
+      backend->interconnect()
+          .value()
+          ->JoinNccl({backend->interconnect().value()->NewNcclId().value(), 1, 2, seconds(0)})
+          .status()
+          .ToString(),
       HasSubstr("while joining: no answer"));
 }
 
@@ -130,7 +137,7 @@ TEST(NcclDouble, FailsOnCallsInAnotherOrder) {
 TEST(NcclDouble, FailsIfOnlyOneRankReplaysAGraph) {
   const auto work = [](const Rank& me) {
     const std::function<void()> swap = [&] { Swap(me, 8, 8).IgnoreError(); };
-    (me.rank == 0 ? me.backend.Record(swap) : swap)();
+    (me.rank == 0 ? me.backend.device().Record(swap) : swap)();
     return absl::OkStatus();
   };
   EXPECT_THAT(OnTwoRanks(true, work).ToString(), HasSubstr("capture 1, and rank 1 expected"));

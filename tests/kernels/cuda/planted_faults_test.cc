@@ -10,12 +10,12 @@
 #include <set>
 
 #include "kernels/cuda/device_backend.h"
-#include "kernels/reference/reference.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/kernels/conformance.h"
 #include "tests/kernels/conformance_cases.h"
 #include "tests/kernels/cuda/real_sizes.h"
 #include "tests/kernels/cuda/step_probe.h"
+#include "tests/kernels/fake_backend.h"
 
 namespace lockstep::check {
 namespace {
@@ -29,13 +29,13 @@ using testing::SizeIs;
 using testing::StartsWith;
 
 // Hopper's reference, with some harm done after each MatMul.
-class TamperedMatMul : public ReferenceBackend {
+class TamperedMatMul : public FakeOps {
  public:
   explicit TamperedMatMul(std::function<void(const MatMulArgs&)> tamper)
-      : ReferenceBackend(Arithmetic::kHopper), tamper_(std::move(tamper)) {}
+      : tamper_(std::move(tamper)) {}
 
   void MatMul(const MatMulArgs& args) override {
-    ReferenceBackend::MatMul(args);
+    ReferenceOps::MatMul(args);
     tamper_(args);
   }
 
@@ -47,7 +47,8 @@ void FlipLastBit(const Matrix& out, int row, int col) {
   *static_cast<uint8_t*>(out.Address(row, col)) ^= 1;
 }
 
-std::vector<std::string> WrongSmallGemms(Backend&& backend) {
+std::vector<std::string> WrongSmallGemms(TamperedMatMul ops) {
+  FakeBackend backend(std::move(ops));
   return WrongGemms(backend, Arithmetic::kHopper, kSmallMoeShape, {70});
 }
 
@@ -65,7 +66,7 @@ TEST(SampledGemms, CatchSplitKInEveryShape) {
         half.x.Set(row, col,
                    (col < args.x.cols / 32 * 16) == first_half ? args.x.Get(row, col) : 0);
       }
-      ReferenceBackend(Arithmetic::kHopper).MatMul(half);
+      ReferenceOps(Arithmetic::kHopper).MatMul(half);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<float*>(args.out.data)[i];
     }
     std::ranges::copy(sums, static_cast<float*>(args.out.data));
@@ -95,15 +96,13 @@ TEST(SampledGemms, CatchOneWrongTileAwayFromTheEdges) {
 }
 
 // Scale is wrong. With `fatal`, it also leaves the device unusable.
-struct BrokenScale : ReferenceBackend {
-  explicit BrokenScale(bool fatal) : ReferenceBackend(Arithmetic::kHopper), fatal(fatal) {}
+struct BrokenScale : FakeOps {
+  explicit BrokenScale(bool fatal) : fatal(fatal) {}
   void Scale(const ScaleArgs& args) override {
     if (args.x.rows > 0) args.x.Set(0, args.x.cols, 0);
-    if (fatal) fault = absl::InternalError("an illegal address");
+    if (fatal) device->fault = absl::InternalError("an illegal address");
   }
-  absl::Status Synchronize() override { return fault; }
   bool fatal;
-  absl::Status fault;
 };
 
 std::vector<OpCase> TwoScalesAmongAdds() {
@@ -112,13 +111,13 @@ std::vector<OpCase> TwoScalesAmongAdds() {
 }
 
 TEST(ConformanceRun, GoesOnAfterACaseThatFails) {
-  BrokenScale backend(/*fatal=*/false);
+  FakeBackend backend(BrokenScale(/*fatal=*/false));
   EXPECT_THAT(Nonconforming(backend, Arithmetic::kHopper, TwoScalesAmongAdds()),
               ElementsAre(StartsWith("Scale bf16 2x16"), StartsWith("Scale bf16 3x16")));
 }
 
 TEST(ConformanceRun, EndsAtADeviceFault) {
-  BrokenScale backend(/*fatal=*/true);
+  FakeBackend backend(BrokenScale(/*fatal=*/true));
   EXPECT_THAT(Nonconforming(backend, Arithmetic::kHopper, TwoScalesAmongAdds()),
               ElementsAre(ContainsRegex("^Scale bf16 2x16.*illegal address.* 2 more could not")));
 }

@@ -84,17 +84,17 @@ class SampledGemm {
     std::vector<std::string> lines;
 
     LS_ASSIGN_OR_RETURN(args.out, MakeMatrix(rows_, shape_.outputs, DType::kF32));
-    backend_.MatMul(args);
+    backend_.ops().MatMul(args);
     LS_RETURN_IF_ERROR(Compare("MatMul", args.out, sums, lines));
 
     LS_ASSIGN_OR_RETURN(args.out, MakeMatrix(rows_, shape_.outputs, DType::kBf16));
     if (!shape_.gated) {
-      backend_.MatMul(args);
+      backend_.ops().MatMul(args);
       LS_RETURN_IF_ERROR(Compare("MatMul", args.out, sums, lines));
       return lines;
     }
     LS_ASSIGN_OR_RETURN(const Weight up, MakeWeight(up_));
-    backend_.GatedMatMul(
+    backend_.ops().GatedMatMul(
         {.x = args.x, .gate = args.weight, .up = up, .groups = args.groups, .out = args.out});
     LS_RETURN_IF_ERROR(Compare("GatedMatMul", args.out, Gated(sums, Sums(arithmetic, up_)), lines));
     return lines;
@@ -138,13 +138,13 @@ class SampledGemm {
   }
 
   absl::StatusOr<void*> Allocate(size_t bytes) {
-    LS_ASSIGN_OR_RETURN(Buffer buffer, backend_.Allocate(bytes));
+    LS_ASSIGN_OR_RETURN(Buffer buffer, backend_.device().Allocate(bytes));
     return buffers_.emplace_back(std::move(buffer)).get();
   }
 
   absl::StatusOr<const int32_t*> MakeArray(const std::vector<int32_t>& host) {
     LS_ASSIGN_OR_RETURN(void* data, Allocate(host.size() * sizeof(int32_t)));
-    backend_.Upload(data, host.data(), host.size() * sizeof(int32_t));
+    backend_.device().Upload(data, host.data(), host.size() * sizeof(int32_t));
     return static_cast<const int32_t*>(data);
   }
 
@@ -157,11 +157,11 @@ class SampledGemm {
     Weight weight{.groups = noise.groups,
                   .rows = noise.rows,
                   .cols = noise.cols,
-                  .group_stride = backend_.PackedSize(noise.rows, noise.cols),
+                  .group_stride = backend_.packer().PackedSize(noise.rows, noise.cols),
                   .packed = true};
     LS_ASSIGN_OR_RETURN(weight.data, Allocate(weight.groups * weight.group_stride * sizeof(Bf16)));
     for (int group = 0; group < weight.groups; ++group) {
-      backend_.FillWeight(weight, group, 0, weight.rows, noise.Of(group));
+      backend_.packer().FillWeight(weight, group, 0, weight.rows, noise.Of(group));
     }
     return weight;
   }
@@ -174,7 +174,7 @@ class SampledGemm {
     LS_ASSIGN_OR_RETURN(args.table, MakeWeight(x_));
     LS_ASSIGN_OR_RETURN(args.token_ids, MakeArray(ids));
     LS_ASSIGN_OR_RETURN(args.out, MakeMatrix(x_.rows, x_.cols, DType::kBf16));
-    backend_.Embed(args);
+    backend_.ops().Embed(args);
     return args.out;
   }
 
@@ -194,7 +194,7 @@ class SampledGemm {
     for (size_t i = 0; i < gates.size(); ++i) {
       Bf16 gate = ToBf16(gates[i]), up = ToBf16(ups[i]);
       const auto one = [](Bf16& value) { return Matrix::Dense(&value, DType::kBf16, 1, 1); };
-      ReferenceBackend(Arithmetic::kFma).SwiGlu({one(gate), one(up), one(gate)});
+      ReferenceOps(Arithmetic::kFma).SwiGlu({one(gate), one(up), one(gate)});
       gates[i] = ToFloat(gate);
     }
     return gates;
@@ -206,9 +206,9 @@ class SampledGemm {
     std::vector<float> storage(sample_.size());
     const Matrix host = Matrix::Dense(storage.data(), out.dtype, 1, std::ssize(sample_));
     for (int i = 0; const auto& [row, col] : sample_) {
-      backend_.Download(host.Address(0, i++), out.Address(row, col), SizeOf(out.dtype));
+      backend_.device().Download(host.Address(0, i++), out.Address(row, col), SizeOf(out.dtype));
     }
-    LS_RETURN_IF_ERROR(backend_.Synchronize());
+    LS_RETURN_IF_ERROR(backend_.device().Synchronize());
     int wrong = 0;
     std::string first;
     for (int i = 0; const auto& [row, col] : sample_) {
@@ -264,7 +264,7 @@ std::vector<std::string> WrongGemms(Backend& backend, Arithmetic arithmetic, con
         name = gemm.Name();
         wrong = gemm.Check(arithmetic);
       }  // A fault may show as late as here, where the memory is freed.
-      if (const absl::Status fault = backend.Synchronize(); !fault.ok()) {
+      if (const absl::Status fault = backend.device().Synchronize(); !fault.ok()) {
         lines.push_back(absl::StrCat(name, ": ", fault.message(), "; the device is unusable"));
         return lines;
       }

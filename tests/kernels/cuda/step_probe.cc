@@ -204,11 +204,12 @@ absl::StatusOr<std::vector<uint32_t>> RunProbes(Backend& backend, int products,
   const int count = std::ssize(probes);
   const auto run = [&](Rig& rig) {
     const Matrix out = rig.Output(count, count, DType::kF32);
-    backend.MatMul({.x = rig.Input({0, count}, kInputs, DType::kBf16,
-                                   [&](int row, int col) { return term(row, col).a; }),
-                    .weight = rig.MakeWeight({.rows = count, .cols = kInputs},
-                                             [&](int row, int col) { return term(row, col).b; }),
-                    .out = out});
+    backend.ops().MatMul(
+        {.x = rig.Input({0, count}, kInputs, DType::kBf16,
+                        [&](int row, int col) { return term(row, col).a; }),
+         .weight = rig.MakeWeight({.rows = count, .cols = kInputs},
+                                  [&](int row, int col) { return term(row, col).b; }),
+         .out = out});
     rig.Collect(out);
   };
   LS_ASSIGN_OR_RETURN(const Outputs outputs, Rig::Run(backend, run));

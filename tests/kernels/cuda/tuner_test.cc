@@ -53,29 +53,30 @@ class TunedGemm {
   // Returns the log, or the error.
   std::string Tune(const std::string& fixed = "", bool measure = true) {
     const GemmShape shape = GemmShape::Of(GemmShape::Kind::kDense, weight_, /*gated=*/false);
-    const auto log =
-        backend_->Tune({.gemms = {{shape, {{{weight_}}, /*plain=*/true, 1, 64, head_dim_, 1}}},
-                        .token_counts = {8, 32, 64},
-                        .measure = measure,
-                        .fixed = KernelChoices::Parse(fixed).value()});
+    const auto log = backend_->device().Tune(
+        {.gemms = {{shape, {{{weight_}}, /*plain=*/true, 1, 64, head_dim_, 1}}},
+         .token_counts = {8, 32, 64},
+         .measure = measure,
+         .fixed = KernelChoices::Parse(fixed).value()});
     return log.ok() ? absl::StrJoin(*log, "\n") : std::string(log.status().message());
   }
 
   Result Run(int rows, bool bias = false) {
     trace_ = {};
-    backend_->MatMul({x_.Rows(0, rows), weight_, bias ? bias_ : nullptr, {}, out_.Rows(0, rows)});
+    backend_->ops().MatMul(
+        {x_.Rows(0, rows), weight_, bias ? bias_ : nullptr, {}, out_.Rows(0, rows)});
     std::vector<uint16_t> bits(size_t{kOutputs} * rows);
-    backend_->Download(bits.data(), out_.data, bits.size() * sizeof(Bf16));
-    EXPECT_EQ(backend_->Synchronize(), absl::OkStatus());
+    backend_->device().Download(bits.data(), out_.data, bits.size() * sizeof(Bf16));
+    EXPECT_EQ(backend_->device().Synchronize(), absl::OkStatus());
     return {trace_.kernels, trace_.library_rows, bits};
   }
 
  private:
   Weight Noise(int rows, int cols, DType dtype = DType::kBf16) {
     const size_t bytes = cuda::LibraryOffer::Aligned(size_t{1} * rows * cols * SizeOf(dtype));
-    buffers_.push_back(backend_->Allocate(bytes).value());
+    buffers_.push_back(backend_->device().Allocate(bytes).value());
     const Weight matrix{.data = buffers_.back().get(), .dtype = dtype, .rows = rows, .cols = cols};
-    backend_->FillWeight(matrix, 0, 0, rows, {.seed = 100 + buffers_.size()});
+    backend_->packer().FillWeight(matrix, 0, 0, rows, {.seed = 100 + buffers_.size()});
     return matrix;
   }
 
@@ -145,7 +146,8 @@ TEST(Tuner, TheQkvGemmIsTimedAndComparedAsTheOneKernelThatItIs) {
 
 TEST(Tuner, WithoutMemoryForATrialItKeepsTheDefaults) {
   TunedGemm gemm({.clock = ClockWith({{"GemmBf16/16x16", 0.5}})});
-  const Buffer rest = gemm.backend().Allocate(gemm.backend().Memory()->free - 1000).value();
+  const Buffer rest =
+      gemm.backend().device().Allocate(gemm.backend().device().Memory()->free - 1000).value();
   const std::string log = gemm.Tune();
   EXPECT_THAT(log, HasSubstr("launch is off: there is no memory"));
   EXPECT_THAT(log, HasSubstr("128x128: keeps its defaults"));
@@ -178,14 +180,14 @@ TEST(TunedLibrary, AnAlgorithmIsAdmittedOnlyAtTheShapesWhereItKeepsTheOrder) {
 TEST(TunedLibrary, ASplitShowsEvenInOneRowOfAShortSum) {
   for (const int inputs : {32, 48, 64}) {
     const auto backend = cuda::MakeBackend(emulator::MakeDevice({.library = {SplitKDot}})).value();
-    const Buffer memory = backend->Allocate(sizeof(Bf16) * 16 * inputs).value();
+    const Buffer memory = backend->device().Allocate(sizeof(Bf16) * 16 * inputs).value();
     const Weight weight{.data = memory.get(), .rows = 16, .cols = inputs};
-    backend->FillWeight(weight, 0, 0, weight.rows, {});
+    backend->packer().FillWeight(weight, 0, 0, weight.rows, {});
     const GemmShape shape = GemmShape::Of(GemmShape::Kind::kDense, weight, /*gated=*/false);
-    EXPECT_THAT(backend
-                    ->Tune({.gemms = {{shape, {{{weight}}, /*plain=*/true, 1, 1}}},
-                            .token_counts = {1},
-                            .fixed = KernelChoices::Parse("pdl=off,*=cublaslt").value()})
+    EXPECT_THAT(backend->device()
+                    .Tune({.gemms = {{shape, {{{weight}}, /*plain=*/true, 1, 1}}},
+                           .token_counts = {1},
+                           .fixed = KernelChoices::Parse("pdl=off,*=cublaslt").value()})
                     .value(),
                 testing::Contains(HasSubstr("runs 0 of 1 cases; 1 trials of it gave other bits")));
   }
@@ -211,15 +213,15 @@ TEST(TunedLibrary, AQuantisedWeightOfAnAdmittedShapeIsNotHandedOver) {
   TunedGemm gemm({.library = {OrderedDot}});
   gemm.Tune("*=cublaslt");
   // Every operand is aligned as the library wants it.
-  const auto allocate = [&] { return gemm.backend().Allocate(1 << 16).value(); };
+  const auto allocate = [&] { return gemm.backend().device().Allocate(1 << 16).value(); };
   const Buffer x = allocate(), weights = allocate(), out = allocate();
   for (const Quantization quantization : {Quantization{Encoding::kE4m3, 1, 128}, {}}) {
     const size_t before = gemm.trace().library_rows.size();
-    gemm.backend().MatMul(
+    gemm.backend().ops().MatMul(
         {.x = Matrix::Dense(x.get(), DType::kBf16, 64, 128),
          .weight = {.data = weights.get(), .rows = 128, .cols = 128, .quantization = quantization},
          .out = Matrix::Dense(out.get(), DType::kBf16, 64, 128)});
-    EXPECT_EQ(gemm.backend().Synchronize(), absl::OkStatus());
+    EXPECT_EQ(gemm.backend().device().Synchronize(), absl::OkStatus());
     EXPECT_EQ(gemm.trace().library_rows.size() == before, quantization.enabled());
   }
 }
