@@ -9,6 +9,8 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
 
 def _load() -> tuple[Any, dict[str, Any]]:
     pool = descriptor_pool.DescriptorPool()
@@ -26,6 +28,17 @@ _POOL, _CLASSES = _load()
 
 def message(name: str, **fields: Any) -> Any:
     return _CLASSES[f"lockstep.v1.{name}"](**fields)
+
+
+def field_numbers(name: str) -> dict[str, int]:
+    fields = _POOL.FindMessageTypeByName(f"lockstep.v1.{name}").fields
+    return {field.name: field.number for field in fields}
+
+
+def enum_values(name: str) -> dict[str, int]:
+    """In a caller's words: "pause_mode" has "wait" for PauseMode's PAUSE_MODE_WAIT."""
+    values = _POOL.FindEnumTypeByName(f"lockstep.v1.{name.title().replace('_', '')}").values
+    return {value.name.lower().removeprefix(f"{name}_"): value.number for value in values}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,14 @@ from typing import Any, Literal, TypedDict
 import xxhash
 
 from lockstep import _prompts
-from lockstep._api import Endpoint
+from lockstep._api import DEFAULT_ADDRESS, Endpoint, enum_values, field_numbers
 from lockstep._prompts import Prompt, Prompts, as_list
 from lockstep._results import ServerInfo
 
 PauseMode = Literal["wait", "abort", "keep"]
+LogprobsMode = Literal["temperature", "raw", "processed"]
+
+_SAMPLING_FIELDS = field_numbers("SamplingParams").keys()
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -31,7 +34,7 @@ class GenerateOptions(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     request_id: str | None
-    logprobs_mode: Literal["temperature", "raw", "processed"] | None
+    logprobs_mode: LogprobsMode | None
     top_logprobs: int | None
     prompt_logprobs: int | None
     return_routed_experts: bool | None
@@ -46,14 +49,15 @@ class ScoreOptions(TypedDict, total=False):
     top_logprobs: int | None
 
 
-def enum_name(prefix: str, value: str, known: Sequence[str]) -> str:
+def _enum_number(option: str, value: str) -> int:
+    known = enum_values(option)
     if value not in known:
-        raise ValueError(f"{prefix.lower()} is {value!r}; expected one of {', '.join(known)}")
-    return f"{prefix}_{value.upper()}"
+        raise ValueError(f"{option} is {value!r}; expected one of {', '.join(known)}")
+    return known[value]
 
 
 def pause_fields(mode: PauseMode, holder: str) -> dict[str, Any]:
-    return {"mode": enum_name("PAUSE_MODE", mode, ["wait", "abort", "keep"]), "holder": holder}
+    return {"mode": _enum_number("pause_mode", mode), "holder": holder}
 
 
 def update_fields(version: object, partial: bool, update_id: str) -> dict[str, Any]:
@@ -82,7 +86,7 @@ def derived_seed(*key: int | str) -> int:
 class BaseClient:
     def __init__(
         self,
-        address: str = "127.0.0.1:50051",
+        address: str = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
         admin_key: str | None = None,
@@ -106,24 +110,15 @@ class BaseClient:
     ) -> dict[str, Any]:
         if unknown := options.keys() - GenerateOptions.__optional_keys__:
             raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
-        sampling: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        fields: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        sampling = {name: fields.pop(name) for name in fields.keys() & _SAMPLING_FIELDS}
         if isinstance(sampling.get("stop"), str):
             sampling["stop"] = [sampling["stop"]]
         if sampling.get("top_k") == -1:  # "off", as vLLM and SGLang spell it
             del sampling["top_k"]
-        mode = sampling.pop("logprobs_mode", "temperature")
-        fields: dict[str, Any] = {
-            "logprobs_mode": enum_name("LOGPROBS_MODE", mode, ["temperature", "raw", "processed"])
-        }
-        for name in (
-            "request_id",
-            "top_logprobs",
-            "prompt_logprobs",
-            "return_routed_experts",
-            "omit_kept_token_ids",
-        ):
-            fields[name] = sampling.pop(name, None)
-        template = sampling.pop("chat_template_kwargs", {})
+        if "logprobs_mode" in fields:
+            fields["logprobs_mode"] = _enum_number("logprobs_mode", fields["logprobs_mode"])
+        template = fields.pop("chat_template_kwargs", {})
         if isinstance(prompt, str):
             fields["prompt"] = prompt
         elif _prompts.is_chat(prompt):

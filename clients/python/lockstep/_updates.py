@@ -11,7 +11,7 @@ from typing import Any, Literal
 import xxhash
 
 from lockstep import _shared_memory, _tensors
-from lockstep._api import message
+from lockstep._api import field_numbers, message
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._results import Weights
 from lockstep._snapshot import Snapshot
@@ -22,6 +22,8 @@ StartCall = Callable[[Iterator[bytes]], Any]
 
 CHUNK_BYTES = 2 << 20
 _CHUNKS_IN_FLIGHT = 4
+_CHUNK_FIELD = field_numbers("UpdateWeightsRequest")["chunk"]
+_DATA_FIELD = field_numbers("Chunk")["data"]
 
 
 def update(
@@ -199,8 +201,9 @@ def _encode(parts: list[memoryview], size: int, position: int) -> bytes:
     checksum = xxhash.xxh3_64(seed=position)
     for part in parts:
         checksum.update(part)
-    head = message("Chunk", checksum=checksum.intdigest()).SerializeToString() + _field(1, size)
-    return b"".join([_field(2, len(head) + size), head, *parts])
+    head = message("Chunk", checksum=checksum.intdigest()).SerializeToString()
+    head += _field(_DATA_FIELD, size)
+    return b"".join([_field(_CHUNK_FIELD, len(head) + size), head, *parts])
 
 
 def _field(number: int, length: int) -> bytes:

@@ -17,6 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _results, mismatch
+from lockstep._api import DEFAULT_ADDRESS
 from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
@@ -36,7 +37,7 @@ Sample = tuple[list[int], Completion]
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m lockstep.check", description=__doc__)
     parser.add_argument("--model", required=True, help="the checkpoint that the daemon serves")
-    parser.add_argument("--server", default=os.environ.get("LOCKSTEP_SERVER") or "127.0.0.1:50051")
+    parser.add_argument("--server", default=os.environ.get("LOCKSTEP_SERVER") or DEFAULT_ADDRESS)
     parser.add_argument("--api-key-file", type=Path)
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--tls-ca-file")
