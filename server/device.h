@@ -4,7 +4,7 @@
 
 #include "kernels/backend.h"
 #include "runtime/spec/model_spec.h"
-#include "server/options.h"
+#include "server/api/options.h"
 
 namespace lockstep {
 

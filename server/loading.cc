@@ -10,8 +10,8 @@
 #include "runtime/executor/fingerprint.h"
 #include "runtime/executor/text_files.h"
 #include "runtime/spec/numerics.h"
+#include "server/cluster/rank_facts.h"
 #include "server/device.h"
-#include "server/rank_facts.h"
 
 namespace lockstep {
 namespace {
@@ -63,7 +63,8 @@ absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster
   LS_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, cluster.Join());
   absl::StatusOr<OpenedDevice> device = OpenDevice(options, source.files.config);
   LS_RETURN_IF_ERROR(group->Agree(device.status()));
-  LS_RETURN_IF_ERROR(CompareRanks(*group, options.loading, source.files, *device));
+  LS_RETURN_IF_ERROR(
+      CompareRanks(*group, options.loading, source.files, *device->backend, device->arithmetic));
   LogNumerics(options, source.files);
   if (group->leads()) LogUnusedSamplingDefaults(source.folder);
   if (options.control && group->leads() && source.files.config.quantization.kept_layers() > 0) {

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "runtime/executor/model.h"
-#include "server/cluster.h"
-#include "server/options.h"
+#include "server/api/options.h"
+#include "server/cluster/cluster.h"
 
 namespace lockstep {
 

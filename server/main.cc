@@ -5,14 +5,14 @@
 #include "base/log.h"
 #include "runtime/control/controller.h"
 #include "runtime/executor/follower.h"
-#include "server/address.h"
-#include "server/cluster.h"
-#include "server/grpc_server.h"
+#include "server/api/address.h"
+#include "server/api/translate.h"
+#include "server/cluster/cluster.h"
+#include "server/grpc/grpc_server.h"
 #include "server/heap_trimmer.h"
 #include "server/http/front.h"
 #include "server/loading.h"
 #include "server/signals.h"
-#include "server/translate.h"
 
 namespace lockstep {
 namespace {

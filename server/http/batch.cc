@@ -4,8 +4,8 @@
 #include <random>
 
 #include "base/status.h"
-#include "server/replies.h"
-#include "server/translate.h"
+#include "server/api/replies.h"
+#include "server/api/translate.h"
 
 namespace lockstep::http {
 namespace {

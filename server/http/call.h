@@ -7,11 +7,11 @@
 #include <span>
 
 #include "lockstep/v1/inference.pb.h"
+#include "server/api/lifecycle.h"
+#include "server/api/workers.h"
 #include "server/http/fields.h"
 #include "server/http/loopback.h"
 #include "server/http/transport.h"
-#include "server/lifecycle.h"
-#include "server/workers.h"
 
 namespace lockstep::http {
 

@@ -3,10 +3,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
-#include "server/address.h"
+#include "server/api/address.h"
 #include "server/http/errors.h"
+#include "server/http/metrics.h"
 #include "server/http/routes.h"
-#include "server/metrics.h"
 
 namespace lockstep::http {
 namespace {

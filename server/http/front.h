@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "server/api/lifecycle.h"
 #include "server/http/transport.h"
-#include "server/lifecycle.h"
 
 namespace grpc {
 class Channel;

@@ -4,7 +4,7 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
-#include "server/waiting_output.h"
+#include "server/api/waiting_output.h"
 
 namespace lockstep::http {
 namespace {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "base/status.h"
-#include "server/address.h"
+#include "server/api/address.h"
 #include "server/http/connection.h"
 
 namespace lockstep::http {

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/credentials.h"
+#include "server/api/credentials.h"
+#include "server/api/waiting_output.h"
 #include "server/http/target.h"
-#include "server/waiting_output.h"
 
 namespace lockstep::http {
 

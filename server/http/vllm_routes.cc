@@ -3,9 +3,9 @@
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "lockstep/v1/control.pb.h"
+#include "server/api/translate.h"
 #include "server/http/json_text.h"
 #include "server/http/routes.h"
-#include "server/inference_service.h"
 
 namespace lockstep::http {
 namespace {
@@ -28,7 +28,7 @@ absl::Status Tokenize(Call& call) {
   const bool special = body.Get("add_special_tokens", true);
   LS_RETURN_IF_ERROR(body.status());
   // It needs no step, and the RPC would make three more copies of the ids.
-  LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(call.engine()));
+  LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(call.engine().model()));
   JsonObject reply;
   {
     const auto ids = tokenizer->Encode(text, special);

@@ -26,7 +26,7 @@ POD_ENV = IMAGE_ENV | {entry["name"]: entry["value"] for entry in CONTAINER["env
 COMPOSE_ENV = IMAGE_ENV | {
     name: re.sub(r"\$\{\w+:-(.*)\}", r"\1", value) for name, value in COMPOSE["environment"].items()
 }
-CLOSING_SECONDS = 5  # kShutdownGrace, in server/grpc_server.cc
+CLOSING_SECONDS = 5  # kShutdownGrace, in server/grpc/grpc_server.cc
 
 
 def lockstepd(*flags):

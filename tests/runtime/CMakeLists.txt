@@ -11,8 +11,6 @@ lockstep_test(decode_test
 target_compile_definitions(decode_test
   PRIVATE LOCKSTEP_QWEN3_FOLDER="${PROJECT_SOURCE_DIR}/tests/bench/qwen3-30b-a3b")
 
-# The server's library has a main function, so this takes the one source that it tests.
 lockstep_test(rank_facts_test
-  SOURCES rank_facts_test.cc ${PROJECT_SOURCE_DIR}/server/rank_facts.cc
-  LIBRARIES lockstep_runtime lockstep_reference)
-target_compile_definitions(rank_facts_test PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  SOURCES rank_facts_test.cc
+  LIBRARIES lockstep_server_cluster lockstep_reference)

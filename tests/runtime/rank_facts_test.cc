@@ -1,4 +1,4 @@
-#include "server/rank_facts.h"
+#include "server/cluster/rank_facts.h"
 
 #include <gtest/gtest.h>
 
@@ -34,8 +34,7 @@ std::array<absl::Status, 2> CompareTwins(Arithmetic arithmetic) {
   const auto compare = [&](int rank) {
     Group group({rank, 2, {std::make_shared<ThreadLink>(mail[1 - rank], mail[rank])}});
     const ModelFiles files{MapModelConfig(Config::Parse(kTinyConfig, "tiny").value()).value()};
-    return CompareRanks(group, {}, files,
-                        {std::make_unique<ReferenceBackend>(Arithmetic::kFma), arithmetic});
+    return CompareRanks(group, {}, files, ReferenceBackend(Arithmetic::kFma), arithmetic);
   };
   std::future<absl::Status> second = std::async(std::launch::async, compare, 1);
   return {compare(0), second.get()};

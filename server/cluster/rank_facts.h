@@ -1,0 +1,12 @@
+#pragma once
+
+#include "runtime/executor/model.h"
+
+namespace lockstep {
+
+// Every rank calls it before the first collective. It fails on all, and names the difference,
+// unless they have one build, one known arithmetic, the same numerics and the same settings.
+absl::Status CompareRanks(Group& group, const ModelOptions& options, const ModelFiles& files,
+                          const Backend& backend, Arithmetic arithmetic);
+
+}  // namespace lockstep
