@@ -72,7 +72,7 @@ class Call {
   int Run(void (Ops::*op)(const Args&), const Args& args) {
     return Guard([&]() -> absl::Status {
       LS_RETURN_IF_ERROR(status_);
-      const std::lock_guard lock(device_.mutex);
+      const MutexLock lock(device_.mutex);
       (device_.backend->ops().*op)(args);
       return device_.backend->device().Fault();
     });

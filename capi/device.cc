@@ -55,7 +55,7 @@ const char* lockstep_arithmetic(const lockstep_device* device) {
 int lockstep_export(lockstep_device* device, const void* data, int64_t bytes,
                     char handle[LOCKSTEP_IPC_HANDLE_BYTES], int64_t* offset) {
   return Guard([&]() -> absl::Status {
-    const std::lock_guard lock(device->mutex);
+    const MutexLock lock(device->mutex);
     LS_ASSIGN_OR_RETURN(Interconnect * ipc, device->backend->interconnect("CUDA IPC"));
     LS_ASSIGN_OR_RETURN(const ExportedBuffer exported, ipc->Export(data, bytes));
     std::ranges::copy(exported.handle, handle);

@@ -1,16 +1,16 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "capi/lockstep.h"
 #include "kernels/backend.h"
 
 struct lockstep_device {  // NOLINT(readability-identifier-naming)
-  std::unique_ptr<lockstep::Backend> backend;
+  std::unique_ptr<lockstep::Backend> backend ABSL_PT_GUARDED_BY(mutex);
   lockstep::ShapeLimits limits;
   lockstep::Arithmetic arithmetic;
-  std::mutex mutex;
+  lockstep::Mutex mutex;
 };
 
 namespace lockstep::capi {

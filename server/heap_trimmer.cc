@@ -3,8 +3,8 @@
 #include <malloc.h>
 
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace lockstep {
 
@@ -14,13 +14,7 @@ HeapTrimmer::HeapTrimmer() {
   mallopt(M_MMAP_THRESHOLD, kLargeBytes);
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
   thread_ = std::jthread([](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::condition_variable_any alarm;
-    std::unique_lock lock(mutex);
-    while (!alarm.wait_for(lock, stop, std::chrono::seconds(1),
-                           [&] { return stop.stop_requested(); })) {
-      malloc_trim(0);
-    }
+    while (SleepUnlessStopped(stop, std::chrono::seconds(1))) malloc_trim(0);
   });
 }
 

@@ -5,10 +5,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <condition_variable>
-#include <mutex>
 #include <random>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "clients/cli/commands.h"
 
@@ -80,18 +79,19 @@ class Run {
   absl::StatusOr<Results> Finish(int concurrency) && {
     const Clock::time_point start = Clock::now();
     const int most_requests = std::max(1, concurrency / traffic_.samples_per_request());
-    const auto more = [&] { return status_.ok() && !traffic_.exhausted(); };
     const bool terminal = isatty(STDERR_FILENO) != 0;
-    std::unique_lock lock(mutex_);
-    while (more() || in_flight_ > 0) {
-      if (more() && in_flight_ < most_requests) {
+    const MutexLock lock(mutex_);
+    while (HasMore() || in_flight_ > 0) {
+      if (HasMore() && in_flight_ < most_requests) {
         ++in_flight_;
-        lock.unlock();
+        mutex_.Unlock();
         Start(traffic_.Next());
-        lock.lock();
+        mutex_.Lock();
         continue;
       }
-      ended_.wait_for(lock, std::chrono::milliseconds(200));
+      const int before = in_flight_;
+      ended_.WaitFor(mutex_, std::chrono::milliseconds(200),
+                     [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return in_flight_ < before; });
       results_.seconds = Milliseconds(Clock::now() - start) / 1000;
       if (terminal) DrawProgress();
     }
@@ -102,12 +102,16 @@ class Run {
   }
 
  private:
+  bool HasMore() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return status_.ok() && !traffic_.exhausted();
+  }
+
   void Start(v1::GenerateRequest request) {
     const Clock::time_point sent = Clock::now();
     auto on_delta = [this, sent, last = std::vector(request.sampling().n(), sent)](
                         const v1::GenerateResponse& delta) mutable {
       const Clock::time_point now = Clock::now();
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       for (const v1::Completion& sample : delta.completions()) {
         const int tokens = sample.token_ids_size();
         const Clock::time_point before = std::exchange(last.at(sample.index()), now);
@@ -126,14 +130,14 @@ class Run {
       }
     };
     client_.StartStream(std::move(request), std::move(on_delta), [this](const absl::Status& end) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       status_.Update(end);
       --in_flight_;
-      ended_.notify_one();
+      ended_.NotifyOne();
     });
   }
 
-  void DrawProgress() const {
+  void DrawProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     constexpr int kWidth = 30;
     const std::string bar(kWidth * results_.samples / traffic_.samples(), '#');
     absl::FPrintF(stderr, "\r[%-*s] %d/%d samples, %.1f output tokens/s ", kWidth, bar,
@@ -142,11 +146,11 @@ class Run {
 
   const Client& client_;
   Traffic& traffic_;
-  std::mutex mutex_;  // guards the rest
-  std::condition_variable ended_;
-  int in_flight_ = 0;
-  absl::Status status_;
-  Results results_;
+  Mutex mutex_;
+  CondVar ended_;
+  int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  Results results_ ABSL_GUARDED_BY(mutex_);
 };
 
 // By nearest rank.

@@ -32,18 +32,18 @@ void ThreadPool::Signal::Await(const Condition& condition) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
 
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   ++sleepers_;
-  wake_.wait(lock, condition);
+  wake_.Wait(mutex_, condition);
   --sleepers_;
 }
 
 void ThreadPool::Signal::Notify() {
   if (sleepers_ == 0) return;
   // A sleeper holds the mutex from its last look at the condition until it waits.
-  mutex_.lock();
-  mutex_.unlock();
-  wake_.notify_all();
+  mutex_.Lock();
+  mutex_.Unlock();
+  wake_.NotifyAll();
 }
 
 ThreadPool::ThreadPool(int threads) : threads_(threads) {

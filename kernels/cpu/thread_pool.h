@@ -2,11 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <limits>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace lockstep::cpu {
 
@@ -49,8 +49,8 @@ class ThreadPool {
 
    private:
     std::atomic<int> sleepers_ = 0;
-    std::mutex mutex_;
-    std::condition_variable wake_;
+    Mutex mutex_;
+    CondVar wake_;
   };
 
   void RunErased(const Loop& loop, const void* body, Call call);

@@ -22,14 +22,14 @@ std::function<void()> KernelProfile::Record(const std::function<std::function<vo
 }
 
 KernelTimes KernelProfile::Totals() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return totals_;
 }
 
 void KernelProfile::Add(const Timed& kernels) {
   for (const auto& [name, stopwatch] : kernels) {
     const double seconds = stopwatch();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     KernelTime& total = totals_[name];
     ++total.launches;
     total.seconds += seconds;

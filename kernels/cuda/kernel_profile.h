@@ -1,10 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/gpu.h"
 
@@ -36,8 +36,8 @@ class KernelProfile {
   Gpu& gpu_;
   std::string detail_;
   Timed pending_;
-  mutable std::mutex mutex_;
-  KernelTimes totals_;
+  mutable Mutex mutex_;
+  KernelTimes totals_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep::cuda

@@ -1,10 +1,10 @@
 #include "loaders/aoa/mapped_source.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "base/check.h"
 #include "base/hash.h"
+#include "base/mutex.h"
 #include "loaders/aoa/spool.h"
 #include "loaders/safetensors.h"
 
@@ -20,6 +20,7 @@ class MappedSource final : public TensorSource {
   explicit MappedSource(const TensorSource& source) : source_(source) {}
 
   absl::Status Open(Plan plan, int64_t most_held) {
+    const MutexLock lock(mutex_);
     for (auto& [name, output] : plan.outputs) {
       LS_RETURN_IF_ERROR(AddJob(name, std::move(output.view), kOutput));
     }
@@ -53,14 +54,16 @@ class MappedSource final : public TensorSource {
   absl::Status Read(const StoredTensor& tensor, int64_t offset,
                     std::span<std::byte> out) const override {
     LS_CHECK(offset >= 0 && std::ssize(out) <= tensor.bytes - offset);
-    std::unique_lock lock(mutex_, std::defer_lock);
-    if (sequential() || !jobs_[tensor.shard].runs) lock.lock();
+    if (const Job& job = jobs_[tensor.shard]; job.runs && !sequential()) {
+      return ReadRuns(job.view, offset, out, FetchFrom(nullptr));  // Threads share nothing here.
+    }
+    const MutexLock lock(mutex_);
     if (sequential()) LS_RETURN_IF_ERROR(CompareCopiesBefore(tensor.shard));
     return ReadJob(tensor.shard, offset, out);
   }
 
   absl::Status Finish() const override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     LS_RETURN_IF_ERROR(CompareCopiesBefore(std::ssize(jobs_)));
     return source_.Finish();
   }
@@ -99,13 +102,17 @@ class MappedSource final : public TensorSource {
     return absl::OkStatus();
   }
 
-  absl::Status ReadJob(int index, int64_t offset, std::span<std::byte> out) const {
+  Fetch FetchFrom(Spool* spool) const {
+    return [this, spool](const Entry& entry, int64_t at, std::span<std::byte> into) {
+      return spool != nullptr ? spool->Read(entry, at, into) : source_.Read(entry.second, at, into);
+    };
+  }
+
+  absl::Status ReadJob(int index, int64_t offset, std::span<std::byte> out) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const Job& job = jobs_[index];
     if (spool_ != nullptr) spool_->Start(index);
-    const Fetch fetch = [this](const Entry& entry, int64_t at, std::span<std::byte> into) {
-      return spool_ != nullptr ? spool_->Read(entry, at, into)
-                               : source_.Read(entry.second, at, into);
-    };
+    const Fetch fetch = FetchFrom(spool_.get());
     if (job.runs) return ReadRuns(job.view, offset, out, fetch);
 
     while (!out.empty()) {
@@ -131,7 +138,7 @@ class MappedSource final : public TensorSource {
   }
 
   // By digest, so that neither copy of a tied embedding has to be held.
-  absl::Status CompareCopiesBefore(int64_t end) const {
+  absl::Status CompareCopiesBefore(int64_t end) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (; compared_ < end; ++compared_) {
       const Job& job = jobs_[compared_];
       if (job.pair == kOutput) continue;
@@ -157,11 +164,11 @@ class MappedSource final : public TensorSource {
   std::vector<Job> jobs_;
   TensorMap tensors_;
 
-  mutable std::mutex mutex_;      // guards the rest
-  std::unique_ptr<Spool> spool_;  // null unless the source is sequential
-  mutable Window window_;
-  mutable std::vector<FirstCopy> first_copies_;
-  mutable int compared_ = 0;  // jobs
+  mutable Mutex mutex_;
+  std::unique_ptr<Spool> spool_ ABSL_GUARDED_BY(mutex_);  // null unless the source is sequential
+  mutable Window window_ ABSL_GUARDED_BY(mutex_);
+  mutable std::vector<FirstCopy> first_copies_ ABSL_GUARDED_BY(mutex_);
+  mutable int compared_ ABSL_GUARDED_BY(mutex_) = 0;  // jobs
 };
 
 }  // namespace

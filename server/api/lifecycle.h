@@ -3,9 +3,9 @@
 #include <atomic>
 #include <functional>
 #include <map>
-#include <mutex>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "runtime/control/controller.h"
 
 namespace lockstep {
@@ -35,7 +35,7 @@ class Lifecycle {
 
   // The health may have changed.
   void Announce() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [key, on_change] : watchers_) on_change();
   }
 
@@ -59,11 +59,11 @@ class Lifecycle {
 
   // `on_change` may read the phase and the health. It is not running once Unwatch has returned.
   void Watch(const void* key, std::function<void()> on_change) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     watchers_[key] = std::move(on_change);
   }
   void Unwatch(const void* key) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     watchers_.erase(key);
   }
 
@@ -73,8 +73,8 @@ class Lifecycle {
   Engine* engine_ = nullptr;
   Controller* controller_ = nullptr;
   const v1::ServerInfo* info_ = nullptr;
-  std::mutex mutex_;
-  std::map<const void*, std::function<void()>> watchers_;
+  Mutex mutex_;
+  std::map<const void*, std::function<void()>> watchers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep

@@ -9,18 +9,19 @@ namespace lockstep {
 
 void WaitingOutput::Share::Resize(int64_t bytes) {
   const int64_t growth = bytes - std::exchange(bytes_, bytes);
-  std::unique_lock lock(total_.mutex_, std::defer_lock);
-  if (!reply_.empty()) {
-    lock.lock();
-    const int64_t held = total_.replies_[reply_] += growth;
-    if (held == 0) total_.replies_.erase(reply_);
+  if (reply_.empty()) {
+    total_.bytes_ += growth;
+    return;
   }
+  const MutexLock lock(total_.mutex_);
+  const int64_t held = total_.replies_[reply_] += growth;
+  if (held == 0) total_.replies_.erase(reply_);
   total_.bytes_ += growth;
 }
 
 absl::Status WaitingOutput::Share::CheckStart() const {
   if (total_.bytes_ <= total_.limit_) return absl::OkStatus();
-  const std::lock_guard lock(total_.mutex_);
+  const MutexLock lock(total_.mutex_);
   if (total_.bytes_ <= total_.limit_) return absl::OkStatus();
   if (const auto own = total_.replies_.find(reply_); own != total_.replies_.end()) {
     LS_RETURN_IF_ERROR(CheckReplyFits(own->second, INT64_MAX, total_.limit_));

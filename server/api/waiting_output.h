@@ -4,10 +4,10 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
+#include "base/mutex.h"
 
 namespace lockstep {
 
@@ -53,8 +53,9 @@ class WaitingOutput {
   const int64_t limit_;
   std::atomic<int64_t> bytes_ = 0;
 
-  std::mutex mutex_;                        // guards the next, and its part of `bytes_`
-  std::map<std::string, int64_t> replies_;  // the bytes of those that have any
+  Mutex mutex_;  // also keeps `bytes_` in step with `replies_`
+  std::map<std::string, int64_t> replies_
+      ABSL_GUARDED_BY(mutex_);  // the bytes of those that have any
 };
 
 }  // namespace lockstep

@@ -6,8 +6,7 @@
 #include <boost/asio/thread_pool.hpp>
 // clang-format on
 
-#include <mutex>
-#include <shared_mutex>
+#include "base/mutex.h"
 
 namespace lockstep {
 namespace {
@@ -19,7 +18,7 @@ constexpr size_t kSmallBytes = 16 << 10;  // Tokenising it takes about a millise
 
 struct Workers::Pools {
   // Work can end, and let the pools be destroyed, before the call that posted it has returned.
-  std::shared_mutex posting;
+  Mutex posting;
   boost::asio::thread_pool small{1};
   boost::asio::thread_pool large{kThreads};
 };
@@ -29,7 +28,7 @@ Workers::Workers() : pools_(std::make_unique<Pools>()) {}
 Workers::~Workers() {
   pools_->large.join();  // First, as it may hand work to the other.
   pools_->small.join();
-  const std::lock_guard last_post(pools_->posting);
+  const MutexLock last_post(pools_->posting);
 }
 
 void Workers::Run(size_t bytes, std::function<void()> work) {
@@ -37,7 +36,7 @@ void Workers::Run(size_t bytes, std::function<void()> work) {
 }
 
 void Workers::HandOff(size_t bytes, std::function<void()> work) {
-  const std::shared_lock posting(pools_->posting);
+  const MutexLock posting(pools_->posting);
   boost::asio::post(bytes <= kSmallBytes ? pools_->small : pools_->large, std::move(work));
 }
 

@@ -19,15 +19,20 @@ Cluster::Cluster(const ServerOptions& options, std::function<void()> on_drain)
       children_(std::bind_front(&Cluster::Fail, this)) {}
 
 Cluster::~Cluster() {
-  last_resort_ = {};
+  MutexLock lock(mutex_);
   // A rank that failed for the same reason as this one has a moment to say so.
-  children_.End(parting_ ? kPartingTime : std::chrono::seconds(1));
+  const std::chrono::seconds grace = parting_ ? kPartingTime : std::chrono::seconds(1);
+  over_ = true;
+  changed_.NotifyOne();
+  lock.Unlock();
+  last_resort_ = {};
+  children_.End(grace);
 }
 
 absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
   const RankOptions& ranks = options_.ranks;
   if (!ranks.size) return std::make_shared<Group>();
-  last_resort_ = std::jthread([this](const std::stop_token& stop) { EndInTime(stop); });
+  last_resort_ = std::jthread([this] { EndInTime(); });
 
   LS_ASSIGN_OR_RETURN(links_,
                       RankLinks::Open(ranks, {std::bind_front(&Cluster::Fail, this), on_drain_}));
@@ -50,48 +55,52 @@ absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
 }
 
 void Cluster::SetOnFault(OnFault on_fault) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   on_fault_ = std::move(on_fault);
 }
 
-void Cluster::EndInTime(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  const auto failed = [&] { return !fault_.ok() && !parting_; };
-  changed_.wait(lock, stop, [&] { return failed() || leaving_; });
-  for (const auto deadline = std::chrono::steady_clock::now() + kLeavingTime;
-       changed_.wait_until(lock, stop, deadline, failed);) {
-    if (!changed_.wait_for(lock, stop, kFailingTime, [&] { return parting_; })) break;
+void Cluster::EndInTime() {
+  MutexLock lock(mutex_);
+  const auto ending = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return Failed() || leaving_ || over_;
+  };
+  const auto failed = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return Failed() || over_; };
+  const auto parted = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return parting_ || over_; };
+  changed_.Wait(mutex_, ending);
+  const auto deadline = std::chrono::steady_clock::now() + kLeavingTime;
+  while (!over_ && changed_.WaitUntil(mutex_, deadline, failed)) {
+    if (!changed_.WaitFor(mutex_, kFailingTime, parted)) break;
   }
-  if (stop.stop_requested()) return;
-  LogError("%s", failed() ? fault_.message() : "the ranks did not stop in time");
-  lock.unlock();
+  if (over_) return;
+  LogError("%s", Failed() ? fault_.message() : "the ranks did not stop in time");
+  lock.Unlock();
   children_.End();
   std::_Exit(1);
 }
 
 absl::Status Cluster::fault() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return fault_;
 }
 
 void Cluster::Leave() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leaving_ = true;
-  changed_.notify_one();
+  changed_.NotifyOne();
 }
 
 void Cluster::Part() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leaving_ = parting_ = true;
-  changed_.notify_one();
+  changed_.NotifyOne();
 }
 
 void Cluster::Fail(const absl::Status& fault) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!fault_.ok() || parting_) return;
   fault_ = fault;
   if (on_fault_) on_fault_(fault);
-  changed_.notify_one();
+  changed_.NotifyOne();
 }
 
 }  // namespace lockstep

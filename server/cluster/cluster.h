@@ -1,9 +1,9 @@
 // This process's place among the ranks: how they start, and how they end together.
 #pragma once
 
-#include <condition_variable>
 #include <thread>
 
+#include "base/mutex.h"
 #include "runtime/parallel/group.h"
 #include "server/cluster/local_ranks.h"
 #include "server/cluster/rank_links.h"
@@ -34,17 +34,19 @@ class Cluster {
 
  private:
   void Fail(const absl::Status& fault);
-  void EndInTime(const std::stop_token& stop);
+  bool Failed() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !fault_.ok() && !parting_; }
+  void EndInTime();
 
   const ServerOptions& options_;
   const std::function<void()> on_drain_;
 
-  std::mutex mutex_;  // guards the next four
-  absl::Status fault_;
-  OnFault on_fault_;
-  bool leaving_ = false;
-  bool parting_ = false;
-  std::condition_variable_any changed_;
+  Mutex mutex_;
+  absl::Status fault_ ABSL_GUARDED_BY(mutex_);
+  OnFault on_fault_ ABSL_GUARDED_BY(mutex_);
+  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+  bool parting_ ABSL_GUARDED_BY(mutex_) = false;
+  bool over_ ABSL_GUARDED_BY(mutex_) = false;  // it is being destroyed
+  CondVar changed_;
 
   LocalRanks children_;
   std::unique_ptr<RankLinks> links_;

@@ -16,7 +16,7 @@ absl::Status LocalRanks::Start(int rank, std::vector<std::string> arguments) {
   const std::string program = std::filesystem::read_symlink("/proc/self/exe");
   std::vector<char*> argv(arguments.size() + 1);
   std::ranges::transform(arguments, argv.begin(), [](std::string& each) { return each.data(); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) {
@@ -46,7 +46,7 @@ absl::Status LocalRanks::Start(int rank, std::vector<std::string> arguments) {
 
 void LocalRanks::End(std::chrono::seconds grace) {
   const auto deadline = std::chrono::steady_clock::now() + grace;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Child& child : children_) {
     child.ended.wait_until(deadline);
     kill(child.pid, SIGKILL);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/mutex.h"
 
 namespace lockstep {
 
@@ -32,8 +33,8 @@ class LocalRanks {
   };
 
   const std::function<void(const absl::Status&)> on_failure_;
-  std::mutex mutex_;
-  std::vector<Child> children_;
+  Mutex mutex_;
+  std::vector<Child> children_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "lockstep/internal/ranks.grpc.pb.h"
 #include "server/api/address.h"
 
@@ -44,25 +45,27 @@ class StreamLink final : public Link {
       if (message.drain()) events.drain();
       bytes += message.has_data() ? message.data() : message.part();
       if (!message.has_data()) continue;
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return inbox_.size() < kMostWaiting || ended_; });
+      const MutexLock lock(mutex_);
+      changed_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return inbox_.size() < kMostWaiting || ended_;
+      });
       inbox_.push_back(std::exchange(bytes, {}));
-      changed_.notify_all();
+      changed_.NotifyAll();
     }
     End();
     events.lost(Lost());
-    const std::lock_guard lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     writer_ = nullptr;
   }
 
   void End() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ended_ = true;
-    changed_.notify_all();
+    changed_.NotifyAll();
   }
 
   void Write(const RankMessage& message) {
-    const std::lock_guard lock(write_mutex_);
+    const MutexLock lock(write_mutex_);
     if (writer_ != nullptr) writer_->Write(message);
   }
 
@@ -78,12 +81,13 @@ class StreamLink final : public Link {
   }
 
   absl::StatusOr<std::string> Receive() override {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !inbox_.empty() || ended_; });
+    const MutexLock lock(mutex_);
+    changed_.Wait(
+        mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !inbox_.empty() || ended_; });
     if (inbox_.empty()) return Lost();
     std::string bytes = std::move(inbox_.front());
     inbox_.pop_front();
-    changed_.notify_all();
+    changed_.NotifyAll();
     return bytes;
   }
 
@@ -93,12 +97,12 @@ class StreamLink final : public Link {
   }
 
   const int peer_;
-  std::mutex write_mutex_;
-  Writer* writer_;
-  std::mutex mutex_;  // guards the next two
-  std::deque<std::string> inbox_;
-  bool ended_ = false;
-  std::condition_variable changed_;
+  Mutex write_mutex_;
+  Writer* writer_ ABSL_GUARDED_BY(write_mutex_);
+  Mutex mutex_;
+  std::deque<std::string> inbox_ ABSL_GUARDED_BY(mutex_);
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+  CondVar changed_;
 };
 
 class LeaderLinks final : public RankLinks, internal::Ranks::Service {
@@ -129,13 +133,15 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
   int port() const override { return port_; }
 
   absl::StatusOr<std::vector<std::shared_ptr<lockstep::Link>>> Join() override {
-    std::unique_lock lock(mutex_);
-    const auto missing = [&] { return std::ranges::find(links_, nullptr); };
-    joined_.wait_for(lock, kJoinTime, [&] { return missing() == links_.end() || !refusal_.ok(); });
+    const MutexLock lock(mutex_);
+    joined_.WaitFor(mutex_, kJoinTime, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return std::ranges::count(links_, nullptr) == 0 || !refusal_.ok();
+    });
     LS_RETURN_IF_ERROR(refusal_);
-    if (missing() == links_.end()) return links_;
-    return absl::UnavailableError(absl::StrFormat(
-        "rank %d has not joined in %d minutes", missing() - links_.begin() + 1, kJoinTime.count()));
+    const auto missing = std::ranges::find(links_, nullptr);
+    if (missing == links_.end()) return links_;
+    return absl::UnavailableError(absl::StrFormat("rank %d has not joined in %d minutes",
+                                                  missing - links_.begin() + 1, kJoinTime.count()));
   }
 
   void Drain() override { events_.drain(); }
@@ -147,9 +153,9 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
     if (!stream->Read(&first) || !first.has_hello()) return {grpc::INVALID_ARGUMENT, "no hello"};
     const auto link = std::make_shared<StreamLink>(first.hello().rank(), *stream);
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const absl::Status refusal = Check(first.hello());
-      joined_.notify_one();
+      joined_.NotifyOne();
       refusal_.Update(refusal);  // It counts only while Join waits.
       if (!refusal.ok()) return {grpc::INVALID_ARGUMENT, std::string(refusal.message())};
       link->Write({});
@@ -159,7 +165,7 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
     return grpc::Status::OK;
   }
 
-  absl::Status Check(const internal::Hello& hello) const {
+  absl::Status Check(const internal::Hello& hello) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [flag, theirs, ours] :
          {std::tuple{"--expert-parallel-size", hello.ranks(), *options_.size},
           {"--nnodes", hello.nodes(), options_.nodes}}) {
@@ -176,10 +182,10 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
   const RankOptions& options_;
   const Events events_;
   int port_ = 0;
-  std::mutex mutex_;  // guards the next two
-  std::vector<std::shared_ptr<lockstep::Link>> links_;
-  absl::Status refusal_;
-  std::condition_variable joined_;
+  Mutex mutex_;
+  std::vector<std::shared_ptr<lockstep::Link>> links_ ABSL_GUARDED_BY(mutex_);
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
+  CondVar joined_;
   std::unique_ptr<grpc::Server> server_;
 };
 

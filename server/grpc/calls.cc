@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <list>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "server/api/replies.h"
 #include "server/api/translate.h"
 
@@ -174,7 +174,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
       : GeneratingCall(std::move(context)), min_message_bytes_(min_message_bytes) {}
 
   absl::Status Deliver(const Delta& delta) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (broken_) return absl::CancelledError("the client has gone");
     if (absl::Status full = Hold(BytesOf(delta)); !full.ok() && !IsAbort(delta)) {
       // A client that gathers a whole reply has asked for more than it could be given at once.
@@ -186,7 +186,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     }
     if (BytesOf(delta) > message_bytes()) {
       InPieces(delta, message_bytes(), model().config,
-               [this](const Delta& piece) { Queue(piece); });
+               [this](const Delta& piece) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Queue(piece); });
     } else {
       Queue(delta);
     }
@@ -195,13 +195,13 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   }
 
   void Close(absl::Status status) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = std::move(status);
     AdvanceSoon();
   }
 
   void OnWriteDone(bool ok) override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     Hold(-in_flight_.front().bytes()).IgnoreError();
     spare_.clear();
     if (in_flight_.front().bytes() <= kSpareBytes) {
@@ -210,7 +210,8 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     }
     in_flight_.clear();
     broken_ |= !ok;
-    Advance(std::move(lock));
+    lock.Unlock();
+    Advance();
   }
 
  private:
@@ -219,7 +220,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     return std::clamp(min_message_bytes_, kMessageBytes / 16, kMessageBytes);
   }
 
-  void Queue(const Delta& delta) {
+  void Queue(const Delta& delta) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (backlog_.empty() || backlog_.back().bytes() + BytesOf(delta) > message_bytes()) {
       if (!backlog_.empty()) Hold(-backlog_.back().Pack()).IgnoreError();
       if (spare_.empty()) spare_.emplace_back();
@@ -228,27 +229,28 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     backlog_.back().Add(delta, prompt_);
   }
 
-  // Whether one is ready to be sent. This and the next require the lock.
-  bool HasMessage() const {
+  // Whether one is ready to be sent.
+  bool HasMessage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (backlog_.size() != 1) return !backlog_.empty();
     return closed_ || backlog_.front().bytes() >= min_message_bytes_;
   }
 
-  void AdvanceSoon() {
+  void AdvanceSoon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (std::exchange(busy_, true)) return;
-    workers().HandOff(0, [this] { Advance(std::unique_lock(mutex_)); });
+    workers().HandOff(0, [this] { Advance(); });
   }
 
   // Calls gRPC without the lock, since after Finish another thread may delete this call.
-  void Advance(std::unique_lock<std::mutex> lock) {
+  void Advance() {
+    MutexLock lock(mutex_);
     if (HasMessage() && !broken_) {
       in_flight_.splice(in_flight_.end(), backlog_, backlog_.begin());
       ReplyBuilder& message = in_flight_.front();
-      lock.unlock();
+      lock.Unlock();
       StartWrite(&message.Finish());
     } else if (closed_) {
       grpc::Status status = ToGrpc(*closed_);
-      lock.unlock();
+      lock.Unlock();
       Finish(std::move(status));
     } else {
       busy_ = false;
@@ -256,13 +258,13 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   }
 
   const int64_t min_message_bytes_;
-  std::mutex mutex_;
-  std::list<ReplyBuilder> backlog_;
-  std::list<ReplyBuilder> in_flight_;  // one or none, as is the next
-  std::list<ReplyBuilder> spare_;
-  bool busy_ = false;    // a write or the end is under way
-  bool broken_ = false;  // the client has gone
-  std::optional<absl::Status> closed_;
+  Mutex mutex_;
+  std::list<ReplyBuilder> backlog_ ABSL_GUARDED_BY(mutex_);
+  std::list<ReplyBuilder> in_flight_ ABSL_GUARDED_BY(mutex_);  // one or none, as is the next
+  std::list<ReplyBuilder> spare_ ABSL_GUARDED_BY(mutex_);
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;    // a write or the end is under way
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;  // the client has gone
+  std::optional<absl::Status> closed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

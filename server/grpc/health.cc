@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "base/mutex.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "server/grpc/checked_service.h"
 
@@ -21,21 +22,23 @@ class WatchCall final : public grpc::ServerWriteReactor<Response> {
  public:
   WatchCall(Lifecycle& lifecycle, std::string service)
       : lifecycle_(lifecycle), service_(std::move(service)) {
-    lifecycle_.Watch(this, [this] { Advance(std::unique_lock(mutex_)); });
-    Advance(std::unique_lock(mutex_));
+    lifecycle_.Watch(this, [this] { Advance(); });
+    Advance();
   }
 
   void OnWriteDone(bool ok) override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     busy_ = false;
     gone_ |= !ok;
-    Advance(std::move(lock));
+    lock.Unlock();
+    Advance();
   }
 
   void OnCancel() override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     gone_ = true;
-    Advance(std::move(lock));
+    lock.Unlock();
+    Advance();
   }
 
   void OnDone() override {
@@ -44,23 +47,24 @@ class WatchCall final : public grpc::ServerWriteReactor<Response> {
   }
 
  private:
-  void Advance(std::unique_lock<std::mutex> lock) {
+  void Advance() {
+    MutexLock lock(mutex_);
     const Phase phase = lifecycle_.phase();
     const Response::ServingStatus status = StatusOf(service_, lifecycle_);
     const bool news = !gone_ && status != sent_.status();
     if (busy_ || !(news || gone_ || phase == Phase::kStopped)) return;
     busy_ = true;
     sent_.set_status(status);
-    lock.unlock();
+    lock.Unlock();
     news ? StartWrite(&sent_) : Finish({grpc::UNAVAILABLE, "the server is shutting down"});
   }
 
   Lifecycle& lifecycle_;
   const std::string service_;
-  std::mutex mutex_;
-  Response sent_;      // UNKNOWN at first, which is never true
-  bool busy_ = false;  // writing or finishing
-  bool gone_ = false;
+  Mutex mutex_;
+  Response sent_ ABSL_GUARDED_BY(mutex_);      // UNKNOWN at first, which is never true
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;  // writing or finishing
+  bool gone_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 class HealthService final : public CheckedService<HealthService> {

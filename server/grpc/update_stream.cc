@@ -58,7 +58,7 @@ absl::Status UpdateStream::Reach(int64_t end) {
   while (chunk_end() < end) {
     LS_ASSIGN_OR_RETURN(const bool more, NextChunk());
     if (more) continue;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return absl::DataLossError(
         absl::StrFormat("the stream %s after %d bytes",
                         timed_out_ ? "passed --update-idle-seconds" : "ended", chunk_start_));
@@ -80,26 +80,25 @@ absl::StatusOr<bool> UpdateStream::NextChunk() {
 }
 
 absl::StatusOr<bool> UpdateStream::Receive() {
-  std::unique_lock lock(mutex_);
+  mutex_.Lock();
   deadline_ = Clock::now() + timeout_;
-  lock.unlock();
+  mutex_.Unlock();
   report_(true);
   const bool received = reader_.Read(&received_);
   report_(false);
-  lock.lock();
+  const MutexLock lock(mutex_);
   deadline_.reset();
   LS_RETURN_IF_ERROR(received_.status);
   return received;
 }
 
 void UpdateStream::Watch(const std::stop_token& stop) {
-  std::condition_variable_any alarm;
-  std::unique_lock lock(mutex_);
-  while (!stop.stop_requested() && !timed_out_) {
-    alarm.wait_until(lock, stop, deadline_.value_or(Clock::now() + timeout_), [] { return false; });
-    timed_out_ = deadline_ && Clock::now() >= *deadline_;
+  for (Clock::duration left = timeout_; SleepUnlessStopped(stop, left);) {
+    const MutexLock lock(mutex_);
+    left = deadline_ ? *deadline_ - Clock::now() : timeout_;
+    timed_out_ = left <= Clock::duration::zero();
+    if (timed_out_) return call_.TryCancel();
   }
-  if (timed_out_) call_.TryCancel();
 }
 
 }  // namespace lockstep

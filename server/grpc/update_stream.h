@@ -1,14 +1,13 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "lockstep/v1/control.grpc.pb.h"
 #include "server/grpc/received.h"
 
@@ -49,9 +48,9 @@ class UpdateStream {
   int64_t chunk_start_ = 0;
   std::function<void(bool)> report_ = [](bool) {};
 
-  std::mutex mutex_;  // guards the next two
-  std::optional<std::chrono::steady_clock::time_point> deadline_;
-  bool timed_out_ = false;
+  Mutex mutex_;
+  std::optional<std::chrono::steady_clock::time_point> deadline_ ABSL_GUARDED_BY(mutex_);
+  bool timed_out_ ABSL_GUARDED_BY(mutex_) = false;
   std::jthread watchdog_;
 };
 

@@ -62,6 +62,7 @@ std::string Call::WeightVersion() const {
 }
 
 void Call::Begin(Rpc rpc, Step then) {
+  mutex_.AssumeHeld();
   // Where there are keys it has matched one. Otherwise it may hold bytes that gRPC would abort on.
   if (std::ranges::all_of(request().authorization, absl::ascii_isprint)) {
     rpc.authorization = request().authorization;
@@ -88,9 +89,10 @@ absl::Status Call::Forward(const char* method, const google::protobuf::Message& 
 }
 
 void Call::Stream(v1::GenerateRequest request, Translate translate, Step then) {
+  mutex_.AssumeHeld();
   const auto response = std::make_shared<v1::GenerateResponse>();
   const auto forward = [this, response, translate = std::move(translate)](const auto& go_on) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (over_) return go_on();
     absl::StatusOr<std::string> events = translate(*response);
     const auto share = std::make_shared<WaitingOutput::Share>(api_.waiting);
@@ -130,6 +132,7 @@ void Call::Later(size_t bytes, Step step) {
 absl::Status Call::Reply(const Json& value) { return ReplyText(Dump(value)); }
 
 absl::Status Call::ReplyText(std::string json) {
+  mutex_.AssumeHeld();
   const bool gathered = reply_share_->bytes() > 0;  // and so checked as it grew
   Hold(std::ssize(json));
   if (!gathered) LS_RETURN_IF_ERROR(reply_share_->CheckWhole());
@@ -141,13 +144,14 @@ absl::Status Call::ReplyText(std::string json) {
 }
 
 absl::Status Call::EndStream(const std::string& events) {
+  mutex_.AssumeHeld();
   over_ = true;
   exchange_->End(events + "data: [DONE]\n\n");
   return absl::OkStatus();
 }
 
 void Call::Run(const Step& step) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (over_) return;
   if (const absl::Status status = step(); !status.ok()) Fail(status);
 }

@@ -3,9 +3,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.h"
 #include "lockstep/v1/inference.pb.h"
 #include "server/api/lifecycle.h"
 #include "server/api/workers.h"
@@ -22,11 +22,12 @@ using Json = nlohmann::ordered_json;
 struct Transfer {
   static constexpr int64_t kPackedBytes = 1 << 30;  // vLLM's default
 
-  std::mutex mutex;  // guards the rest
-  std::string nccl_id;
-  bool packed = false;
-  int64_t packed_bytes = kPackedBytes;
-  int parts = 0;  // that have come since the start, even if they never reached Control
+  Mutex mutex;
+  std::string nccl_id ABSL_GUARDED_BY(mutex);
+  bool packed ABSL_GUARDED_BY(mutex) = false;
+  int64_t packed_bytes ABSL_GUARDED_BY(mutex) = kPackedBytes;
+  int parts ABSL_GUARDED_BY(mutex) =
+      0;  // that have come since the start, even if they never reached Control
 };
 
 // What all calls share.
@@ -83,7 +84,10 @@ class Call : public std::enable_shared_from_this<Call> {
   using Translate = std::function<absl::StatusOr<std::string>(const v1::GenerateResponse&)>;
   void Stream(v1::GenerateRequest request, Translate translate, Step then);
   // For `translate`: so much of a whole reply has been gathered, and counts as waiting output.
-  void Hold(int64_t bytes) { reply_share_->Resize(bytes); }
+  void Hold(int64_t bytes) {
+    mutex_.AssumeHeld();
+    reply_share_->Resize(bytes);
+  }
 
   // Runs a step on a thread that suits work on so many bytes.
   void Later(size_t bytes, Step step);
@@ -96,18 +100,18 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   void Begin(Rpc rpc, Step then);
   void Run(const Step& step);
-  void Fail(const absl::Status& status);
+  void Fail(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<Exchange> exchange_;
   Api& api_;
   Fields body_;
 
-  std::mutex mutex_;  // held by each step, and guards the rest
-  std::shared_ptr<WaitingOutput::Share> reply_share_ =
+  Mutex mutex_;  // held by each step
+  std::shared_ptr<WaitingOutput::Share> reply_share_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<WaitingOutput::Share>(api_.waiting, std::to_string(++api_.calls));
-  bool streaming_ = false;
-  bool over_ = false;
-  std::vector<std::function<void()>> cancels_;
+  bool streaming_ ABSL_GUARDED_BY(mutex_) = false;
+  bool over_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::function<void()>> cancels_ ABSL_GUARDED_BY(mutex_);
 };
 
 struct Route {

@@ -55,7 +55,7 @@ absl::Status InitTransfer(Call& call) {
   LS_RETURN_IF_ERROR(call.body().status());
   call.Ask<v1::JoinBroadcastResponse>("Control/JoinBroadcast", request, [=, &call](auto&) {
     Transfer& transfer = call.api().transfer;
-    const std::lock_guard lock(transfer.mutex);
+    const MutexLock lock(transfer.mutex);
     transfer.nccl_id = request.nccl_unique_id();
     transfer.packed = packed;
     transfer.packed_bytes = bytes;
@@ -68,7 +68,7 @@ absl::Status StartTransfer(Call& call) {
   call.body().Only("is_checkpoint_format", true);
   LS_RETURN_IF_ERROR(call.body().status());
   Transfer& transfer = call.api().transfer;
-  const std::lock_guard lock(transfer.mutex);
+  const MutexLock lock(transfer.mutex);
   transfer.parts = 0;
   v1::BeginUpdateRequest request;
   request.set_update_id(kTransferId);
@@ -77,13 +77,13 @@ absl::Status StartTransfer(Call& call) {
 
 void CountTransferPart(Api& api, const Request& request) {
   if (request.path != "/update_weights") return;
-  const std::lock_guard lock(api.transfer.mutex);
+  const MutexLock lock(api.transfer.mutex);
   ++api.transfer.parts;
 }
 
 absl::Status TransferPart(Call& call) {
   Transfer& transfer = call.api().transfer;
-  const std::lock_guard lock(transfer.mutex);
+  const MutexLock lock(transfer.mutex);
   const Fields info = call.body().Section("update_info");
   const auto names = info.Require<std::vector<std::string>>("names");
   const auto types = info.Require<std::vector<std::string>>("dtype_names");
@@ -118,7 +118,7 @@ absl::Status FinishTransfer(Call& call) {
   request.set_weight_version(call.body().Get<std::string>("weight_version", ""));
   request.set_partial(true);
   Transfer& transfer = call.api().transfer;
-  const std::lock_guard lock(transfer.mutex);
+  const MutexLock lock(transfer.mutex);
   request.set_parts(transfer.parts);
   return call.Forward("Control/CommitUpdate", request, Done("finished"));
 }
