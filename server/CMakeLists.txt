@@ -11,7 +11,8 @@ add_subdirectory(grpc)
 add_subdirectory(http)
 
 # All of the daemon but its CUDA backend, which is real in lockstepd and emulated in the tests.
-add_library(lockstep_server OBJECT device.cc heap_trimmer.cc loading.cc main.cc signals.cc)
+add_library(lockstep_server OBJECT
+  assist.cc device.cc heap_trimmer.cc loading.cc main.cc ports.cc serve.cc signals.cc)
 target_link_libraries(lockstep_server
   PUBLIC lockstep_server_cluster lockstep_server_grpc lockstep_server_http lockstep_check
     lockstep_cpu absl::time)

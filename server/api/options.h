@@ -68,7 +68,10 @@ constexpr const char* NameOf(LogProbsMode mode) {
   return kNames[static_cast<int>(mode)];
 }
 
-// Nothing means that --help or --version has been answered.
-absl::StatusOr<std::optional<ServerOptions>> ParseOptions(int argc, const char* const* argv);
+namespace flags {
 
+// Nothing means that --help or --version has been answered.
+absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* argv);
+
+}  // namespace flags
 }  // namespace lockstep

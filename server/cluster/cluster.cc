@@ -34,8 +34,9 @@ absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
   if (!ranks.size) return std::make_shared<Group>();
   last_resort_ = std::jthread([this] { EndInTime(); });
 
-  LS_ASSIGN_OR_RETURN(links_,
-                      RankLinks::Open(ranks, {std::bind_front(&Cluster::Fail, this), on_drain_}));
+  const RankLinks::Events events{std::bind_front(&Cluster::Fail, this), on_drain_};
+  LS_ASSIGN_OR_RETURN(links_, ranks.rank() == 0 ? RankLinks::OfLeader(ranks, events)
+                                                : RankLinks::OfFollower(ranks, events));
   for (int local = 1; ranks.local_rank == 0 && local < ranks.per_node(); ++local) {
     std::vector<std::string> arguments = options_.arguments;
     arguments.push_back(absl::StrCat("--local-rank=", local));

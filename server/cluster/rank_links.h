@@ -19,7 +19,9 @@ class RankLinks {
   };
 
   // Rank 0 listens, and the others will connect. The options must outlive it.
-  static absl::StatusOr<std::unique_ptr<RankLinks>> Open(const RankOptions& options, Events events);
+  static absl::StatusOr<std::unique_ptr<RankLinks>> OfLeader(const RankOptions& options,
+                                                             Events events);
+  static std::unique_ptr<RankLinks> OfFollower(const RankOptions& options, Events events);
   virtual ~RankLinks() = default;
 
   // At which rank 0 listens.

@@ -56,23 +56,6 @@ WriteRules RulesOf(const Request& request, const AdmitPlan& admit) {
   return {.partial = request.partial() || !request.update_id().empty(), .admit = admit};
 }
 
-absl::Status WriteManifest(Model& model, const v1::Manifest& manifest, UpdateStream& stream,
-                           WriteRules rules) {
-  LS_ASSIGN_OR_RETURN(const auto source,
-                      OpenManifest(manifest, stream, *model.backend, rules.problems));
-  if (!manifest.has_broadcast()) {
-    LS_RETURN_IF_ERROR(WriteWeights(model, *source, rules));
-    return manifest.confirm_buffers() ? stream.AwaitConfirmation() : absl::OkStatus();
-  }
-  LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
-  const v1::Broadcast& broadcast = manifest.broadcast();
-  if (!broadcast.nccl_unique_id().empty() && broadcast.nccl_unique_id() != model.trainer_id) {
-    return absl::FailedPreconditionError(
-        "the daemon is not in this broadcast's group; call JoinBroadcast");
-  }
-  return WriteWeightsByBroadcast(model, source->tensors(), broadcast.packed_bytes(), rules);
-}
-
 void Fill(const WeightIdentity& weights, v1::UpdateWeightsResponse& response) {
   response.set_weight_version(weights.version);
   response.set_weight_hash(weights.hash);

@@ -88,8 +88,8 @@ class ManifestSource final : public TensorSource {
   int64_t streamed_ = 0;
 };
 
-}  // namespace
-
+// The tensors of a broadcast are only listed, and cannot be read from the result. Faults of single
+// tensors go to `problems`.
 absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& manifest,
                                                            UpdateStream& stream, Backend& backend,
                                                            TensorProblems& problems) {
@@ -119,6 +119,25 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& m
     }
   }
   return source;
+}
+
+}  // namespace
+
+absl::Status WriteManifest(Model& model, const v1::Manifest& manifest, UpdateStream& stream,
+                           WriteRules rules) {
+  LS_ASSIGN_OR_RETURN(const auto source,
+                      OpenManifest(manifest, stream, *model.backend, rules.problems));
+  if (!manifest.has_broadcast()) {
+    LS_RETURN_IF_ERROR(WriteWeights(model, *source, rules));
+    return manifest.confirm_buffers() ? stream.AwaitConfirmation() : absl::OkStatus();
+  }
+  LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
+  const v1::Broadcast& broadcast = manifest.broadcast();
+  if (!broadcast.nccl_unique_id().empty() && broadcast.nccl_unique_id() != model.trainer_id) {
+    return absl::FailedPreconditionError(
+        "the daemon is not in this broadcast's group; call JoinBroadcast");
+  }
+  return WriteWeightsByBroadcast(model, source->tensors(), broadcast.packed_bytes(), rules);
 }
 
 }  // namespace lockstep
