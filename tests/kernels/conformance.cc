@@ -111,6 +111,12 @@ TEST_P(Conformance, AttentionEqualsTheReference) { ExpectConforms(check::Attenti
 TEST_P(Conformance, AttentionOverSharedKvBlocksEqualsTheReference) {
   ExpectConforms(check::DecodeAttentionCases());
 }
+TEST_P(Conformance, AttentionWithOddGqaRatiosEqualsTheReference) {
+  ExpectConforms(check::OddGqaRatioCases());
+}
+TEST_P(Conformance, AttentionWithTwentyMlaHeadsEqualsTheReference) {
+  ExpectConforms(check::TwentyHeadMlaCases());
+}
 TEST_P(Conformance, RoutingEqualsTheReference) { ExpectConforms(check::RoutingCases()); }
 TEST_P(Conformance, RoutingToARanksShareEqualsTheReference) { ExpectConforms(check::ShareCases()); }
 

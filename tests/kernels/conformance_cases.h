@@ -22,6 +22,10 @@ std::vector<OpCase> FusedCases();
 std::vector<OpCase> SamplingCases();
 std::vector<OpCase> DistributionCases();  // kept sets and the likeliest tokens
 
+// head_count_cases.cc
+std::vector<OpCase> OddGqaRatioCases();
+std::vector<OpCase> TwentyHeadMlaCases();
+
 // option_cases.cc
 std::vector<OpCase> SkippingCopyCases();
 std::vector<OpCase> OtherNormCases();  // LayerNorm, and RmsNorm without a weight
