@@ -77,7 +77,7 @@ struct LayerNormArgs {
 struct RopeForm {
   int first = 0;                // of a head's rotated channels; it is even
   bool interleaved = false;     // pairs 2i with 2i + 1, and not i with i + rotary_dim / 2
-  bool downcast_table = false;  // cos and sin are rounded by B even where the rest is fp32
+  bool downcast_table = false;  // uses B(cos) and B(sin) even where the rest is fp32
   bool inverse = false;         // negates sin
 };
 

@@ -18,7 +18,7 @@ struct Places {
 
 // A cache with one entry for every `ratio` tokens. An entry lives in the KV block of its last
 // token, so a KV block holds nothing that depends on what follows it. Rows that no query sees may
-// hold anything, and so may their KV blocks' `block_table`.
+// hold anything, and so may their entries of `block_table`.
 struct PagedRows {
   Matrix rows;  // absent if it has no columns
   const int32_t* block_table = nullptr;

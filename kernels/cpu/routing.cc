@@ -2,7 +2,7 @@
 //
 // Order: a router logit and a softmax over all experts are warp sums. Chosen scores are added best
 // first. Combine is one chain of fused multiply-adds an output, in ascending expert id.
-// Rounding: fp32 throughout, then one B for a logit, a routing weight or a combined output.
+// Rounding: fp32 throughout. A logit, a routing weight or a combined output is rounded once.
 // The sqrt-softplus router also rounds at each of its steps.
 // May vary: the vector width, the router's blocks, and which thread takes a token.
 

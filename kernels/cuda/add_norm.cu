@@ -1,7 +1,7 @@
 // The end of a sublayer and the start of the next in one launch, a block a token: the experts'
 // combination, the residual addition and the norm.
 //
-// Order and rounding: those of combine.cu, elementwise.cu and rms_norm.cu, whose stores are B here.
+// Order and rounding: those of combine.cu, elementwise.cu and rms_norm.cu, as if each stored.
 // Free to vary: the number of warps.
 
 #include "kernels/cuda/combine.cuh"

@@ -6,7 +6,8 @@
 // one of a sequence's spans merges them all.
 //
 // Order and rounding: those of attention_bf16.cu.
-// Free to vary: which sequences share a block, which warp has which key or channel, the KV blocks,
+// Free to vary: which sequences share a thread block, which warp has which key or channel, the KV
+// blocks,
 //   whether one block walks a sequence's spans or each has its own, and which block merges them.
 
 #include <algorithm>

@@ -5,8 +5,8 @@
 #include <iterator>
 #include <utility>
 
-#include "kernels/backend.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 namespace {

@@ -1,9 +1,9 @@
 // How the decodes of a batch, its sequences with one query, are divided among blocks.
 //
 // An item is one span of keys for one or more sequences, its members. Members have the same KV
-// blocks from the start of the span to `shared_end`, so a block reads those keys once for all of
-// them. The samples of an RL group share their prompt in this way. The rest of the span is read for
-// each member in turn.
+// blocks from the start of the span to `shared_end`, so a thread block reads those keys once for
+// all of them. The samples of an RL group share their prompt in this way. The rest of the span is
+// read for each member in turn.
 #pragma once
 
 #include <cstdint>

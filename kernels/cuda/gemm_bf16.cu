@@ -2,7 +2,7 @@
 //
 // Order: each output has one fp32 accumulator, which starts at +0 and takes k16 steps upward from
 //   k = 0. K is never split. Steps beyond K multiply zeros, which changes nothing.
-// Rounding: the bias is added in fp32, then B. Gated: SwiGlu of B(gate) and B(up).
+// Rounding: out = B(sum + bias), added in fp32. Gated: SwiGlu of B(gate) and B(up).
 // Free to vary: the tile, the depth of the pipeline, the order of the blocks, and a row's place.
 
 #include "kernels/cuda/gemm_bf16.cuh"

@@ -45,7 +45,7 @@ struct KernelCall {
   void (*kernel)() = nullptr;
   const void* params = nullptr;
   size_t params_bytes = 0;
-  // Calls `kernel` by its true type, for a device whose kernels are host functions.
+  // Calls `kernel` by its true type, for a GPU whose kernels are host functions.
   void (*invoke)(void (*kernel)(), const void* params) = nullptr;
   // Programmatic dependent launch: it may start while the kernel ahead of it is still running.
   bool overlaps = false;
@@ -90,10 +90,10 @@ struct LibraryOffer {
   std::vector<LibraryKernel> kernels;  // the fastest first, by the library's estimate
 };
 
-// Waits for the latest run of some work, and returns the seconds that the device took for it.
+// Waits for the latest run of some work, and returns the seconds that the GPU took for it.
 using Stopwatch = std::function<double()>;
 
-// One thread at a time may use a device. Work is queued in order, and runs perhaps much later.
+// One thread at a time may use a GPU. Work is queued in order, and runs perhaps much later.
 // The first failure is kept for Synchronize to report.
 class Gpu {
  public:
@@ -104,13 +104,13 @@ class Gpu {
   virtual const DeviceInfo& Info() const = 0;
   virtual size_t FreeMemory() const = 0;
 
-  // Null when memory is short, which is not a failure of the device. Freeing waits for all work.
+  // Null when memory is short, which is not a failure of the GPU. Freeing waits for all work.
   virtual void* Allocate(size_t bytes) = 0;
   virtual void Free(void* memory) = 0;
   virtual void* AllocatePinned(size_t bytes) = 0;
   virtual void FreePinned(void* memory) = 0;
 
-  // Their errors are not failures of the device. Closing waits for all work.
+  // Their errors are not failures of the GPU. Closing waits for all work.
   virtual IpcMemory ExportMemory(const void* device, size_t bytes) = 0;
   virtual IpcMemory OpenMemory(const std::string& handle) = 0;
   virtual void CloseMemory(void* base) = 0;
@@ -126,14 +126,14 @@ class Gpu {
   // even on a newer GPU.
   virtual bool CanOverlap(void (*kernel)()) = 0;
 
-  // Calls `work`, which queues kernels, between two readings of the device's clock. In a capture,
-  // each replay takes them anew. The result must not outlive the device.
+  // Calls `work`, which queues kernels, between two readings of the GPU's clock. In a capture,
+  // each replay takes them anew. The result must not outlive the GPU.
   virtual Stopwatch Bracket(const std::function<void()>& work) = 0;
   // The seconds that the kernels of `work` take once they are warm, without the host's part. It may
   // run them any number of times, none included, and waits.
   virtual double Benchmark(const std::function<void()>& work) = 0;
 
-  // The kernels must not outlive the device.
+  // The kernels must not outlive the GPU.
   virtual LibraryOffer AskLibrary(const LibraryShape& shape, const LibraryWorkspace& workspace) = 0;
 
   virtual const nccl::Library& Nccl() = 0;
@@ -141,7 +141,7 @@ class Gpu {
   virtual void* Stream() = 0;
 
   // Between these two, kernels are recorded and not run, and nothing else may be queued or waited
-  // for. The result queues them all as one graph, and must not outlive the device. It is empty if
+  // for. The result queues them all as one graph, and must not outlive the GPU. It is empty if
   // memory is short.
   virtual void BeginCapture() = 0;
   virtual std::function<void()> EndCapture() = 0;

@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "kernels/backend.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 
-// Adds up the device's time in each kernel, by its name, in graphs too. The device must outlive it.
+// Adds up the device's time in each kernel, by its name, in graphs too. The GPU must outlive it.
 // Any thread may call Totals, and one at a time the rest.
 class KernelProfile {
  public:

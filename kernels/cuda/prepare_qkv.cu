@@ -1,7 +1,7 @@
 // All that lies between the q, k and v projection and attention, in one launch: the norms, the
 // rotation and the write to the KV cache.
 //
-// Order and rounding: those of rms_norm.cu and rope.cu, whose stores are B here.
+// Order and rounding: those of rms_norm.cu and rope.cu, as if each stored its result.
 // Free to vary: which lanes have which head.
 
 #include "kernels/cuda/prepare_qkv.cuh"

@@ -5,7 +5,7 @@
 //   multiply-adds. The heads are four such chains, one in each lane that holds a key's row, and
 //   these are added in pairs.
 // Rounding: that of fp32 alone.
-// Free to vary: the groups, which block has which keys, the KV blocks, and the order of the
+// Free to vary: the groups, which thread block has which keys, the KV blocks, and the order of the
 // atomics.
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/backend.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/device.h"
 
 namespace lockstep::cuda {
 

@@ -17,7 +17,7 @@ class Staging {
   static constexpr size_t kSegmentBytes = 2 << 20;
   static constexpr size_t kBytes = Gpu::kEvents * kSegmentBytes;
 
-  // `pinned` holds kBytes. It and the device must outlive this, which takes all of their events.
+  // `pinned` holds kBytes. It and the GPU must outlive this, which takes all of their events.
   Staging(Gpu& gpu, void* pinned) : gpu_(gpu), pinned_(static_cast<char*>(pinned)) {}
 
   // `host` may be reused as soon as this returns.
@@ -27,7 +27,7 @@ class Staging {
   // Await waits for all the work that was queued before the mark.
   uint64_t Mark();
   void Await(uint64_t mark);
-  // Requires that the device has finished all work.
+  // Requires that the GPU has finished all work.
   void DeliverAll();
 
  private:
