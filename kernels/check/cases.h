@@ -16,6 +16,10 @@ struct RowsSpec {
   Flavor flavor = Flavor::kSmooth;
 };
 
+// The ops whose cases need nothing but a shape. The self-check runs them at one small shape and the
+// conformance suite at many, so an op that joins this list needs no other entry.
+std::vector<OpCase> RowwiseCases(RowsSpec spec);
+
 OpCase EmbedCase(RowsSpec spec, int vocabulary, bool packed);
 OpCase GatherCase(RowsSpec spec, DType to);
 OpCase ScatterCase(RowsSpec spec);
@@ -25,7 +29,6 @@ OpCase FillWeightCase(RowsSpec spec);
 OpCase ScaleCase(RowsSpec spec, float multiplier, float divisor);
 OpCase AddCase(RowsSpec spec, float multiplier);
 OpCase SwiGluCase(RowsSpec spec, float limit = kInfinity);
-OpCase LayerNormCase(RowsSpec spec, bool in_place);
 // These two work in place when `out` is the input's type.
 OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, bool weighted = true);
 OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType out,

@@ -2,6 +2,39 @@
 #include "kernels/check/cases.h"
 
 namespace lockstep::check {
+namespace {
+
+OpCase LayerNormCase(RowsSpec spec, bool in_place) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const auto vector = [&](uint64_t seed, float center) {
+      return rig.Array({0, spec.cols}, [&](int i) {
+        return RoundTo(spec.dtype, center + Noise(seed, 0.3f)(0, i));
+      });
+    };
+    // A mean far from 0 shows a variance that was taken in one pass.
+    const auto shifted = [noise = Noise(15, 3, spec.flavor)](int row, int col) {
+      return noise(row, col) + (row % 2 == 0 ? 20.0f : 0.0f);
+    };
+    const Matrix x = rig.Input(rows, spec.cols, spec.dtype, shifted);
+    const Matrix y = in_place ? x : rig.Output(rows.count, spec.cols, spec.dtype);
+    rig.ops().LayerNorm({x, vector(16, 1), vector(17, 0), 1e-6f, y});
+    rig.Collect(y);
+  };
+  return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
+}
+
+}  // namespace
+
+std::vector<OpCase> RowwiseCases(RowsSpec spec) {
+  return {
+      ScaleCase(spec, 12, 7),
+      AddCase(spec, 0.22f),
+      SwiGluCase(spec),
+      SwiGluCase(spec, /*limit=*/0.75f),
+      LayerNormCase(spec, /*in_place=*/false),
+      LayerNormCase(spec, /*in_place=*/true),
+  };
+}
 
 OpCase EmbedCase(RowsSpec spec, int vocabulary, bool packed) {
   const auto run = [=](Rig& rig, RowRange rows) {
@@ -103,25 +136,6 @@ OpCase SwiGluCase(RowsSpec spec, float limit) {
   };
   return {
       absl::StrFormat("%s up to %g", Describe("SwiGlu", spec), limit), spec.rows, run, {spec.cols}};
-}
-
-OpCase LayerNormCase(RowsSpec spec, bool in_place) {
-  const auto run = [=](Rig& rig, RowRange rows) {
-    const auto vector = [&](uint64_t seed, float center) {
-      return rig.Array({0, spec.cols}, [&](int i) {
-        return RoundTo(spec.dtype, center + Noise(seed, 0.3f)(0, i));
-      });
-    };
-    // A mean far from 0 shows a variance that was taken in one pass.
-    const auto shifted = [noise = Noise(15, 3, spec.flavor)](int row, int col) {
-      return noise(row, col) + (row % 2 == 0 ? 20.0f : 0.0f);
-    };
-    const Matrix x = rig.Input(rows, spec.cols, spec.dtype, shifted);
-    const Matrix y = in_place ? x : rig.Output(rows.count, spec.cols, spec.dtype);
-    rig.ops().LayerNorm({x, vector(16, 1), vector(17, 0), 1e-6f, y});
-    rig.Collect(y);
-  };
-  return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
 }
 
 OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, bool weighted) {

@@ -26,9 +26,6 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       EmbedCase(rows, 19, /*packed=*/true),
       GatherCase(rows, DType::kF32),
       ScatterCase(rows),
-      ScaleCase(rows, 12, 7),
-      AddCase(rows, 0.22f),
-      SwiGluCase(rows),
       RmsNormCase({3, 1056, dtype}, 1056, /*high_precision=*/false, dtype),
       RmsNormCase(rows, 64, /*high_precision=*/true, DType::kF32),
       RopeCase(rows, 64, 32, /*fp32=*/false, dtype),
@@ -57,8 +54,6 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       SampleCase(logits, /*keep=*/true),
       LogProbsCase(logits, /*top=*/3),
       SkippingCopyCase(rows, dtype),
-      SwiGluCase(rows, /*limit=*/0.75f),
-      LayerNormCase(rows, /*in_place=*/true),
       RmsNormCase(rows, 64, /*high_precision=*/false, dtype, /*weighted=*/false),
       RopeCase(rows, 64, 32, /*fp32=*/true, dtype, {32, true, true, true}),
       BlockMatMulCase({3, 2, 16, 32, 48, 64, dtype}),
@@ -75,6 +70,8 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       RouteCase({5, 40, dtype}, {Scoring::kSqrtSoftplus, 4, true, 1, 1, 1.5f}, dtype),
       RouteCase({5, 40, dtype}, {Scoring::kSqrtSoftplus, 4, true}, dtype, /*table=*/true),
   };
+  const std::vector<OpCase> rowwise = RowwiseCases(rows);
+  cases.insert(cases.begin(), rowwise.begin(), rowwise.end());
   if (dtype == DType::kBf16) {
     for (const auto& [tokens, inputs] : {std::pair{3, 256}, {20, 16}, {40, 16}, {70, 16}}) {
       cases.push_back(ProjectQkvCase({tokens, 32}, {1, 32, 16, true, true}, inputs));

@@ -101,6 +101,7 @@ TEST_P(Conformance, SelfCheckFindsTheArithmetic) {
       << absl::StrJoin(found->ruled_out, "\n");
 }
 
+TEST_P(Conformance, RowwiseOpsEqualTheReference) { ExpectConforms(check::RowwiseSweep()); }
 TEST_P(Conformance, CopiesEqualTheReference) { ExpectConforms(check::CopyCases()); }
 TEST_P(Conformance, ElementwiseOpsEqualTheReference) { ExpectConforms(check::ElementwiseCases()); }
 TEST_P(Conformance, NormsEqualTheReference) { ExpectConforms(check::NormCases()); }
@@ -127,8 +128,8 @@ TEST_P(Conformance, KeptSetsAndTopLogProbsEqualTheReference) {
 }
 
 TEST_P(Conformance, SkippingCopiesEqualTheReference) { ExpectConforms(check::SkippingCopyCases()); }
-TEST_P(Conformance, LayerNormAndWeightlessNormEqualTheReference) {
-  ExpectConforms(check::OtherNormCases());
+TEST_P(Conformance, WeightlessNormsEqualTheReference) {
+  ExpectConforms(check::WeightlessNormCases());
 }
 TEST_P(Conformance, RopeFormsEqualTheReference) { ExpectConforms(check::RopeFormCases()); }
 TEST_P(Conformance, LimitedSwiGluEqualsTheReference) { ExpectConforms(check::LimitCases()); }

@@ -4,6 +4,14 @@
 
 namespace lockstep::check {
 
+std::vector<OpCase> RowwiseSweep() {
+  std::vector<OpCase> cases;
+  for (const RowsSpec& spec : Variants({{14, 37}, {14, 128}, {3, 2064}, {2, 1031}})) {
+    for (OpCase& op : RowwiseCases(spec)) cases.push_back(std::move(op));
+  }
+  return cases;
+}
+
 std::vector<OpCase> CopyCases() {
   std::vector<OpCase> cases;
   for (const RowsSpec& spec : Variants({{14, 37}, {14, 80}, {3, 2064}})) {
@@ -248,6 +256,19 @@ std::vector<OpCase> DistributionCases() {
     cases.push_back(LogProbsCase(logits, std::min(logits.cols, 20)));
   }
   return cases;
+}
+
+uint64_t HashOf(Backend& backend, std::initializer_list<std::vector<OpCase>> lists) {
+  uint64_t hash = 0;
+  for (const auto& cases : lists) {
+    for (const OpCase& op : cases) {
+      const absl::StatusOr<Outputs> outputs = Run(backend, op);
+      for (const std::vector<float>& output : *outputs) {
+        for (float x : output) hash = Hash(hash, IsNan(x) ? 1 : BitsOf(x), 0);
+      }
+    }
+  }
+  return hash;
 }
 
 }  // namespace lockstep::check

@@ -2,12 +2,14 @@
 // take any shape.
 #pragma once
 
+#include <initializer_list>
 #include <vector>
 
 #include "kernels/check/cases.h"
 
 namespace lockstep::check {
 
+std::vector<OpCase> RowwiseSweep();  // RowwiseCases at many shapes
 std::vector<OpCase> CopyCases();
 std::vector<OpCase> ElementwiseCases();
 std::vector<OpCase> NormCases();
@@ -22,13 +24,16 @@ std::vector<OpCase> FusedCases();
 std::vector<OpCase> SamplingCases();
 std::vector<OpCase> DistributionCases();  // kept sets and the likeliest tokens
 
+// Of all the results of some lists, for tests that pin the reference's bits.
+uint64_t HashOf(Backend& backend, std::initializer_list<std::vector<OpCase>> lists);
+
 // head_count_cases.cc
 std::vector<OpCase> OddGqaRatioCases();
 std::vector<OpCase> TwentyHeadMlaCases();
 
 // option_cases.cc
 std::vector<OpCase> SkippingCopyCases();
-std::vector<OpCase> OtherNormCases();  // LayerNorm, and RmsNorm without a weight
+std::vector<OpCase> WeightlessNormCases();
 std::vector<OpCase> RopeFormCases();
 std::vector<OpCase> LimitCases();
 std::vector<OpCase> BlockGemmCases();

@@ -7,6 +7,7 @@
 
 #include "kernels/check/exact.h"
 #include "kernels/reference/reference.h"
+#include "tests/kernels/conformance_cases.h"
 
 namespace lockstep::check {
 namespace {
@@ -33,6 +34,13 @@ class Formulas : public testing::Test {
   static double Rms(const Vector& x, double epsilon) {
     return std::sqrt(ExactDot(x, x).value / static_cast<double>(x.size()) + epsilon);
   }
+  // Pins the bits of one op of RowwiseCases, as reference_test.cc does for the other lists.
+  void ExpectBits(const std::string& op, uint64_t golden) {
+    std::vector<OpCase> cases = RowwiseSweep();
+    std::erase_if(cases, [&](const OpCase& each) { return !each.name.starts_with(op + " "); });
+    const uint64_t hash = HashOf(reference_, {cases});
+    EXPECT_EQ(hash, golden) << std::hex << hash;
+  }
 
   ReferenceBackend reference_{Arithmetic::kFma};
   Rig rig_{reference_};
@@ -48,6 +56,7 @@ TEST_F(Formulas, LayerNorm) {
   const double deviation = Rms(x, 0.1f);
   for (int i = 0; i < 1100; ++i) x[i] = x[i] / deviation * weight[i] + bias[i];
   ExpectNear(out, x);
+  ExpectBits("LayerNorm", 0x8adb14825addf642);
 }
 
 TEST_F(Formulas, RmsNormWithoutAWeight) {

@@ -15,7 +15,7 @@ std::vector<OpCase> SkippingCopyCases() {
   return cases;
 }
 
-std::vector<OpCase> OtherNormCases() {
+std::vector<OpCase> WeightlessNormCases() {
   std::vector<OpCase> cases;
   const auto add = [&](const RowsSpec& spec, int width) {
     for (bool high_precision : {false, true}) {
@@ -26,7 +26,6 @@ std::vector<OpCase> OtherNormCases() {
     }
   };
   for (const RowsSpec& spec : Variants({{14, 37}, {14, 128}, {3, 2064}, {2, 1031}})) {
-    for (bool in_place : {false, true}) cases.push_back(LayerNormCase(spec, in_place));
     add(spec, spec.cols);
   }
   for (const RowsSpec& spec : Variants({{5, 1536}})) {

@@ -47,39 +47,26 @@ TEST_P(EachArithmetic, SelfCheckTellsItFromTheOthers) {
   EXPECT_STREQ(NameOf(*found), NameOf(GetParam()));
 }
 
-uint64_t HashOf(Backend& backend, std::initializer_list<std::vector<check::OpCase>> lists) {
-  uint64_t hash = 0;
-  for (const auto& cases : lists) {
-    for (const check::OpCase& op : cases) {
-      const absl::StatusOr<check::Outputs> outputs = check::Run(backend, op);
-      for (const std::vector<float>& output : *outputs) {
-        for (float x : output) hash = check::Hash(hash, IsNan(x) ? 1 : BitsOf(x), 0);
-      }
-    }
-  }
-  return hash;
-}
-
 // If this fails after a change to an op, raise kNumericsVersion and record the new hashes. A change
 // to the cases needs the new hashes alone.
 TEST_P(EachArithmetic, BitsAreThoseOfThisNumericsVersion) {
   static_assert(kNumericsVersion == 1);
   constexpr uint64_t kGolden[] = {0xe8e60a884ba0360e, 0x38b19e9eecc55824, 0x4be047ad04af8dcc};
   const uint64_t hash =
-      HashOf(reference_, {check::ElementwiseCases(), check::NormCases(), check::RopeCases(),
-                          check::DenseGemmCases(), check::AttentionCases(), check::RoutingCases(),
-                          check::SamplingCases()});
+      check::HashOf(reference_, {check::ElementwiseCases(), check::NormCases(), check::RopeCases(),
+                                 check::DenseGemmCases(), check::AttentionCases(),
+                                 check::RoutingCases(), check::SamplingCases()});
   EXPECT_EQ(hash, kGolden[static_cast<int>(GetParam())]) << std::hex << hash;
 }
 
 // The same holds for this one.
 TEST_P(EachArithmetic, BitsOfTheOpsOfSomeFamiliesAreThoseOfThisNumericsVersion) {
-  constexpr uint64_t kGolden[] = {0xfae4041adf15561b, 0xe44d4a5af42b3180, 0x92ee1ea255093471};
-  const uint64_t hash =
-      HashOf(reference_, {check::OtherNormCases(), check::RopeFormCases(), check::LimitCases(),
-                          check::SqrtSoftplusCases(), check::Fp8Cases(), check::Mxfp4Cases(),
-                          check::SparseAttentionCases(), check::SelectCases(), check::PoolCases(),
-                          check::HyperConnectionCases()});
+  constexpr uint64_t kGolden[] = {0xe3d3328f694b0be8, 0x9c4a9f766bc13445, 0xa40875ee06bbc282};
+  const uint64_t hash = check::HashOf(
+      reference_, {check::WeightlessNormCases(), check::RopeFormCases(), check::LimitCases(),
+                   check::SqrtSoftplusCases(), check::Fp8Cases(), check::Mxfp4Cases(),
+                   check::SparseAttentionCases(), check::SelectCases(), check::PoolCases(),
+                   check::HyperConnectionCases()});
   EXPECT_EQ(hash, kGolden[static_cast<int>(GetParam())]) << std::hex << hash;
 }
 
