@@ -31,7 +31,7 @@ struct BlockLayout {
 
   Places PlacesOf(Rig& rig, RowRange rows) const;
   // Holds Entry(values) for the entries that those rows see. All others are NaN, and the
-  // `block_table` of KV blocks with none are wild. An entry's place does not depend on `rows`.
+  // block table is wild for blocks with none. An entry's place does not depend on `rows`.
   PagedRows Cache(Rig& rig, RowRange rows, const Seen& seen, int ratio, int cols, DType dtype,
                   const Values& values) const;
   // The row of a cache's `values` that an entry holds.

@@ -27,7 +27,7 @@ struct KeyTile {
   const char* values[kKeyTile];
 };
 
-// The hardware cannot foresee KV blocks, and requesting a whole tile at once would stall. So the
+// The hardware cannot foresee a KV block, and requesting a whole tile at once would stall. So the
 // next tile is requested in small steps, between the parts of the work on this one.
 class TilePrefetcher {
  public:

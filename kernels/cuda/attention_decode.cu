@@ -7,8 +7,8 @@
 //
 // Order and rounding: those of attention_bf16.cu.
 // Free to vary: which sequences share a thread block, which warp has which key or channel, the KV
-// blocks,
-//   whether one block walks a sequence's spans or each has its own, and which block merges them.
+//   blocks, whether one thread block walks a sequence's spans or each span has its own, and which
+//   one merges them.
 
 #include <algorithm>
 

@@ -97,7 +97,7 @@ class PlanBuilder {
  private:
   struct CountedItem {
     DecodeItem item;
-    int tiles;  // that its block reads
+    int tiles;  // that its thread block reads
   };
 
   CountedItem Counted(const DecodeItem& item) const {

@@ -19,7 +19,7 @@ struct HostAttentionBatch;
 
 namespace cuda {
 
-// A block's rows are its members' query heads for one KV head, at most kDecodeHeads of each.
+// A thread block's rows are its members' query heads for one KV head, at most kDecodeHeads of each.
 inline constexpr int kDecodeRows = 64;
 inline constexpr int kDecodeHeads = 16;
 

@@ -6,7 +6,7 @@
 //   these are added in pairs.
 // Rounding: that of fp32 alone.
 // Free to vary: the groups, which thread block has which keys, the KV blocks, and the order of the
-// atomics.
+//   atomics.
 
 #include <algorithm>
 
