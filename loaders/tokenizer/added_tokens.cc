@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "loaders/tokenizer/newer_unicode.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 namespace {

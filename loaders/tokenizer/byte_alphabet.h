@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 

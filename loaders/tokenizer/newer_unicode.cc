@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/check.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "loaders/tokenizer/newer_unicode.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 namespace {

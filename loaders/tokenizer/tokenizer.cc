@@ -12,7 +12,7 @@
 #include "loaders/tokenizer/nfc.h"
 #include "loaders/tokenizer/pre_tokenizer.h"
 #include "loaders/tokenizer/spec.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep {
 

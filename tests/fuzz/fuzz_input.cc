@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/check.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 
 namespace lockstep::fuzz {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 #include "loaders/tokenizer/tokenizer.h"
-#include "loaders/tokenizer/utf8.h"
+#include "loaders/utf8.h"
 #include "tests/fuzz/fuzz_input.h"
 
 namespace lockstep::fuzz {
