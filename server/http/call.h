@@ -20,12 +20,9 @@ using Json = nlohmann::ordered_json;
 
 // What vLLM's weight transfer gives once, or implies, and Control wants in each call.
 struct Transfer {
-  static constexpr int64_t kPackedBytes = 1 << 30;  // vLLM's default
-
   Mutex mutex;
   std::string nccl_id ABSL_GUARDED_BY(mutex);
-  bool packed ABSL_GUARDED_BY(mutex) = false;
-  int64_t packed_bytes ABSL_GUARDED_BY(mutex) = kPackedBytes;
+  int64_t packed_bytes ABSL_GUARDED_BY(mutex) = 0;  // as in v1::Broadcast
   int parts ABSL_GUARDED_BY(mutex) =
       0;  // that have come since the start, even if they never reached Control
 };

@@ -11,16 +11,9 @@ namespace lockstep::http {
 namespace {
 
 constexpr const char* kTransferId = "http";
+constexpr int64_t kPackedBytes = 1 << 30;  // vLLM's default
 
 Json Done(const char* message) { return {{"message", message}}; }
-
-// `packed` moved from each part to the start of the group in vLLM 0.28.
-void ReadPacking(const Fields& fields, bool& packed, int64_t& bytes) {
-  packed = fields.Get("packed", packed);
-  bytes = fields.Get("packed_buffer_size_bytes", bytes);
-  if (bytes < 1) fields.Refuse("packed_buffer_size_bytes", "expected 1 or more");
-  fields.Ignore({"packed_num_buffers"});
-}
 
 std::string StoredName(const std::string& torch_name) {
   static const std::map<std::string, std::string> kNames = {
@@ -49,16 +42,16 @@ absl::Status InitTransfer(Call& call) {
   }
   request.set_rank_offset(info.Require<int32_t>("rank_offset"));
   request.set_world_size(info.Require<int32_t>("world_size"));
-  bool packed = false;
-  int64_t bytes = Transfer::kPackedBytes;
-  ReadPacking(info, packed, bytes);
+  const bool packed = info.Get("packed", false);
+  const int64_t bytes = info.Get("packed_buffer_size_bytes", kPackedBytes);
+  if (bytes < 1) info.Refuse("packed_buffer_size_bytes", "expected 1 or more");
+  info.Ignore({"packed_num_buffers"});
   LS_RETURN_IF_ERROR(call.body().status());
   call.Ask<v1::JoinBroadcastResponse>("Control/JoinBroadcast", request, [=, &call](auto&) {
     Transfer& transfer = call.api().transfer;
     const MutexLock lock(transfer.mutex);
     transfer.nccl_id = request.nccl_unique_id();
-    transfer.packed = packed;
-    transfer.packed_bytes = bytes;
+    transfer.packed_bytes = packed ? bytes : 0;
     return call.Reply(Done("joined"));
   });
   return absl::OkStatus();
@@ -91,16 +84,13 @@ absl::Status TransferPart(Call& call) {
   if (types.size() != names.size() || shapes.size() != names.size()) {
     info.Refuse("names", "dtype_names and shapes must be as long");
   }
-  bool packed = transfer.packed;
-  int64_t bytes = transfer.packed_bytes;
-  ReadPacking(info, packed, bytes);
   info.Only("is_checkpoint_format", true);
   LS_RETURN_IF_ERROR(call.body().status());
 
   v1::UpdateWeightsRequest request;
   v1::Manifest& manifest = *request.mutable_manifest();
   manifest.set_update_id(kTransferId);
-  manifest.mutable_broadcast()->set_packed_bytes(packed ? bytes : 0);
+  manifest.mutable_broadcast()->set_packed_bytes(transfer.packed_bytes);
   manifest.mutable_broadcast()->set_nccl_unique_id(transfer.nccl_id);
   for (size_t i = 0; i < names.size(); ++i) {
     v1::TensorInfo& tensor = *manifest.add_tensors();

@@ -48,21 +48,19 @@ def engine(old):
 
 
 class Trainer:
-    """`packed` is in init_info from vLLM 0.28 on, and in update_info before."""
-
-    def __init__(self, engine, background, packed_in):
-        self._engine, self._background, self._packed_in = engine, background, packed_in
+    def __init__(self, engine, background, packed):
+        self._engine, self._background, self._packed = engine, background, packed
         ranks = engine.read("/get_world_size")["world_size"]
         self.group = _broadcast.Broadcaster(torch.device("cpu"), ranks, self._start_join)
 
     def _start(self, path, name, info):
-        if name == self._packed_in:
-            info |= {"packed": True, "packed_buffer_size_bytes": BUFFER_BYTES}
-            info |= {"packed_num_buffers": 2}
         return self._background(self._engine.post, path, {name: info})
 
     def _start_join(self, nccl_unique_id, **ranks):
         info = {"nccl_unique_id_b64": base64.b64encode(nccl_unique_id).decode(), **ranks}
+        if self._packed:
+            info |= {"packed": True, "packed_buffer_size_bytes": BUFFER_BYTES}
+            info |= {"packed_num_buffers": 2}
         return self._start("/init_weight_transfer_engine", "init_info", info)
 
     def send(self, tensors):
@@ -76,9 +74,9 @@ class Trainer:
 
 @pytest.fixture
 def join(engine, background, monkeypatch):
-    def joined(packed_in):
+    def joined():
         monkeypatch.setattr(_broadcast, "PACKED_BYTES", BUFFER_BYTES)
-        trainers.append(Trainer(engine, background, packed_in))
+        trainers.append(Trainer(engine, background, packed=True))
         return trainers[-1]
 
     trainers = []
@@ -100,12 +98,9 @@ def version(engine):
     return engine.read("/weight_info")["weight_version"]
 
 
-@pytest.mark.parametrize("packed_in", ["init_info", "update_info"])
-def test_an_update_in_two_parts_appears_at_its_finish(
-    engine, join, background, new, cold_start, packed_in
-):
+def test_an_update_in_two_parts_appears_at_its_finish(engine, join, background, new, cold_start):
     assert engine.sampled(COMPLETIONS, **BRIEF) != cold_start
-    trainer, generated = join(packed_in), engine.metric("generation_tokens_total")
+    trainer, generated = join(), engine.metric("generation_tokens_total")
     before = version(engine)
     engine.post("/start_weight_update", {})
     held = background(engine.sampled, COMPLETIONS, **BRIEF)
@@ -128,7 +123,7 @@ def test_unpacked_tensors_travel_one_by_one(tmp_path, background, monkeypatch):
     monkeypatch.setattr(_broadcast, "PACKED_BYTES", 0)
     with emulated(old) as engine, Server(mixed, "--enable-rl") as cold, emulated_kernels():
         assert weight_hash(engine) != weight_hash(cold)
-        trainer = Trainer(engine, background, packed_in=None)
+        trainer = Trainer(engine, background, packed=False)
         engine.post("/start_weight_update", {})
         for layer in ("layers.0.", "layers.1."):
             trainer.send({name: each for name, each in experts.items() if layer in name})
@@ -139,7 +134,7 @@ def test_unpacked_tensors_travel_one_by_one(tmp_path, background, monkeypatch):
 
 def test_a_failed_part_fails_the_finish(engine, join, new, cold_start):
     first, second = halves(new)
-    trainer = join("init_info")
+    trainer = join()
     engine.post("/start_weight_update", {})
     trainer.send(first)
     with pytest.raises(AssertionError, match="stranger"):
@@ -153,7 +148,7 @@ def test_a_failed_part_fails_the_finish(engine, join, new, cold_start):
     # Half of the weights are new, and nobody may be given a sample from them.
     assert engine.refusal(COMPLETIONS, BRIEF)[0] == 503
 
-    trainer = join("init_info")
+    trainer = join()
     engine.post("/start_weight_update", {})
     trainer.send(first | second)
     engine.post("/finish_weight_update", {"weight_version": "8"})
@@ -164,7 +159,7 @@ def test_grpc_cannot_resume_an_open_transfer_and_its_pause_outlasts_the_finish(
     engine, join, new, cold_start
 ):
     first, second = halves(new)
-    trainer, client = join("init_info"), lockstep.Client(engine.address)
+    trainer, client = join(), lockstep.Client(engine.address)
     engine.post("/start_weight_update", {})
     trainer.send(first)
     with pytest.raises(lockstep.LockstepError, match='partly updated until "http" is committed'):
@@ -189,6 +184,13 @@ def test_a_part_that_could_not_be_read_fails_the_finish(engine):
         assert engine.send("POST", path, data=data).status_code == 400
         assert "1 parts were sent" in engine.refusal("/finish_weight_update", {})[1]
     assert (version(engine), engine.sampled(COMPLETIONS, **BRIEF)) == ("initial", before)
+
+
+def test_a_part_that_gives_its_own_packing_is_refused(engine):
+    """Were it ignored, the two sides would cut the broadcasts differently."""
+    info = {"names": [], "dtype_names": [], "shapes": [], "packed": True}
+    status, message = engine.refusal("/update_weights", {"update_info": info})
+    assert (status, "update_info.packed" in message) == (400, True)
 
 
 def test_a_tcp_store_is_refused_with_the_way_out(engine):
