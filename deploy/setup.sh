@@ -16,7 +16,7 @@ fail() { say "$@"; exit 1; }
 packages=(
   g++ cmake ninja-build ccache pkgconf
   libgrpc++-dev protobuf-compiler-grpc protobuf-compiler libprotobuf-dev grpc-proto libabsl-dev
-  libhwy-dev nlohmann-json3-dev libcli11-dev libspdlog-dev libpcre2-dev libutf8proc-dev
+  libhwy-dev nlohmann-json3-dev libcli11-dev libspdlog-dev libonig-dev libutf8proc-dev
   librandom123-dev libboost-dev libssl-dev prometheus-cpp-dev libxxhash-dev libgloo-dev
   libzstd-dev zlib1g-dev
 )

@@ -6,7 +6,7 @@ if(SKBUILD)
 endif()
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(ONIGURUMA REQUIRED IMPORTED_TARGET oniguruma>=6.9.7)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET GLOBAL libzstd)
@@ -43,12 +43,11 @@ add_library(lockstep_loaders STATIC
   tokenizer/detokenizer.cc
   tokenizer/newer_unicode.cc
   tokenizer/nfc.cc
-  tokenizer/oniguruma_syntax.cc
   tokenizer/pre_tokenizer.cc
   tokenizer/regex.cc
   tokenizer/spec.cc
   tokenizer/tokenizer.cc)
 target_link_libraries(lockstep_loaders
   PUBLIC lockstep_config
-  PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::XXHASH
-    PkgConfig::ZSTD ZLIB::ZLIB)
+  PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::ONIGURUMA PkgConfig::UTF8PROC
+    PkgConfig::XXHASH PkgConfig::ZSTD ZLIB::ZLIB)

@@ -1,111 +1,101 @@
 #include "loaders/tokenizer/regex.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
+#define ONIG_ESCAPE_REGEX_T_COLLISION
+#include <oniguruma.h>
 
-#include <algorithm>
-#include <limits>
 #include <string>
 
 #include "base/check.h"
+#include "base/mutex.h"
 #include "base/status.h"
-#include "loaders/tokenizer/oniguruma_syntax.h"
 
 namespace lockstep {
 namespace {
 
-struct Free {
-  void operator()(pcre2_compile_context* context) const { pcre2_compile_context_free(context); }
-  void operator()(pcre2_match_context* context) const { pcre2_match_context_free(context); }
-  void operator()(pcre2_match_data* data) const { pcre2_match_data_free(data); }
+// Giving back one character of a run counts as a retry, so a fixed limit would either refuse long
+// runs or let a pattern that backtracks without end run for seconds.
+constexpr size_t kRetries = 10'000'000, kRetriesPerByte = 64;
+// A repeat takes an entry of the match stack for each character, and an entry is 32 bytes.
+constexpr unsigned kUsualStackEntries = 1 << 18, kMostStackEntries = 1 << 25;
+
+const OnigUChar* Units(std::string_view text) {
+  return reinterpret_cast<const OnigUChar*>(text.data());
+}
+
+std::string ErrorText(int error, OnigErrorInfo info = {}) {
+  OnigUChar text[ONIG_MAX_ERROR_MESSAGE_LEN] = {};
+  onig_error_code_to_str(text, error, &info);
+  return absl::CHexEscape(reinterpret_cast<const char*>(text));  // It may quote the pattern.
+}
+
+// What a thread reuses from one search to the next.
+struct Searcher {
+  Searcher() { LS_CHECK(limits != nullptr && region != nullptr); }
+  ~Searcher() {
+    onig_free_match_param(limits);
+    onig_region_free(region, /*free_self=*/1);
+  }
+
+  int Search(OnigRegex program, std::string_view text, size_t from, unsigned stack_entries) {
+    const size_t retries = kRetries + kRetriesPerByte * (text.size() - from);
+    onig_set_retry_limit_in_match_of_match_param(limits, retries);
+    onig_set_retry_limit_in_search_of_match_param(limits, retries);
+    onig_set_match_stack_limit_size_of_match_param(limits, stack_entries);
+    const OnigUChar* end = Units(text) + text.size();
+    return onig_search_with_param(program, Units(text), end, Units(text) + from, end, region,
+                                  ONIG_OPTION_NONE, limits);
+  }
+
+  OnigMatchParam* const limits = onig_new_match_param();
+  OnigRegion* const region = onig_region_new();
 };
-
-template <typename T>
-std::unique_ptr<T, Free> Own(T* allocated) {
-  LS_CHECK(allocated != nullptr);
-  return std::unique_ptr<T, Free>(allocated);
-}
-
-PCRE2_SPTR Units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
-
-std::string ErrorText(int error) {
-  PCRE2_UCHAR text[256] = {};
-  pcre2_get_error_message(error, text, sizeof(text));
-  return reinterpret_cast<const char*>(text);
-}
-
-// For one match in `bytes` of text. Giving back one character of a run counts as a step, so a fixed
-// limit would either refuse long runs or let a pattern that backtracks without end run for seconds.
-pcre2_match_context* Limits(size_t bytes) {
-  constexpr size_t kSteps = 10'000'000, kStepsPerByte = 64;
-  constexpr uint32_t kHeapKibibytes = 1 << 20;
-  thread_local const auto limits = Own(pcre2_match_context_create(nullptr));
-  pcre2_set_match_limit(limits.get(), std::min<size_t>(kSteps + kStepsPerByte * bytes,
-                                                       std::numeric_limits<uint32_t>::max()));
-  pcre2_set_heap_limit(limits.get(), kHeapKibibytes);
-  return limits.get();
-}
 
 }  // namespace
 
-struct Regex::Program {
-  std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code{nullptr, pcre2_code_free};
-};
-
-Regex::Regex() : program_(std::make_unique<Program>()) {}
-Regex::~Regex() = default;
-
 absl::StatusOr<std::unique_ptr<Regex>> Regex::Compile(std::string_view pattern) {
-  LS_ASSIGN_OR_RETURN(const std::string translated, OnigurumaToPcre2(pattern));
-  return Build(translated, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NO_AUTO_CAPTURE);
+  return Build(pattern, Syntax::kOniguruma);
 }
 
 absl::StatusOr<std::unique_ptr<Regex>> Regex::Perl(std::string_view pattern) {
-  return Build(pattern, PCRE2_NO_AUTO_CAPTURE);
+  return Build(pattern, Syntax::kPython);
 }
 
 absl::StatusOr<std::unique_ptr<Regex>> Regex::Literal(std::string_view text) {
-  return Build(text, PCRE2_LITERAL);
+  return Build(text, Syntax::kLiteral);
 }
 
-absl::StatusOr<std::unique_ptr<Regex>> Regex::Build(std::string_view pattern, uint32_t options) {
-  const auto context = Own(pcre2_compile_context_create(nullptr));
-  pcre2_set_newline(context.get(), PCRE2_NEWLINE_LF);
-  int error = 0;
-  PCRE2_SIZE error_offset = 0;
+absl::StatusOr<std::unique_ptr<Regex>> Regex::Build(std::string_view pattern, Syntax syntax) {
+  static Mutex compiling;  // Oniguruma fills its global tables on first use.
+  const MutexLock lock(compiling);
+  OnigEncoding encoding = ONIG_ENCODING_UTF8;
+  LS_CHECK(onig_initialize(&encoding, 1) == ONIG_NORMAL);
+  OnigSyntaxType* const syntaxes[] = {ONIG_SYNTAX_ONIGURUMA, ONIG_SYNTAX_PYTHON, ONIG_SYNTAX_ASIS};
   std::unique_ptr<Regex> regex(new Regex);
-  Program& program = *regex->program_;
-  program.code.reset(pcre2_compile(Units(pattern), pattern.size(), options | PCRE2_UTF, &error,
-                                   &error_offset, context.get()));
-  if (program.code == nullptr) return Invalid("%s", ErrorText(error));
-  // Where this fails, as it does without executable memory, PCRE2 interprets the pattern.
-  pcre2_jit_compile(program.code.get(), PCRE2_JIT_COMPLETE);
+  OnigErrorInfo info = {};
+  const int error = onig_new(&regex->program_, Units(pattern), Units(pattern) + pattern.size(),
+                             ONIG_OPTION_NONE, encoding, syntaxes[static_cast<int>(syntax)], &info);
+  if (error != ONIG_NORMAL) return Invalid("%s", ErrorText(error, info));
   return regex;
 }
 
-absl::StatusOr<std::optional<Regex::Match>> Regex::Find(std::string_view text, size_t from) const {
-  const auto run = [&](uint32_t options, pcre2_match_data* data) {
-    return pcre2_match(program_->code.get(), Units(text), text.size(), from,
-                       options | PCRE2_NO_UTF_CHECK, data, Limits(text.size() - from));
-  };
-  thread_local const auto reused = Own(pcre2_match_data_create(1, nullptr));
-  pcre2_match_data* data = reused.get();
-  int result = run(0, data);
+Regex::~Regex() { onig_free(program_); }
 
-  // A long repeat of a group outgrows the JIT's stack. The interpreter uses the heap, and leaves
-  // that memory in the match data, so it gets its own.
-  std::unique_ptr<pcre2_match_data, Free> own;
-  if (result == PCRE2_ERROR_JIT_STACKLIMIT) {
-    own = Own(pcre2_match_data_create(1, nullptr));
-    data = own.get();
-    result = run(PCRE2_NO_JIT, data);
+absl::StatusOr<std::optional<Regex::Match>> Regex::Find(std::string_view text, size_t from) const {
+  thread_local Searcher searcher;
+  int result = searcher.Search(program_, text, from, kUsualStackEntries);
+  if (result == ONIGERR_MATCH_STACK_LIMIT_OVER) {
+    static Mutex deep_search;  // One at a time, since each may take a gibibyte.
+    const MutexLock lock(deep_search);
+    result = searcher.Search(program_, text, from, kMostStackEntries);
   }
-  if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
-  if (result < 0) {
-    return Invalid("the tokenizer's pattern cannot split this text: %s", ErrorText(result));
-  }
-  const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data);
-  return Match{.begin = offsets[0], .end = offsets[1]};
+  if (result == ONIG_MISMATCH) return std::nullopt;
+  static constexpr char kRefusal[] = "the tokenizer's pattern cannot split this text: %s";
+  if (result < 0) return Invalid(kRefusal, ErrorText(result));
+  const Match match{.begin = static_cast<size_t>(searcher.region->beg[0]),
+                    .end = static_cast<size_t>(searcher.region->end[0])};
+  // \K in a look-behind does this, and the caller would find the same match for ever.
+  if (match.begin < from) return Invalid(kRefusal, "a match begins before the last one's end");
+  return match;
 }
 
 }  // namespace lockstep

@@ -1,13 +1,14 @@
-// A tokenizer.json's pattern, run by PCRE2.
+// A regular expression, run by Oniguruma as `tokenizers` runs those of a tokenizer.json.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+
+struct re_pattern_buffer;
 
 namespace lockstep {
 
@@ -19,11 +20,13 @@ class Regex {
     size_t end;
   };
 
-  // `pattern` is in Oniguruma's syntax.
+  // `pattern` is in Oniguruma's own syntax.
   static absl::StatusOr<std::unique_ptr<Regex>> Compile(std::string_view pattern);
-  // In PCRE2's own, which takes the common part of Python's.
+  // In the Perl-like syntax of Python's `re`.
   static absl::StatusOr<std::unique_ptr<Regex>> Perl(std::string_view pattern);
   static absl::StatusOr<std::unique_ptr<Regex>> Literal(std::string_view text);
+  Regex(const Regex&) = delete;
+  Regex& operator=(const Regex&) = delete;
   ~Regex();
 
   // The first match that begins at or after `from`. `text` must be valid UTF-8, and `from` the
@@ -31,12 +34,12 @@ class Regex {
   absl::StatusOr<std::optional<Match>> Find(std::string_view text, size_t from) const;
 
  private:
-  struct Program;
+  enum class Syntax { kOniguruma, kPython, kLiteral };
 
-  Regex();
-  static absl::StatusOr<std::unique_ptr<Regex>> Build(std::string_view pattern, uint32_t options);
+  Regex() = default;
+  static absl::StatusOr<std::unique_ptr<Regex>> Build(std::string_view pattern, Syntax syntax);
 
-  std::unique_ptr<Program> program_;
+  re_pattern_buffer* program_ = nullptr;
 };
 
 }  // namespace lockstep

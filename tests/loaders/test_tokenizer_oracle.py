@@ -275,6 +275,10 @@ def bytes_only(folder, *steps, normalizer=None):
         r"^.|.$",
         r"(?<=a)|n*",
         r"(\p{L}\P{L}){1,2}?",
+        # Other libraries read these differently.
+        r"\h+|\w+\b",
+        r"[a-f[0-4]]|[\S&&[^a-z]]",
+        r"a(?m:..)|e{1,2}+|l{2}?o|i{,2}n",
     ],
 )
 def test_patterns_cut_in_the_same_places(tmp_path, pattern):

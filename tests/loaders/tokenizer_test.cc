@@ -85,16 +85,16 @@ TEST_F(TokenizerTest, MegabyteRunsAreEncoded) {
               Repeated("\u0323", kPairs) + Repeated("\u0301", kPairs));
 }
 
-TEST_F(TokenizerTest, AGroupMayRepeatBeyondTheJitStack) {
+TEST_F(TokenizerTest, AGroupMayRepeatBeyondTheUsualMatchStack) {
   tokenizer_ = LoadEdited(R"(\\p{L}+)", "(?:ab|b)+").value();
-  EXPECT_TRUE(Encode(Repeated("ab", 100'000)) == Ids(100'000, 4));
+  EXPECT_TRUE(Encode(Repeated("ab", 500'000)) == Ids(500'000, 4));
 }
 
 TEST_F(TokenizerTest, BacktrackingIsLimitedByTheLengthOfTheText) {
   // Some 2^27 steps, which a limit that ignored the length would have to allow.
   tokenizer_ = LoadEdited(R"(\\p{L}+)", "(?:a+b?)+[12]").value();
   EXPECT_THAT(ErrorOf(tokenizer_->Encode(std::string(26, 'a'), false)),
-              IsOneLineWith("the tokenizer's pattern cannot split this text: match limit"));
+              IsOneLineWith("the tokenizer's pattern cannot split this text: retry-limit"));
   EXPECT_EQ(Encode(std::string(10, 'a')), Ids(5, 3));
 
   // This gives back 12 million characters, one at a time.
@@ -160,13 +160,17 @@ TEST_F(TokenizerTest, WhatIsUnsupportedOrInconsistentIsRefusedByName) {
   }
 }
 
-TEST_F(TokenizerTest, PatternsThatPcre2WouldReadDifferentlyAreRefused) {
-  for (const char* pattern : {R"(\\w)", R"(\\h)", R"(\\xE9)", R"([\\S])", "[a[b]]", "[a&&b]",
-                              "(?m:.)", "a{,2}", "a{1,2}+", "a{2}?"}) {
-    EXPECT_THAT(ErrorOf(LoadEdited(R"(\\p{L}+)", pattern)), IsOneLineWith("\" is not supported"))
-        << pattern;
+TEST_F(TokenizerTest, ABrokenPatternIsRefusedOnOneLine) {
+  for (const auto& [pattern, error] : {std::pair{"(", "unmatched parenthesis"},
+                                       {R"(\\xE9)", "too short multibyte code"},
+                                       {R"(\\p{No\nSuch})", "invalid character property name"}}) {
+    EXPECT_THAT(ErrorOf(LoadEdited(R"(\\p{L}+)", pattern)), IsOneLineWith(error));
   }
-  EXPECT_THAT(ErrorOf(LoadEdited(R"(\\p{L}+)", "(")), IsOneLineWith("missing closing parenthesis"));
+}
+
+TEST_F(TokenizerTest, APatternWhoseMatchesGoBackwardCannotHangIt) {
+  tokenizer_ = LoadEdited(R"(\\p{L}+)", R"((?<=\\Ka))").value();
+  EXPECT_THAT(ErrorOf(tokenizer_->Encode("aaa", false)), IsOneLineWith("a match begins before"));
 }
 
 }  // namespace
