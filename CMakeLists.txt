@@ -4,7 +4,7 @@ project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_TESTS "Build the tests, the benchmarks and lockstepd-emulated" ON)
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
-set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
+set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
 set(LOCKSTEP_SANITIZE OFF CACHE STRING "OFF, thread, or address (with UBSan and libFuzzer)")
 
 include(cmake/toolchain.cmake)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a pretrained checkpoint through the CUDA back end on a machine without a GPU: the kernels run
+# Runs a pretrained checkpoint through the CUDA backend on a machine without a GPU: the kernels run
 # on the emulator, with the tuner on. It checks that the greedy text equals the CPU's, and that
 # Generate equals Score in every bit.
 #
@@ -73,8 +73,8 @@ generate >"$work/cpu.json"
 stop
 
 step "Generating and scoring on the emulated GPU"
-# The card has room for the weights even if FP8 widens to bf16. With a seeded clock the tuner picks
-# tiles other than the defaults.
+# The GPU has room for the weights even if FP8 is upcast to bf16. With a seeded clock the tuner
+# picks tiles other than the defaults.
 megabytes=$(du -Lsm "$folder" | cut -f1)
 export CUDA_EMULATOR_MEMORY_MB=${CUDA_EMULATOR_MEMORY_MB:-$((2 * megabytes + 1024))}
 export CUDA_EMULATOR_CLOCK_SEED=${CUDA_EMULATOR_CLOCK_SEED:-1}

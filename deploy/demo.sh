@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From a bare machine to a pretrained mixture of experts, served in RL mode and verified.
+# From a bare machine to a pretrained MoE model, served in RL mode and verified.
 # It downloads 2.7 GB and needs 4 GB of memory. Arguments go to lockstepd.
 #
 # On a machine with an NVIDIA GPU it serves on the GPU, or stops and says why it cannot. Pass
@@ -14,12 +14,12 @@ prompt="<|start_of_role|>user<|end_of_role|>$question<|end_of_text|>
 
 step() { printf '\n== %s\n' "$*"; }
 
-# A card whose driver is missing or broken counts too, and shows only on the PCI bus.
+# A GPU whose driver is missing or broken counts too, and shows only on the PCI bus.
 has_nvidia_gpu() {
-  local card
+  local device
   if [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* || -e /dev/nvidiactl ]]; then return 0; fi
-  for card in /sys/bus/pci/devices/*; do
-    if grep -qsx 0x10de "$card/vendor" && grep -qs ^0x03 "$card/class"; then return 0; fi
+  for device in /sys/bus/pci/devices/*; do
+    if grep -qsx 0x10de "$device/vendor" && grep -qs ^0x03 "$device/class"; then return 0; fi
   done
   return 1
 }

@@ -62,7 +62,7 @@ recent_nvcc() {
     dpkg --compare-versions "$release" ge 12.4 && echo "$nvcc"
 }
 
-# Prints what keeps the CUDA back end from being built whole, or nothing. NVIDIA's toolkit comes
+# Prints what keeps the CUDA backend from being built whole, or nothing. NVIDIA's toolkit comes
 # without NCCL, and conda keeps NCCL where nvcc does not look.
 cuda_obstacle() {
   local nvcc header absent=()
@@ -100,7 +100,7 @@ install_cuda() {
     [[ -n $obstacle ]] || return 0
     remedy="remove .cuda, so that this script installs it afresh"
   fi
-  fail "the CUDA back end needs nvcc, cuBLASLt and NCCL, but $obstacle.
+  fail "the CUDA backend needs nvcc, cuBLASLt and NCCL, but $obstacle.
 Do one of these, then run this again:
   - $remedy
   - install NVIDIA's packages cuda-toolkit-${version/./-} and libnccl-dev, and put nvcc on PATH

@@ -23,7 +23,7 @@ class WeightDelta {
   // Fails if `old` lacks a tensor that this changes.
   absl::Status CheckNames(const Checkpoint& old) const;
   // Patches `file`, the one shard of `old`, in place and on several threads. CheckNames must have
-  // passed. After an error the file holds a mixture.
+  // passed. After an error the file is partially updated.
   absl::Status Apply(const Checkpoint& old, const std::filesystem::path& file) const;
 
  private:

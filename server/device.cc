@@ -76,7 +76,7 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const Mode
           device.backend->device().Description(), NameOf(device.arithmetic), kNumericsVersion);
   if (device.arithmetic == Arithmetic::kUnknown) {
     LogWarning(
-        "this card matches no known tensor core: align and other ranks will refuse its arithmetic");
+        "this GPU matches no known tensor core: align and other ranks will refuse its arithmetic");
     for (const std::string& line : checked->ruled_out) LogWarning("%s", line);
   }
   return device;

@@ -30,8 +30,8 @@ void LogNumerics(const ServerOptions& options, const ModelFiles& files) {
           DescribeNumerics(files.config, precision));
   if (options.dynamic_load_weight == true && precision.gate_dtype() != DType::kF32) {
     LogWarning(
-        "--dynamic-load-weight leaves the gate in bf16, unlike older FastDeploy; "
-        "add --moe-gate-fp32 for an fp32 gate");
+        "--dynamic-load-weight leaves the router in bf16, unlike older FastDeploy; "
+        "add --moe-gate-fp32 for an fp32 router");
   }
 }
 

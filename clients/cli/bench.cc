@@ -20,7 +20,7 @@ double Milliseconds(Clock::duration time) {
   return std::chrono::duration<double, std::milli>(time).count();
 }
 
-// Draws the requests one at a time, so that a long run holds only those in flight.
+// Makes the requests one at a time, so that a long run holds only those in flight.
 class Traffic {
  public:
   Traffic(const Workload& load, const v1::ServerInfo& info)
@@ -34,14 +34,14 @@ class Traffic {
 
   int samples_per_request() const { return load_.use_n ? load_.group_size : 1; }
   int64_t samples() const { return int64_t{load_.groups} * load_.group_size; }
-  bool exhausted() const { return drawn_ == samples(); }
+  bool exhausted() const { return made_ == samples(); }
 
   v1::GenerateRequest Next() {
-    if (drawn_ % load_.group_size == 0) {
+    if (made_ % load_.group_size == 0) {
       std::generate(prompt_.begin() + load_.shared_tokens, prompt_.end(),
                     [&] { return token_(random_); });
     }
-    drawn_ += samples_per_request();
+    made_ += samples_per_request();
     const double length = load_.output_tokens * std::exp(load_.spread * normal_(random_));
 
     v1::GenerateRequest request;
@@ -61,7 +61,7 @@ class Traffic {
   std::uniform_int_distribution<int32_t> token_;
   std::normal_distribution<double> normal_;
   std::vector<int32_t> prompt_;
-  int64_t drawn_ = 0;
+  int64_t made_ = 0;
 };
 
 struct Results {
@@ -93,7 +93,7 @@ class Run {
       ended_.WaitFor(mutex_, std::chrono::milliseconds(200),
                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return in_flight_ < before; });
       results_.seconds = Milliseconds(Clock::now() - start) / 1000;
-      if (terminal) DrawProgress();
+      if (terminal) ShowProgress();
     }
     results_.seconds = Milliseconds(Clock::now() - start) / 1000;
     if (terminal) absl::FPrintF(stderr, "\n");
@@ -137,7 +137,7 @@ class Run {
     });
   }
 
-  void DrawProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void ShowProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     constexpr int kWidth = 30;
     const std::string bar(kWidth * results_.samples / traffic_.samples(), '#');
     absl::FPrintF(stderr, "\r[%-*s] %d/%d samples, %.1f output tokens/s ", kWidth, bar,

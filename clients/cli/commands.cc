@@ -79,7 +79,7 @@ absl::Status Info(const Client& client, Format format) {
   line("max_model_len", info.max_model_len());
   line("max_num_seqs", info.max_num_seqs());
   line("max_num_batched_tokens", info.max_num_batched_tokens());
-  line("KV pool", info.num_kv_blocks(), " pages of ", info.block_size(), " tokens");
+  line("KV cache", info.num_kv_blocks(), " blocks of ", info.block_size(), " tokens");
   line("prefix_caching", word(info.prefix_caching()));
   line("version", info.version());
   return absl::OkStatus();

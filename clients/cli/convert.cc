@@ -20,10 +20,10 @@ absl::Status Write(const aoa::Conversion& conversion, const ConvertOptions& opti
   }
   std::signal(SIGXFSZ, SIG_IGN);
   const bool terminal = isatty(STDERR_FILENO) != 0;
-  int64_t drawn = -1;
+  int64_t shown = -1;
   const auto progress = [&](int64_t done, int64_t total) {
     constexpr int kWidth = 30;
-    if (const int64_t step = 1000 * done / total; terminal && std::exchange(drawn, step) != step) {
+    if (const int64_t step = 1000 * done / total; terminal && std::exchange(shown, step) != step) {
       absl::FPrintF(stderr, "\r[%-*s] %.2f/%.2f GB ", kWidth,
                     std::string(kWidth * done / total, '#'), done * 1e-9, total * 1e-9);
     }
@@ -31,7 +31,7 @@ absl::Status Write(const aoa::Conversion& conversion, const ConvertOptions& opti
   };
   const absl::Status status = conversion.Write(
       options.destination, {.shard_bytes = options.shard_mb * 1'000'000L, .progress = progress});
-  if (drawn >= 0) absl::FPrintF(stderr, "\n");
+  if (shown >= 0) absl::FPrintF(stderr, "\n");
   return WithContext(status, "nothing was written");
 }
 

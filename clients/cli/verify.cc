@@ -94,7 +94,7 @@ absl::Status Verify(const Client& client, const Input& prompt, const v1::Samplin
         tally.samples, tally.logprobs, tally.differing_logprobs, tally.routes,
         tally.differing_routes);
   } else {
-    absl::PrintF("%d samples, drawn in one batch and then scored alone\n", tally.samples);
+    absl::PrintF("%d samples, generated in one batch and then scored alone\n", tally.samples);
     absl::PrintF("%d of %d log-probs differ in any bit\n", tally.differing_logprobs,
                  tally.logprobs);
     if (tally.routes > 0) {

@@ -16,10 +16,12 @@ enum class Float : uint8_t { kF16, kBf16, kF32 };
 const char* StoredName(Float type);
 std::optional<Float> ParseFloat(std::string_view stored_name);
 
-inline bool Narrows(std::optional<Float> from, Float to) { return to != Float::kF32 && to != from; }
+inline bool IsDowncast(std::optional<Float> from, Float to) {
+  return to != Float::kF32 && to != from;
+}
 
 // Takes `values` through each of `casts`, rounding to nearest even. A NaN keeps its sign and what
-// fits of its payload, so widening and narrowing again restores every bit.
+// fits of its payload, so an upcast and a downcast back restore every bit.
 void Cast(Float from, std::span<const Float> casts, std::vector<std::byte>& values);
 
 }  // namespace lockstep::aoa

@@ -149,13 +149,13 @@ absl::StatusOr<TensorMap> Conversion::LeftSide(const ConversionOptions& options)
   return InferLeftSide(program_, source_->tensors());
 }
 
-// Values that were only widened fit their old type. Those that were trained since do not.
+// Values that were only upcast fit their old type. Those that were trained since do not.
 absl::Status Conversion::ReportRounding(bool headers_only) {
   TensorProblems rounded;
   for (const auto& [name, output] : plan_.outputs) {
     for (const Piece& piece : output.view.pieces) {
       const std::string& stored = piece.source->second.dtype;
-      if (piece.casts.empty() || !Narrows(ParseFloat(stored), piece.casts[0])) continue;
+      if (piece.casts.empty() || !IsDowncast(ParseFloat(stored), piece.casts[0])) continue;
       if (!headers_only) {
         LS_ASSIGN_OR_RETURN(const bool rounds, Rounds(*source_, piece));
         if (!rounds) continue;

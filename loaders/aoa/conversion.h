@@ -20,7 +20,7 @@ struct ConversionOptions {
 class Conversion {
  public:
   // Finds every fault of the mapping, from the headers alone. Unless `headers_only`, a reverse then
-  // reads the values that it narrows, to see whether they lose bits.
+  // reads the values that it downcasts, to see whether they lose bits.
   static absl::StatusOr<std::unique_ptr<Conversion>> Prepare(const ConversionOptions& options);
 
   const Plan& plan() const { return plan_; }

@@ -16,7 +16,7 @@ struct Trace {
   const std::string& stored_type() const { return back.source->second.dtype; }
   bool rounded() const {
     const std::optional<Float> original = ParseFloat(forward->source->second.dtype);
-    return std::ranges::any_of(forward->casts, [&](Float to) { return Narrows(original, to); });
+    return std::ranges::any_of(forward->casts, [&](Float to) { return IsDowncast(original, to); });
   }
   // Empty if nothing says what it was.
   std::string original_type() const {
@@ -179,7 +179,7 @@ class Inverter {
         continue;
       }
       piece.casts = {*to};
-      if (Narrows(from, *to) && !whole_) {
+      if (IsDowncast(from, *to) && !whole_) {
         plan_.losses.Add(name, "rounded from " + trace.stored_type() + " to " + view.dtype);
       }
     }

@@ -258,7 +258,7 @@ class Planner {
         used[piece.source] += static_cast<double>(piece.size());
         const std::string& stored = piece.source->second.dtype;
         for (const Float type : piece.casts) {
-          if (!Narrows(ParseFloat(stored), type)) continue;
+          if (!IsDowncast(ParseFloat(stored), type)) continue;
           plan_.losses.Add(piece.source->first,
                            absl::StrCat("rounded from ", stored, " to ", StoredName(type)));
         }

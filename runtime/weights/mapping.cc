@@ -69,11 +69,11 @@ class Fitting {
     const auto output = plan.outputs.find(entry.first);
     if (output == plan.outputs.end() || output->second.view.pieces.size() != 1) return false;
     const aoa::Piece& piece = output->second.view.pieces[0];
-    const auto narrows = [&](aoa::Float to) {
-      return aoa::Narrows(aoa::ParseFloat(entry.second.dtype), to);
+    const auto downcasts = [&](aoa::Float to) {
+      return aoa::IsDowncast(aoa::ParseFloat(entry.second.dtype), to);
     };
     return piece.source == &entry && piece.axes == aoa::Whole(entry).pieces[0].axes &&
-           std::ranges::none_of(piece.casts, narrows);
+           std::ranges::none_of(piece.casts, downcasts);
   }
 
   absl::Status CheckShapes(const aoa::Plan& plan, const TensorMap& tensors, const char* owner) {

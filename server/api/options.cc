@@ -91,7 +91,7 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
 
   settings.Group("Precision");
   settings.Add("--enable-rl", Switch(options.rl_mode),
-               "RL mode: an fp32 gate, fp32 RoPE and weight updates. Also FD_ENABLE_RL=1");
+               "RL mode: an fp32 router, fp32 RoPE and weight updates. Also FD_ENABLE_RL=1");
   settings.Add("--moe-gate-fp32", Switch(rl.moe_gate_fp32),
                "An fp32 router (on in RL mode, and where the family or the checkpoint has one)");
   settings.Add("--rope-fp32", Switch(rl.rope_fp32), "Rotate with an fp32 table, and round once");
@@ -153,14 +153,15 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
 
   settings.Group("Capacity of each rank (no effect on any result's bits)");
   settings.Add("--max-model-len", Integer(loading.max_model_len, 2, 1 << 24),
-               "The longest sequence (the model's, or what the KV pool holds)");
+               "The longest sequence (the model's, or what the KV cache holds)");
   settings.Add("--max-num-seqs", Integer(loading.max_num_seqs, 1, 1 << 16),
                "Sequences that run at once (256)");
   settings.Add("--max-num-batched-tokens", Integer(loading.max_num_batched_tokens, 1, 1 << 18),
                "Tokens in a step (2048 on a CPU, 8192 on a GPU, shared out among ranks)");
-  settings.Add("--block-size", Integer(loading.block_size, 1, 1 << 16), "Tokens in a KV page (16)");
+  settings.Add("--block-size", Integer(loading.block_size, 1, 1 << 16),
+               "Tokens in a KV cache block (16)");
   settings.Add("--num-kv-blocks", Integer(loading.num_kv_blocks, 1, 1 << 26),
-               "Pages in the KV pool (on a CPU, up to 4 GiB; on a GPU, what is left)");
+               "Blocks in the KV cache (on a CPU, up to 4 GiB; on a GPU, what is left)");
   settings.Add("--num-cached-windows", Integer(loading.cached_windows, 0, 1 << 26),
                "Sliding windows that the prefix cache can keep (a third of the KV memory)");
   settings.Add("--gpu-memory-utilization", Fraction(loading.gpu_memory_utilization),

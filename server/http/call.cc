@@ -9,7 +9,7 @@
 namespace lockstep::http {
 namespace {
 
-// A float is widened exactly, and printed with the digits that give that double back.
+// A float is upcast exactly, and printed with the digits that give that double back.
 std::string Dump(const Json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }

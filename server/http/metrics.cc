@@ -78,17 +78,18 @@ std::string FormatMetrics(const EngineStats& stats, const Controller::State& con
                           const std::string& model, int experts) {
   Families out(model);
   AddControlState(control, out);
-  out.Gauge("num_requests_running", stats.running, "Sequences that hold pages.");
+  out.Gauge("num_requests_running", stats.running, "Sequences that hold KV cache blocks.");
   out.Gauge("num_requests_waiting", stats.waiting, "Sequences in the queue.");
   out.Gauge("kv_cache_usage_perc", static_cast<double>(stats.held_blocks) / stats.blocks,
-            "The share of the KV pool that sequences hold, from 0 to 1.");
+            "The share of the KV cache that sequences hold, from 0 to 1.");
   out.Gauge("kv_cache_cached_perc", static_cast<double>(stats.cached_blocks) / stats.blocks,
             "The share that only the prefix cache holds, and gives up on demand.");
   out.Gauge("kv_cache_held_bytes", static_cast<double>(stats.held_bytes),
-            "What sequences hold of the KV pool and of any window pool.");
-  out.Counter("kv_cache_evictions_total", stats.evictions, "Cached pages that were reused.");
-  out.Counter("window_evictions_total", stats.window_evictions, "The same for the window pool.");
-  out.Counter("num_preemptions_total", stats.preemptions, "Times a sequence gave its pages back.");
+            "What sequences hold of the KV cache, sliding windows included.");
+  out.Counter("kv_cache_evictions_total", stats.evictions, "Cached blocks that were reused.");
+  out.Counter("window_evictions_total", stats.window_evictions,
+              "The same for sliding-window blocks.");
+  out.Counter("num_preemptions_total", stats.preemptions, "Times a sequence gave its blocks back.");
   out.Counter("prefix_cache_queries_total", stats.prompt_tokens, "Prompt tokens looked up.");
   out.Counter("prefix_cache_hits_total", stats.cached_tokens, "Prompt tokens found.");
   out.Counter("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens, once for each sample.");

@@ -147,7 +147,7 @@ absl::Status PullWeights(Call& call) {
   return call.Forward("Control/PullWeights", request, Success("pulled"));
 }
 
-// Whatever the tags, all memory is given up, and the weights are parked.
+// Whatever the tags, all memory is given up, and the weights are offloaded.
 absl::Status ReleaseMemory(Call& call) {
   call.body().Ignore({"tags"});
   return call.Forward("Control/Sleep", v1::SleepRequest(), nullptr);

@@ -86,7 +86,7 @@ absl::Status ResumeEngine(Call& call) {
   return call.Forward("Control/Resume", request, {{"status", "resumed"}});
 }
 
-// Level 2 parks the weights too, since a transfer need not send every tensor.
+// Level 2 offloads the weights too, since a transfer need not send every tensor.
 absl::Status Sleep(Call& call) {
   if (const std::string level = call.Query("level", "1"); level != "1" && level != "2") {
     return Invalid("level is %s; expected 1 or 2", Quoted(level));

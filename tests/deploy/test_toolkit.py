@@ -75,7 +75,7 @@ def test_a_toolkit_that_the_user_chose_is_not_replaced(tmp_path):
 def test_the_built_daemon_has_both_libraries_on_its_own_path():
     cache = (BUILD / "CMakeCache.txt").read_text()
     if "CUDA_cudart_static_LIBRARY" not in cache or "LOCKSTEP_CUDA:STRING=OFF" in cache:
-        pytest.skip("this build has no CUDA back end")
+        pytest.skip("this build has no CUDA backend")
     dynamic = subprocess.check_output(["readelf", "--dynamic", BIN / "lockstepd"], text=True)
     (folder,) = re.findall(r"Library r(?:un)?path: \[([^:\]]+)", dynamic)
     for library in "libcublasLt.so.*", "libnccl.so.2":

@@ -37,13 +37,13 @@ def config():
         "eos_token_id": [1, 2],
     }
     ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 1}
-    latent = ranks | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+    mla = ranks | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
     indexer = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
-    windowed = {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8, "sliding_window": 8}
+    compressed = {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8, "sliding_window": 8}
     families = {
-        "deepseek_v3": latent | {"n_group": 2, "topk_group": 1, "rope_interleave": False},
-        "glm_moe_dsa": latent | indexer | {"index_topk_pattern": "FSF"},
-        "deepseek_v4": latent | indexer | windowed | {"compress_ratios": [0, 4, 128], "hc_mult": 2},
+        "deepseek_v3": mla | {"n_group": 2, "topk_group": 1, "rope_interleave": False},
+        "glm_moe_dsa": mla | indexer | {"index_topk_pattern": "FSF"},
+        "deepseek_v4": mla | indexer | compressed | {"compress_ratios": [0, 4, 128], "hc_mult": 2},
         "llama": {"architectures": ["LlamaForCausalLM"], "mlp_bias": True},
         "qwen3": {"layer_types": ["full_attention"], "use_sliding_window": False},
         "qwen3_moe": {"decoder_sparse_step": 1, "mlp_only_layers": [1], "num_local_experts": 8},

@@ -104,15 +104,15 @@ def test_random_programs_equal_numpy_and_reverse_restores_every_byte(tmp_path):
 
 
 def test_tensors_larger_than_a_window_and_a_shard_survive(tmp_path):
-    wide = np.arange(700 * 16400, dtype=np.float32).reshape(700, -1)
-    source = save(tmp_path / "source", {"w": wide})
+    large = np.arange(700 * 16400, dtype=np.float32).reshape(700, -1)
+    source = save(tmp_path / "source", {"w": large})
     (source / "config.json").write_text("{}")
     config = write_config(tmp_path, ["w^T -> a, b, axis=0"])
     there = converted(source, config, "--max-shard-mb=30")
-    assert_same(load(there), dict(zip("ab", np.split(wide.T, 2), strict=True)))
+    assert_same(load(there), dict(zip("ab", np.split(large.T, 2), strict=True)))
     assert len(list(there.glob("*.safetensors"))) == 2
     assert (there / "config.json").read_text() == "{}"
-    assert_same(load(converted(there, config, "--reverse")), {"w": wide})
+    assert_same(load(converted(there, config, "--reverse")), {"w": large})
 
 
 def test_casts_round_as_torch_does_and_upcasting_is_undone_for_every_bit_pattern(tmp_path):
