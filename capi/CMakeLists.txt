@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_library(lockstep_capi OBJECT ${sources})
-target_link_libraries(lockstep_capi PUBLIC lockstep_check lockstep_cpu lockstep_model_config)
+target_link_libraries(lockstep_capi PUBLIC lockstep_check lockstep_cpu lockstep_spec)
 
 # libNAME.so, with a CUDA backend that is real in the package and emulated in the tests.
 function(lockstep_shared_library target name cuda_backend)

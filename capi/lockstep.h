@@ -105,6 +105,9 @@ const char* lockstep_error(void);
 int32_t lockstep_numerics_version(void);
 
 int lockstep_read_config(const char* json, lockstep_model* model);
+/* As JSON, every layer's constants, the tensors' names, and where that precision rounds. The text
+ * lasts until this thread's next call of this function. */
+int lockstep_describe_model(const char* json, lockstep_precision precision, const char** spec);
 /* The `numerics` of GetServerInfo for that config.json. The text lasts until this thread's next
  * call of this function. */
 int lockstep_describe_numerics(const char* json, lockstep_precision precision,

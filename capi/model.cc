@@ -3,13 +3,67 @@
 #include "base/status.h"
 #include "capi/internal.h"
 #include "runtime/spec/numerics.h"
+#include "runtime/spec/read_spec.h"
+#include "runtime/spec/spec_json.h"
 
 namespace lockstep::capi {
 namespace {
 
-absl::StatusOr<ModelConfig> Parse(const char* text) {
+absl::StatusOr<ModelSpec> Parse(const char* text) {
   LS_ASSIGN_OR_RETURN(const Config json, Config::Parse(text, "the model's config"));
-  return MapModelConfig(json);
+  return ParseModelSpec(json);
+}
+
+// Sets `*text` to what `describe` says of the model, which lasts as long as `kept` does.
+int DescribeModel(const char* json, lockstep_precision precision,
+                  std::string (*describe)(const ModelSpec&, const RoundingPlan&), std::string& kept,
+                  const char** text) {
+  return Guard([&]() -> absl::Status {
+    LS_ASSIGN_OR_RETURN(const ModelSpec spec, Parse(json));
+    if (precision.dtype != LOCKSTEP_BF16 && precision.dtype != LOCKSTEP_F32) {
+      return Invalid("dtype is %d, which is neither bf16 nor fp32", precision.dtype);
+    }
+    const Precision flags{.dtype = precision.dtype == LOCKSTEP_BF16 ? DType::kBf16 : DType::kF32,
+                          .moe_gate_fp32 = precision.moe_gate_fp32 != 0,
+                          .rope_fp32 = precision.rope_fp32 != 0,
+                          .high_precision_norm = precision.high_precision_norm != 0,
+                          .lm_head_fp32 = precision.lm_head_fp32 != 0};
+    kept = describe(spec, ResolveRounding(spec, flags));
+    *text = kept.c_str();
+    return absl::OkStatus();
+  });
+}
+
+void FillModel(const Gqa& gqa, lockstep_model& model) {
+  model.head_dim = gqa.head_dim;
+  model.attention_scale = gqa.scale;
+}
+
+void FillModel(const Mla& mla, lockstep_model& model) {
+  model.head_dim = mla.qk_head_dim();
+  model.attention_scale = mla.scale;
+  model.kv_rank = mla.kv_lora_rank;
+  model.plain_dim = mla.qk_nope_head_dim;
+  model.adjacent_rope = mla.interleaved_rope;
+}
+
+void FillModel(const CompressedAttention& mixer, lockstep_model& model) {
+  model.head_dim = mixer.head_dim;
+  model.attention_scale = mixer.scale;
+  model.window = mixer.window;
+  model.output_groups = mixer.output_groups;
+}
+
+void FillModel(const Moe& moe, lockstep_model& model) {
+  const RoutingRule& rule = moe.rule;
+  model.router_is_fp32 = moe.router_is_fp32;
+  model.swiglu_limit = moe.swiglu_limit;
+  model.rule = {static_cast<int32_t>(rule.scoring),
+                rule.top_k,
+                rule.normalize,
+                rule.num_groups,
+                rule.top_groups,
+                rule.scale};
 }
 
 }  // namespace
@@ -18,49 +72,37 @@ extern "C" {
 
 int lockstep_read_config(const char* json, lockstep_model* model) {
   return Guard([&]() -> absl::Status {
-    LS_ASSIGN_OR_RETURN(const ModelConfig config, Parse(json));
-    const RoutingRule& rule = config.moe.rule;
-    *model = {.head_dim = config.head_dim,
-              .rotary_dim = config.rope.rotary_dim(),
-              .router_is_fp32 = config.moe.router_is_fp32,
-              .qk_norm = config.qk_norm,
-              .norm_epsilon = config.norm_epsilon,
-              .attention_scale = config.attention_scale,
-              .logits_divisor = config.logits_divisor,
-              .swiglu_limit = config.swiglu_limit,
-              .rule = {static_cast<int32_t>(rule.scoring), rule.top_k, rule.normalize,
-                       rule.num_groups, rule.top_groups, rule.scale},
-              .kv_rank = config.latent.kv_rank,
-              .plain_dim = config.latent.plain_dim,
-              .adjacent_rope = config.latent.adjacent_rope,
-              .latent_epsilon = LatentConfig::kNormEpsilon,
-              .index_dim = config.indexer.dim,
-              .index_top_k = config.indexer.top_k,
-              .window = config.windowed.window,
-              .output_groups = config.windowed.output_groups,
-              .streams = {config.streams.streams, config.streams.sinkhorn_rounds,
-                          config.streams.epsilon}};
+    LS_ASSIGN_OR_RETURN(const ModelSpec spec, Parse(json));
+    const HyperConnectionRule rule = spec.hyper_connections.value_or(HyperConnectionRule());
+    *model = {.rotary_dim = spec.ropes[0].rotary_dim(),
+              .qk_norm = spec.has_qk_norm(),
+              .norm_epsilon = spec.final_norm.epsilon,
+              .logits_divisor = spec.logits_divisor,
+              .adjacent_rope = 1,
+              .latent_epsilon = Mla::kNormEpsilon,
+              .streams = {rule.streams, rule.sinkhorn_rounds, rule.epsilon}};
+    const Moe* moe = spec.First<Moe>();
+    FillModel(moe != nullptr ? *moe : Moe(), *model);
+    for (const LayerSpec& layer : spec.layers) {
+      std::visit([&](const auto& mixer) { FillModel(mixer, *model); }, layer.mixer);
+      if (const IndexerSpec* indexer = layer.indexer()) {
+        model->index_dim = indexer->dim;
+        model->index_top_k = indexer->top_k;
+      }
+    }
     return absl::OkStatus();
   });
 }
 
+int lockstep_describe_model(const char* json, lockstep_precision precision, const char** spec) {
+  thread_local std::string kept;
+  return DescribeModel(json, precision, SpecJson, kept, spec);
+}
+
 int lockstep_describe_numerics(const char* json, lockstep_precision precision,
                                const char** numerics) {
-  return Guard([&]() -> absl::Status {
-    LS_ASSIGN_OR_RETURN(const ModelConfig config, Parse(json));
-    if (precision.dtype != LOCKSTEP_BF16 && precision.dtype != LOCKSTEP_F32) {
-      return Invalid("dtype is %d, which is neither bf16 nor fp32", precision.dtype);
-    }
-    thread_local std::string text;
-    text = DescribeNumerics(config,
-                            {.dtype = precision.dtype == LOCKSTEP_BF16 ? DType::kBf16 : DType::kF32,
-                             .moe_gate_fp32 = precision.moe_gate_fp32 != 0,
-                             .rope_fp32 = precision.rope_fp32 != 0,
-                             .high_precision_norm = precision.high_precision_norm != 0,
-                             .lm_head_fp32 = precision.lm_head_fp32 != 0});
-    *numerics = text.c_str();
-    return absl::OkStatus();
-  });
+  thread_local std::string kept;
+  return DescribeModel(json, precision, DescribeNumerics, kept, numerics);
 }
 
 int lockstep_compare_numerics(const char* trainer, const char* server) {
@@ -70,12 +112,12 @@ int lockstep_compare_numerics(const char* trainer, const char* server) {
 
 int lockstep_rope_table(const char* json, int32_t compressed, int32_t positions, float* table) {
   return Guard([&]() -> absl::Status {
-    LS_ASSIGN_OR_RETURN(const ModelConfig config, Parse(json));
+    LS_ASSIGN_OR_RETURN(const ModelSpec spec, Parse(json));
     if (positions < 0) return Invalid("positions is %d", positions);
-    if (compressed != 0 && config.mechanism != Mechanism::kWindowed) {
-      return Invalid("%s has no compressed attention", config.model_type);
+    if (compressed != 0 && spec.ropes.size() < 2) {
+      return Invalid("%s has no compressed attention", spec.model_type);
     }
-    const RopeConfig& rope = compressed != 0 ? config.windowed.compressed_rope : config.rope;
+    const RopeSpec& rope = spec.ropes[compressed != 0 ? 1 : 0];
     FillRopeTable(rope, 0, {table, static_cast<size_t>(positions) * rope.rotary_dim()});
     return absl::OkStatus();
   });

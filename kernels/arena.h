@@ -1,6 +1,8 @@
 // Carves many arrays from one allocation.
 #pragma once
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "kernels/device.h"
 
@@ -8,22 +10,27 @@ namespace lockstep {
 
 class Arena {
  public:
-  // Calls `lay_out(arena)` twice: to measure, with pointers that lead nowhere, and then for real.
+  // Over memory that it does not own. Without any it only measures, and its pointers lead nowhere.
+  explicit Arena(void* data = nullptr) : data_(static_cast<char*>(data)) {}
+
+  // Calls `lay_out(arena)` twice: to measure, and then for real.
   // `what` names the memory if there is not enough of it.
   template <typename LayOut>
   static absl::StatusOr<Arena> Make(Device& device, const char* what, LayOut lay_out) {
     Arena arena;
     lay_out(arena);
-    absl::StatusOr<Buffer> buffer = device.Allocate(std::exchange(arena.used_, 0));
+    absl::StatusOr<Buffer> buffer = device.Allocate(arena.size());
     LS_RETURN_IF_ERROR(WithContext(buffer.status(), what));
+    arena = Arena(buffer->get());
     arena.buffer_ = *std::move(buffer);
     lay_out(arena);
     return arena;
   }
 
   void* Bytes(size_t count) {
-    void* first = buffer_ != nullptr ? static_cast<char*>(buffer_.get()) + used_ : nullptr;
+    void* first = data_ != nullptr ? data_ + used_ : nullptr;
     used_ += (count + kAlignment - 1) / kAlignment * kAlignment;
+    size_ = std::max(size_, used_);
     return first;
   }
 
@@ -37,14 +44,19 @@ class Arena {
                          cols);
   }
 
-  void* data() const { return buffer_.get(); }
-  size_t size() const { return used_; }
+  // Later arrays overlay the earlier ones.
+  void Rewind() { used_ = 0; }
+
+  void* data() const { return data_; }
+  size_t size() const { return size_; }
 
  private:
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_;
+  char* data_;
   size_t used_ = 0;
+  size_t size_ = 0;
 };
 
 }  // namespace lockstep

@@ -26,7 +26,7 @@ absl::Status Assist(const ServerOptions& options) {
     });
   }
   LogInfo("ready");
-  LS_RETURN_IF_ERROR(Follow(*loaded.model));
+  LS_RETURN_IF_ERROR(Follow(*loaded.worker));
   cluster.Part();
   LogInfo("stopped");
   return absl::OkStatus();

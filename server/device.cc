@@ -9,6 +9,7 @@
 #include "kernels/cuda/quantized_layout.h"
 #include "kernels/cuda/shape_limits.h"
 #include "kernels/reference/reference.h"
+#include "runtime/models/decoder.h"
 
 namespace lockstep {
 namespace {
@@ -25,9 +26,9 @@ struct StandInPacker final : ReferencePacker {
   }
 };
 
-absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(int ordinal, const ModelConfig& config) {
+absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(int ordinal, const ModelSpec& spec) {
   LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> gpu, MakeCudaBackend(ordinal));
-  LS_RETURN_IF_ERROR(CheckShapes(config, *gpu));
+  LS_RETURN_IF_ERROR(CheckShapes(spec, *gpu));
   return gpu;
 }
 
@@ -40,14 +41,14 @@ absl::Status GpuRefusal(DeviceChoice choice, const absl::Status& cause) {
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> Choose(const ServerOptions& options,
-                                                const ModelConfig& config) {
+                                                const ModelSpec& spec) {
   const bool automatic = options.device == DeviceChoice::kAuto;
   const absl::Status found = automatic ? FindGpu() : absl::OkStatus();
   if (!found.ok()) LogInfo("--device auto chose cpu: %s", found.message());
   if (!found.ok() || options.device == DeviceChoice::kCpu) {
     return MakeCpuBackend({.threads = options.threads});
   }
-  absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(options.ranks.local_rank, config);
+  absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(options.ranks.local_rank, spec);
   if (!gpu.ok()) return GpuRefusal(options.device, gpu.status());
   if (automatic) LogInfo("--device auto chose cuda: there is a GPU that takes this model");
   return gpu;
@@ -63,9 +64,9 @@ absl::Status LogReport(const absl::Status& failure) {
 
 }  // namespace
 
-absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelConfig& config) {
+absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelSpec& spec) {
   OpenedDevice device;
-  LS_ASSIGN_OR_RETURN(device.backend, Choose(options, config));
+  LS_ASSIGN_OR_RETURN(device.backend, Choose(options, spec));
   const absl::StatusOr<SelfCheckResult> checked = RunSelfCheck(*device.backend);
   if (!checked.ok()) return LogReport(checked.status());
   device.arithmetic = checked->arithmetic;
@@ -82,12 +83,12 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const Mode
   return device;
 }
 
-absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelConfig& config) {
+absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelSpec& spec) {
   if (choice != DeviceChoice::kCpu) {
     auto gpu = std::make_unique<Backend>(Backend::Parts{
         std::make_unique<StandInDevice>(), std::make_unique<ReferenceOps>(Arithmetic::kFma),
         std::make_unique<StandInPacker>()});
-    const absl::Status fits = CheckShapes(config, *gpu);
+    const absl::Status fits = CheckShapes(spec, *gpu);
     if (fits.ok()) return StandIn{std::move(gpu), /*gpu=*/true};
     if (choice == DeviceChoice::kCuda || FindGpu().ok()) return GpuRefusal(choice, fits);
   }

@@ -14,7 +14,7 @@ struct OpenedDevice {
 };
 
 // Chooses a backend, runs its self-check, and logs what was chosen and why.
-absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelConfig& config);
+absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelSpec& spec);
 
 // For a dry run: a backend that sizes packed weights as a kind of device does, and opens none.
 struct StandIn {
@@ -24,6 +24,6 @@ struct StandIn {
 
 // `auto` means a GPU, so that one can be sized from a machine that has none. A model that no GPU
 // takes is treated as OpenDevice would treat it on this machine.
-absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelConfig& config);
+absl::StatusOr<StandIn> MakeStandIn(DeviceChoice choice, const ModelSpec& spec);
 
 }  // namespace lockstep

@@ -7,8 +7,8 @@
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "runtime/executor/dry_run.h"
-#include "runtime/executor/fingerprint.h"
 #include "runtime/executor/text_files.h"
+#include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
 #include "server/cluster/rank_facts.h"
 #include "server/device.h"
@@ -24,11 +24,11 @@ void LogNumerics(const ServerOptions& options, const ModelFiles& files) {
   LogInfo(
       "RL mode %s; dtype %s, moe_gate_fp32 %s, rope_fp32 %s, high_precision_norm %s, lm_head_fp32 "
       "%s",
-      word(options.rl_mode), precision.dtype_name(), word(precision.moe_gate_fp32),
+      word(options.rl_mode), DTypeName(precision.dtype), word(precision.moe_gate_fp32),
       word(precision.rope_fp32), word(precision.high_precision_norm), word(precision.lm_head_fp32));
-  LogInfo("numerics_fingerprint %s, of %s", NumericsFingerprint(files.config, precision),
-          DescribeNumerics(files.config, precision));
-  if (options.dynamic_load_weight == true && precision.gate_dtype() != DType::kF32) {
+  LogInfo("numerics_fingerprint %s, of %s", NumericsFingerprint(files.spec, files.rounding()),
+          DescribeNumerics(files.spec, files.rounding()));
+  if (options.dynamic_load_weight == true && files.rounding().router_logits != DType::kF32) {
     LogWarning(
         "--dynamic-load-weight leaves the router in bf16, unlike older FastDeploy; "
         "add --moe-gate-fp32 for an fp32 router");
@@ -51,7 +51,7 @@ absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
   }
   LS_ASSIGN_OR_RETURN(auto folder, FindModelFolder(options.model, options.hub_cache));
   LS_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(folder, options.loading));
-  const int experts = files.config.moe_layers() > 0 ? files.config.moe.experts : 0;
+  const int experts = files.spec.routes().experts;
   if (options.ranks.size > experts) {
     return Invalid("--expert-parallel-size is %d, and this model has %d experts a layer",
                    *options.ranks.size, experts);
@@ -61,20 +61,20 @@ absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
 
 absl::StatusOr<Loaded> Load(const ServerOptions& options, Source source, Cluster& cluster) {
   LS_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, cluster.Join());
-  absl::StatusOr<OpenedDevice> device = OpenDevice(options, source.files.config);
+  absl::StatusOr<OpenedDevice> device = OpenDevice(options, source.files.spec);
   LS_RETURN_IF_ERROR(group->Agree(device.status()));
   LS_RETURN_IF_ERROR(
       CompareRanks(*group, options.loading, source.files, *device->backend, device->arithmetic));
   LogNumerics(options, source.files);
   if (group->leads()) LogUnusedSamplingDefaults(source.folder);
-  if (options.control && group->leads() && source.files.config.quantization.kept_layers() > 0) {
+  if (options.control && group->leads() && source.files.spec.quantization.kept_layers() > 0) {
     LogWarning(
         "the experts stay quantised, so updates from bf16 will be refused; add --dequantize to "
         "train");
   }
-  LS_ASSIGN_OR_RETURN(auto model, Model::Load(std::move(source.files), std::move(device->backend),
-                                              options.loading, ProgressLog(), group));
-  return Loaded{std::move(model), device->arithmetic};
+  LS_ASSIGN_OR_RETURN(auto worker, Worker::Load(std::move(source.files), std::move(device->backend),
+                                                options.loading, ProgressLog(), group));
+  return Loaded{std::move(worker), device->arithmetic};
 }
 
 absl::Status DryRun(ServerOptions options) {
@@ -82,7 +82,7 @@ absl::Status DryRun(ServerOptions options) {
   options.loading.dummy_weights |= !HasWeights(folder);
   LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
   options.loading.precision = source.files.precision;
-  LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.config));
+  LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.spec));
   const Deployment deployment{options.ranks.size, device.gpu};
   return ReportDryRun(source.files, options.loading, deployment, *device.backend, std::cout);
 }

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "runtime/executor/model.h"
+#include "runtime/executor/worker.h"
 #include "server/api/options.h"
 #include "server/cluster/cluster.h"
 
@@ -19,7 +19,7 @@ struct Source {
 absl::StatusOr<Source> OpenSource(const ServerOptions& options);
 
 struct Loaded {
-  std::unique_ptr<Model> model;
+  std::unique_ptr<Worker> worker;
   Arithmetic arithmetic;
 };
 

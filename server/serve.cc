@@ -32,8 +32,8 @@ absl::Status Serve(const ServerOptions& options) {
   LS_ASSIGN_OR_RETURN(Source source, OpenSource(options));
   LS_ASSIGN_OR_RETURN(Ports ports, Listen(options, lifecycle));
   LS_ASSIGN_OR_RETURN(Loaded loaded, Load(options, std::move(source), cluster));
-  info = Describe(options, *loaded.model, loaded.arithmetic);
-  engine.emplace(std::move(loaded.model), options.engine, [&](const absl::Status& status) {
+  info = Describe(options, loaded.worker->model(), loaded.arithmetic);
+  engine.emplace(std::move(loaded.worker), options.engine, [&](const absl::Status& status) {
     fault = status;
     end();
   });
@@ -62,7 +62,7 @@ absl::Status Serve(const ServerOptions& options) {
   LS_RETURN_IF_ERROR(fault);
   LS_RETURN_IF_ERROR(cluster.fault());
   cluster.Part();
-  engine->model().group->Tell(Order::kStop);
+  engine->executor().Dismiss();
   LogInfo("stopped");
   return absl::OkStatus();
 }

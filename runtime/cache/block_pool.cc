@@ -13,7 +13,7 @@ constexpr PrefixId kOwnId = PrefixId{1} << 63;
 
 }  // namespace
 
-bool BlockPool::Order::operator()(const KeyView& a, const KeyView& b) const {
+bool BlockPool::KeyOrder::operator()(const KeyView& a, const KeyView& b) const {
   if (a.first != b.first) return a.first < b.first;
   return std::ranges::lexicographical_compare(a.second, b.second);
 }

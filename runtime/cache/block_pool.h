@@ -1,4 +1,4 @@
-// The blocks of the KV cache: who holds them, and which tokens they are known to hold.
+// The blocks of one cache group: who holds them, and which tokens they are known to hold.
 #pragma once
 
 #include <cstdint>
@@ -46,11 +46,11 @@ class BlockPool {
  private:
   using Key = std::pair<PrefixId, std::vector<int32_t>>;
   using KeyView = std::pair<PrefixId, std::span<const int32_t>>;
-  struct Order {
+  struct KeyOrder {
     using is_transparent = void;
     bool operator()(const KeyView& a, const KeyView& b) const;
   };
-  using Index = std::map<Key, int32_t, Order>;
+  using Index = std::map<Key, int32_t, KeyOrder>;
 
   // The published blocks form a tree. Most have one child, which they point to, so that following a
   // long prompt searches nothing. Roots and further children are in `branches_`.

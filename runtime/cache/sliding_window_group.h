@@ -1,55 +1,34 @@
-// The window pool: blocks that a sequence needs only for its last few tokens.
+// Blocks that a sequence needs only for its last few tokens.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <deque>
-#include <span>
-#include <vector>
+#include <optional>
 
-#include "runtime/cache/block_pool.h"
+#include "runtime/cache/cache_group.h"
 
 namespace lockstep {
 
 // A block that the window has left is freed. A cached prefix can be continued only where the window
-// before its end has been kept, and that is in three places: at a sequence's two marks, and where
-// it stopped. Such a block is found by the PrefixId of the main pool's block with the same tokens.
-//
-// With no blocks behind there is no window, and nothing here has any effect.
-class WindowBlocks {
+// before its end has been kept, and that is in three places: at a sequence's two branch points, and
+// where it stopped. Such a block is found by the PrefixId of the same tokens.
+class SlidingWindowGroup final : public CacheGroup {
  public:
-  // One sequence's share.
-  struct Holding {
-    std::vector<int32_t> blocks;  // in the places of its main blocks
-    int first = 0;                // Those before have been given back.
-    std::deque<PrefixId> full;    // of the blocks from `first` on, as far as they are full
-    std::array<int, 2> marks{};   // in blocks
-  };
+  SlidingWindowGroup(int index, SlidingWindow window, const SchedulingLimits& limits)
+      : CacheGroup(index, window.Blocks(limits), limits.block_size),
+        behind_(limits.BlocksFor(window.lookback)) {}
 
-  // A token reads its own block and `behind` more. The caller never asks for more than `size`.
-  WindowBlocks(int size, int behind) : pool_(size), behind_(behind) {}
-
-  bool exist() const { return behind_ > 0; }
-  const BlockPool& pool() const { return pool_; }
-
-  // The most of a prefix's blocks after which a sequence can go on.
-  int Usable(std::span<const BlockPool::Hit> prefix) const;
-  // Holds the window at the end of a usable prefix.
-  void Begin(Holding& holding, std::span<const BlockPool::Hit> prefix, std::array<int, 2> marks);
-  void Extend(Holding& holding, int blocks);
-  // The next block is full, or will be in this step.
-  void Fill(Holding& holding, PrefixId prefix);
-  // Gives back what no token reads from block `current` on.
-  void Slide(Holding& holding, int current);
-  void End(Holding& holding);
-  void Forget() { pool_.Forget(); }
+  int UsablePrefix(Hits hits) const override;
+  int Demand(const CachedSequence&, Hits, int) const override { return 0; }
+  void Begin(CachedSequence& sequence, Hits hits) override;
+  void Reserve(CachedSequence& sequence, int end) override;
+  void Commit(CachedSequence& sequence, int end) override;
+  void Retire(CachedSequence& sequence, int end) override;
+  void Release(CachedSequence& sequence) override;
 
  private:
   std::optional<BlockPool::Hit> Find(PrefixId prefix) const;
-  void Keep(int32_t block, PrefixId prefix);
+  void Keep(const CachedSequence& sequence, int block);
 
-  BlockPool pool_;
-  const int behind_;
+  const int behind_;  // A token reads its own block and this many more.
 };
 
 }  // namespace lockstep

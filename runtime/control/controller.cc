@@ -20,9 +20,9 @@ std::string HolderName(const std::string& holder) {
   return holder.empty() ? "the unnamed holder" : Quoted(holder);
 }
 
-std::vector<std::string> SlotNames(const Model& model) {
+std::vector<std::string> SlotNames(const TensorTable& table) {
   std::vector<std::string> names;
-  for (const Slot& slot : model.weights->table().slots) names.push_back(slot.name);
+  for (const Slot& slot : table.slots) names.push_back(slot.name);
   return names;
 }
 
@@ -35,26 +35,21 @@ WeightIdentity Named(const std::string& version, const std::string& hash) {
 Controller::Controller(Engine& engine, Options options)
     : engine_(engine),
       options_(std::move(options)),
-      ledger_(SlotNames(engine.model()), engine.model().identity),
+      ledger_(SlotNames(engine.executor().worker().table()), engine.model().identity),
       watchdog_([this](const std::stop_token& stop) {
-        std::mutex unshared;
-        std::unique_lock lock(unshared);
-        std::condition_variable_any alarm;
-        while (!alarm.wait_for(lock, stop, kControlTick, [&] { return stop.stop_requested(); })) {
-          CheckSilence();
-        }
+        while (SleepUnlessStopped(stop, kControlTick)) CheckSilence();
       }) {}
 
 absl::Status Controller::Pause(const std::string& holder, PauseMode mode,
                                const Abandoned& abandoned) {
   LS_RETURN_IF_ERROR(CheckName("holder", holder));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   LS_ASSIGN_OR_RETURN(const int64_t serial, holds_.Take(holder, mode == PauseMode::kKeep));
   Publish();
   if (mode == PauseMode::kAbort) engine_.AbortScheduled();
   constexpr const char* kModes[] = {"wait", "abort", "keep"};
   LogInfo("paused by %s, in the mode %s", HolderName(holder), kModes[static_cast<int>(mode)]);
-  lock.unlock();
+  lock.Unlock();
   LS_RETURN_IF_ERROR(engine_.Sync());
   return mode == PauseMode::kKeep ? absl::OkStatus() : AwaitIdle(holder, serial, abandoned);
 }
@@ -64,7 +59,7 @@ absl::Status Controller::AwaitIdle(const std::string& holder, int64_t serial,
                                    const Abandoned& abandoned) {
   while (!abandoned()) {
     const Engine::Condition condition = engine_.condition();
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const PauseHolds::Hold* hold = holds_.Find(holder, serial);
     if (hold == nullptr) return absl::AbortedError("Resume came before the pause took effect");
     if (!condition.busy) return absl::OkStatus();
@@ -73,7 +68,7 @@ absl::Status Controller::AwaitIdle(const std::string& holder, int64_t serial,
           "the requests in flight cannot finish, since ", HolderName(holder),
           " has paused in the mode keep too; resume first, or give each pause its own holder"));
     }
-    lock.unlock();
+    lock.Unlock();
     LS_RETURN_IF_ERROR(WithContext(condition.readiness, "the requests in flight cannot finish"));
     engine_.AwaitChange(condition, kControlTick);
   }
@@ -81,7 +76,7 @@ absl::Status Controller::AwaitIdle(const std::string& holder, int64_t serial,
 }
 
 absl::Status Controller::Resume(const std::string& holder) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // The engine would not run either way. A named holder may have nothing to do with the update.
   if (holder.empty() && ledger_.partly_updated()) {
     return absl::FailedPreconditionError(
@@ -98,7 +93,7 @@ absl::Status Controller::Resume(const std::string& holder) {
             absl::StrJoin(others, ", "));
   }
   Publish();
-  lock.unlock();
+  lock.Unlock();
   return engine_.Sync();
 }
 
@@ -106,7 +101,7 @@ absl::Status Controller::BeginUpdate(const std::string& id, const Abandoned& aba
   if (id.empty()) return Invalid("update_id is empty");
   LS_RETURN_IF_ERROR(CheckName("update_id", id));
   return InTurn(abandoned, [&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     FailTransaction(absl::StrCat("the update ", Quoted(id), " began in its place"));
     ledger_.Begin(id);
     idle_since_ = options_.now();
@@ -121,21 +116,21 @@ absl::StatusOr<std::optional<WeightIdentity>> Controller::Write(const WeightUpda
   std::vector<int> slots;
   const AdmitPlan admit = [&](const LoadPlan& plan) {
     for (const LoadPlan::Read& read : plan.reads) slots.push_back(read.slot);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (ledger_.open() == update.transaction) idle_since_.reset();
     return Admit(update, slots);
   };
   std::optional<WeightIdentity> committed;
-  const auto work = [&](Model& model) {
+  const auto work = [&](Executor& executor) {
     const Clock::time_point start = options_.now();
-    const int64_t epoch = model.cache_epoch;
+    const int64_t epoch = executor.worker().cache_epoch();
     const auto hash = [&]() -> absl::StatusOr<std::string> {
-      LS_RETURN_IF_ERROR(write(model, admit));
-      return update.transaction.empty() ? HashWeights(model) : std::string();
+      LS_RETURN_IF_ERROR(write(executor, admit));
+      return update.transaction.empty() ? executor.HashWeights() : std::string();
     }();
-    if (model.cache_epoch == epoch) slots.clear();
+    if (executor.worker().cache_epoch() == epoch) slots.clear();
 
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     LS_ASSIGN_OR_RETURN(committed, Record(update, slots, hash));
     if (committed) {
       LogInfo("updated to %s, hash %s, in %.2f s", Quoted(committed->version), committed->hash,
@@ -191,8 +186,8 @@ absl::StatusOr<WeightIdentity> Controller::CommitUpdate(const std::string& id,
   const std::string& version = commit.version;
   LS_RETURN_IF_ERROR(CheckName("weight_version", version));
   WeightIdentity committed;
-  const auto work = [&](Model& model) {
-    std::unique_lock lock(mutex_);
+  const auto work = [&](Executor& executor) {
+    MutexLock lock(mutex_);
     // Clients repeat a call whose answer they missed.
     if (const auto earlier = ledger_.CommittedBy(id);
         earlier && (version.empty() || version == earlier->version)) {
@@ -206,9 +201,9 @@ absl::StatusOr<WeightIdentity> Controller::CommitUpdate(const std::string& id,
       return WithAftermath(ledger_.CheckOpen(id));
     }
     LS_RETURN_IF_ERROR(WithContext(ledger_.CheckCommit(commit.partial), "the update stays open"));
-    lock.unlock();
-    const absl::StatusOr<std::string> hash = HashWeights(model);
-    lock.lock();
+    lock.Unlock();
+    const absl::StatusOr<std::string> hash = executor.HashWeights();
+    const MutexLock relock(mutex_);
     if (!hash.ok()) {
       FailTransaction(absl::StrCat("its commit failed: ", hash.status().message()));
       return WithAftermath(hash.status());
@@ -226,7 +221,7 @@ absl::StatusOr<WeightIdentity> Controller::CommitUpdate(const std::string& id,
 
 absl::Status Controller::AbortUpdate(const std::string& id, const Abandoned& abandoned) {
   return InTurn(abandoned, [&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (ledger_.open() == id) FailTransaction("its client aborted it");
     return absl::OkStatus();
   });
@@ -248,7 +243,7 @@ absl::StatusOr<WeightIdentity> Controller::Relabel(const std::string& version,
   WeightIdentity named;
   LS_RETURN_IF_ERROR(InTurn(abandoned, [&]() -> absl::Status {
     LS_RETURN_IF_ERROR(CheckRelabel(version));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     named = Named(version, ledger_.weights()->hash);
     ledger_.Relabel(named.version);
     LogInfo("the weights with the hash %s are now called %s", named.hash, Quoted(named.version));
@@ -258,30 +253,30 @@ absl::StatusOr<WeightIdentity> Controller::Relabel(const std::string& version,
 }
 
 absl::Status Controller::Sleep(bool discard_weights, const Abandoned& abandoned) {
-  const auto work = [&](Model& model) {
+  const auto work = [&](Executor& executor) {
     if (discard_weights) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       FailTransaction("a sleep at level 2 dropped the weights");
       ledger_.Discard();
     }
-    return lockstep::Sleep(model, discard_weights);
+    return executor.Sleep(discard_weights);
   };
   return Maintain(work, abandoned);
 }
 
-absl::Status Controller::Maintain(const std::function<absl::Status(Model&)>& work,
+absl::Status Controller::Maintain(const std::function<absl::Status(Executor&)>& work,
                                   const Abandoned& abandoned) {
   return InTurn(abandoned, [&] {
-    return engine_.Lend([&](Model& model) {
-      model.abandoned = abandoned;
-      absl::Status status = work(model);
-      model.abandoned = nullptr;
+    return engine_.Lend([&](Executor& executor) {
+      executor.GiveUpIf(abandoned);
+      absl::Status status = work(executor);
+      executor.GiveUpIf(nullptr);
 
-      const std::lock_guard lock(mutex_);
-      if (std::exchange(asleep_, model.runner == nullptr) != asleep_) {
+      const MutexLock lock(mutex_);
+      if (std::exchange(asleep_, executor.worker().asleep()) != asleep_) {
         LogInfo("%s", asleep_ ? "asleep until Wake is called" : "awake");
       }
-      Publish();  // before the engine has the model back
+      Publish();  // before the engine has the executor back
       return status;
     });
   });
@@ -289,11 +284,11 @@ absl::Status Controller::Maintain(const std::function<absl::Status(Model&)>& wor
 
 absl::Status Controller::InTurn(const Abandoned& abandoned,
                                 const std::function<absl::Status()>& work) {
-  const std::lock_guard turn(turn_);
+  const MutexLock turn(turn_);
   if (abandoned()) return absl::CancelledError();
   absl::Status status = work();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Publish();
   }
   status.Update(engine_.Sync());
@@ -302,24 +297,31 @@ absl::Status Controller::InTurn(const Abandoned& abandoned,
 }
 
 void Controller::AwaitClient(bool waiting) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   waiting_since_ = waiting ? std::optional(options_.now()) : std::nullopt;
 }
 
 void Controller::CheckSilence() {
   // The call that has the turn may be the transaction's next.
-  const std::unique_lock turn(turn_, std::try_to_lock);
-  std::unique_lock lock(mutex_);
-  const bool expired = turn && idle_since_ && options_.now() - *idle_since_ >= options_.idle_limit;
-  if (expired) {
-    FailTransaction("its client was silent for --update-idle-seconds");
-    Publish();
+  if (turn_.TryLock()) {
+    ExpireTransaction();
+    turn_.Unlock();
   }
+  MutexLock lock(mutex_);
   const bool stalled = Stalled();
   const bool changed = std::exchange(was_stalled_, stalled) != stalled;
-  lock.unlock();
-  if (expired) engine_.Sync().IgnoreError();
-  if (expired || changed) options_.on_change();
+  lock.Unlock();
+  if (changed) options_.on_change();
+}
+
+void Controller::ExpireTransaction() {
+  MutexLock lock(mutex_);
+  if (!idle_since_ || options_.now() - *idle_since_ < options_.idle_limit) return;
+  FailTransaction("its client was silent for --update-idle-seconds");
+  Publish();
+  lock.Unlock();
+  engine_.Sync().IgnoreError();
+  options_.on_change();
 }
 
 bool Controller::Stalled() const {
@@ -330,13 +332,13 @@ bool Controller::Stalled() const {
 
 absl::Status Controller::Health() const {
   LS_RETURN_IF_ERROR(engine_.condition().readiness);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Stalled() ? absl::UnavailableError("a weight update is waiting for a silent client")
                    : absl::OkStatus();
 }
 
 Controller::State Controller::state() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return {holds_.holders(), ledger_.open(), ledger_.weights(), asleep_};
 }
 

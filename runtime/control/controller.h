@@ -4,16 +4,14 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <thread>
 
+#include "base/mutex.h"
 #include "runtime/control/pause_holds.h"
 #include "runtime/control/update_ledger.h"
 #include "runtime/engine/engine.h"
-#include "runtime/executor/maintenance.h"
 
 namespace lockstep {
 
@@ -40,8 +38,8 @@ class Controller {
   // Whether the caller has gone. A call that is given up while it waits for its turn does nothing,
   // so that it cannot overtake its successor.
   using Abandoned = std::function<bool()>;
-  // One of the functions of maintenance.h, which must consult `admit`.
-  using Writer = std::function<absl::Status(Model&, const AdmitPlan& admit)>;
+  // One of the Executor's writes, which must consult `admit`.
+  using Writer = std::function<absl::Status(Executor&, const AdmitPlan& admit)>;
 
   struct Options {
     std::chrono::seconds idle_limit{300};     // of an open transaction
@@ -80,7 +78,7 @@ class Controller {
   absl::StatusOr<WeightIdentity> Relabel(const std::string& version, const Abandoned& abandoned);
   absl::Status Sleep(bool discard_weights, const Abandoned& abandoned);
   // For work that changes no weight.
-  absl::Status Maintain(const std::function<absl::Status(Model&)>& work,
+  absl::Status Maintain(const std::function<absl::Status(Executor&)>& work,
                         const Abandoned& abandoned);
 
   // A Writer says when it begins and ends a wait for its client.
@@ -97,36 +95,36 @@ class Controller {
  private:
   // Runs `work` in turn, and returns once the engine knows the outcome.
   absl::Status InTurn(const Abandoned& abandoned, const std::function<absl::Status()>& work);
-  // Requires the turn.
-  absl::Status WithModel(const Abandoned& abandoned,
-                         const std::function<absl::Status(Model&)>& work);
+  void ExpireTransaction() ABSL_EXCLUSIVE_LOCKS_REQUIRED(turn_);
   absl::Status AwaitIdle(const std::string& holder, int64_t serial, const Abandoned& abandoned);
 
-  // These require `mutex_`.
-  std::string VersionOf(const WeightUpdate& update) const;
-  absl::Status Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const;
+  std::string VersionOf(const WeightUpdate& update) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Accounts for a write whose outcome is `hash`, which is empty for a part.
   absl::StatusOr<std::optional<WeightIdentity>> Record(const WeightUpdate& update,
                                                        UpdateLedger::Slots changed,
-                                                       const absl::StatusOr<std::string>& hash);
-  bool Stalled() const;
-  void FailTransaction(const std::string& why);
+                                                       const absl::StatusOr<std::string>& hash)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Stalled() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailTransaction(const std::string& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Adds to a failure what has become of the weights.
-  absl::Status WithAftermath(const absl::Status& failure) const;
-  void Publish();
+  absl::Status WithAftermath(const absl::Status& failure) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Engine& engine_;
   const Options options_;
 
-  std::mutex turn_;  // is taken before the next
-
-  mutable std::mutex mutex_;  // guards the rest, and is never held during a wait
-  PauseHolds holds_;
-  UpdateLedger ledger_;  // changes only under both locks
-  bool asleep_ = false;
-  std::optional<Clock::time_point> idle_since_;     // while a transaction waits for its next call
-  std::optional<Clock::time_point> waiting_since_;  // while a Writer waits for its client
-  bool was_stalled_ = false;
+  Mutex turn_;           // It is taken before the next,
+  mutable Mutex mutex_;  // which is never held during a wait.
+  PauseHolds holds_ ABSL_GUARDED_BY(mutex_);
+  UpdateLedger ledger_ ABSL_GUARDED_BY(mutex_);  // changes only under both locks
+  bool asleep_ ABSL_GUARDED_BY(mutex_) = false;
+  // While a transaction waits for its next call, and while a Writer waits for its client.
+  std::optional<Clock::time_point> idle_since_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> waiting_since_ ABSL_GUARDED_BY(mutex_);
+  bool was_stalled_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::jthread watchdog_;
 };

@@ -9,49 +9,18 @@ constexpr PrefixId kSharedScope = 0;
 
 double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
-// The rows of one pool at which the chunk's sequence has its blocks, and the chunk its tokens.
-void AppendRows(const Chunk& chunk, std::span<const int32_t> blocks, int block_size,
-                std::vector<int32_t>& block_table, std::vector<int32_t>& token_rows) {
-  if (blocks.empty()) return;
-  const size_t first_block = block_table.size();
-  block_table.insert(block_table.end(), blocks.begin(),
-                     blocks.begin() + (chunk.end() + block_size - 1) / block_size);
-  for (int32_t& block : std::span(block_table).subspan(first_block)) block *= block_size;
-  for (int position = chunk.first; position < chunk.end(); ++position) {
-    token_rows.push_back(blocks[position / block_size] * block_size + position % block_size);
-  }
-}
-
-// All but the chunk's tokens, which come next.
-void Append(const Chunk& chunk, int block_size, Step& step) {
-  const Sequence& sequence = *chunk.sequence;
-  step.sequences.push_back(
-      {step.tokens(), chunk.count, chunk.end(), static_cast<int32_t>(step.block_table.size())});
-  AppendRows(chunk, sequence.blocks(), block_size, step.block_table, step.cache_rows);
-  AppendRows(chunk, sequence.window_blocks(), block_size, step.window_block_table,
-             step.window_rows);
-  for (int position = chunk.first; position < chunk.end(); ++position) {
-    step.positions.push_back(position);
-  }
-}
-
-void Append(const BlockCopy& copy, int block_size, Step& step) {
-  for (int row = 0; row < copy.rows; ++row) {
-    step.copy_from.push_back(copy.from * block_size + row);
-    step.copy_to.push_back(copy.to * block_size + row);
-  }
-}
-
 }  // namespace
 
-Batcher::Batcher(const Model& model, bool prefix_caching, EngineStats& stats)
-    : block_size_(model.scheduling.block_size),
-      block_bytes_(model.block_bytes()),
-      prefix_caching_(prefix_caching),
-      scheduler_(model.scheduling),
-      routes_(model.config, model.scheduling),
+Batcher::Batcher(const ModelInfo& model, bool prefix_caching, EngineStats& stats)
+    : prefix_caching_(prefix_caching),
+      scheduler_(model.cache, model.scheduling),
+      routes_(model.spec.routes(), model.scheduling),
       weights_(model.identity),
-      stats_(stats) {}
+      stats_(stats) {
+  for (Planned* planned : {oldest_.get(), overlapped_.get()}) {
+    planned->step.input.batch.groups.resize(model.cache.groups.size());
+  }
+}
 
 void Batcher::Add(Ticket ticket, Job job) {
   Job& added = jobs_[ticket] = std::move(job);
@@ -90,45 +59,46 @@ void Batcher::Restart() {
 }
 
 int Batcher::CachedTokens(std::span<const int32_t> prompt) const {
-  return scheduler_.CachedTokens(kSharedScope, prompt);
+  return scheduler_.cache().CachedTokens(kSharedScope, prompt);
 }
 
 Step& Batcher::Plan() {
   now_ = Clock::now();
   auto& [step, tasks] = *oldest_;
-  step.Clear();
+  StepInput& input = step.input;
+  input.Clear();
   tasks.clear();
-  const StepPlan& plan = scheduler_.Plan();
-  for (const Chunk& chunk : plan.chunks) {
+  for (const Chunk& chunk : scheduler_.Plan()) {
     auto& task = static_cast<Task&>(*chunk.sequence);
     if (!task.started) Begin(task);
-    Append(chunk, block_size_, step);
+    scheduler_.cache().Describe(task, chunk.first, chunk.end(), input.batch);
     std::ranges::copy(task.tokens.subspan(chunk.first, chunk.count),
-                      std::back_inserter(step.token_ids));
-    task.Plan(chunk, step);
+                      std::back_inserter(input.batch.token_ids));
+    task.Plan(chunk, input);
     tasks.emplace_back(task.ticket, task.slot);
   }
-  for (const BlockCopy& copy : plan.copies) Append(copy, block_size_, step);
+  scheduler_.cache().DescribeCopies(input.batch);
   return step;
 }
 
-bool Batcher::ReserveAhead() {
+bool Batcher::ReserveOverlapped() {
   const auto& tasks = oldest_->tasks;
-  const auto can = [&](const auto& task) { return Find(task)->CanPlanAhead(); };
+  const auto can = [&](const auto& task) { return Find(task)->CanOverlap(); };
   return std::ssize(tasks) == scheduler_.running() && std::ranges::all_of(tasks, can) &&
-         scheduler_.ReserveAhead();
+         scheduler_.ReserveOverlapped();
 }
 
-Step& Batcher::PlanAhead() {
+Step& Batcher::PlanOverlapped() {
   const auto& [last, tasks] = *oldest_;
-  Step& step = ahead_->step;
-  step.Clear();
-  step.ahead = true;
-  ahead_->tasks = tasks;
+  Step& step = overlapped_->step;
+  step.input.Clear();
+  step.input.overlapped = true;
+  overlapped_->tasks = tasks;
   for (const auto& name : tasks) {
     Task& task = *Find(name);
-    Append({&task, static_cast<int>(task.tokens.size()), 1}, block_size_, step);
-    task.PlanAhead(last, step);
+    const auto position = static_cast<int>(task.tokens.size());
+    scheduler_.cache().Describe(task, position, position + 1, step.input.batch);
+    task.PlanOverlapped(last.input, step.input);
   }
   return step;
 }
@@ -156,14 +126,14 @@ void Batcher::Absorb() {
     const auto job = jobs_.find(ticket);
     if (job != jobs_.end()) finite &= AbsorbTask(job->second, *job->second.tasks[slot]);
   }
-  // A value that is not finite reaches the earlier tokens of its chunk, whose blocks are published.
+  // A value that is not finite reaches the earlier tokens of its chunk, whose blocks are cached.
   if (!finite) scheduler_.ForgetCache();
 
   oldest_->tasks.clear();
-  std::swap(oldest_, ahead_);
+  std::swap(oldest_, overlapped_);
   std::erase_if(oldest_->tasks, [&](const auto& name) {
     const Task* task = Find(name);
-    return task == nullptr || task->blocks().empty();  // It has ended, or starts again.
+    return task == nullptr || !task->has_blocks();  // It has ended, or starts again.
   });
   for (const auto& name : oldest_->tasks) scheduler_.Advance(*Find(name));
 }
@@ -172,7 +142,7 @@ bool Batcher::AbsorbTask(Job& job, Task& task) {
   const Ticket ticket = task.ticket;
   Delta& delta = delta_;
   delta.Clear();
-  const absl::StatusOr<bool> done = task.Absorb(oldest_->step, routes_, delta);
+  const absl::StatusOr<bool> done = task.Absorb(oldest_->step.result, routes_, delta);
   if (!done.ok() && task.scope == kSharedScope && task.reused() > 0) {
     // The fault may be another request's. This one starts again, on blocks of its own.
     scheduler_.Remove(task);
@@ -269,12 +239,12 @@ void Batcher::Close(Ticket ticket, absl::Status status) {
 void Batcher::AddGauges(EngineStats& stats) const {
   stats.running += scheduler_.running();
   stats.waiting += scheduler_.waiting() + held_back_;
-  stats.held_blocks += scheduler_.pool().held();
-  stats.cached_blocks += scheduler_.pool().cached();
-  stats.held_bytes += scheduler_.pool().held() * block_bytes_.main +
-                      scheduler_.window_pool().held() * block_bytes_.window;
-  stats.evictions += scheduler_.pool().evictions();
-  stats.window_evictions += scheduler_.window_pool().evictions();
+  const CacheUsage usage = scheduler_.cache().usage();
+  stats.held_blocks += usage.held_blocks;
+  stats.cached_blocks += usage.cached_blocks;
+  stats.held_bytes += usage.held_bytes;
+  stats.evictions += usage.evictions;
+  stats.window_evictions += usage.other_evictions;
   stats.preemptions += scheduler_.preemptions();
 }
 

@@ -8,7 +8,7 @@
 #include "runtime/engine/queue_budget.h"
 #include "runtime/engine/stats.h"
 #include "runtime/engine/task.h"
-#include "runtime/executor/model.h"
+#include "runtime/executor/model_info.h"
 
 namespace lockstep {
 
@@ -31,7 +31,7 @@ struct Job {
 class Batcher {
  public:
   // The references must outlive it. It counts what becomes of its requests into `stats`.
-  Batcher(const Model& model, bool prefix_caching, EngineStats& stats);
+  Batcher(const ModelInfo& model, bool prefix_caching, EngineStats& stats);
 
   void Add(Ticket ticket, Job job);
   // These do nothing to a request that has ended.
@@ -59,13 +59,13 @@ class Batcher {
   // it was given calls nothing but these.
   Step& Plan();
   // Whether the step after the one that is running is sure to be one more token for each sequence.
-  bool ReserveAhead();
+  bool ReserveOverlapped();
   // That step. A sample that turns out to have ended wastes its row.
-  Step& PlanAhead();
+  Step& PlanOverlapped();
   // Takes in the oldest step.
   void Absorb();
 
-  // Adds the state of its queue and its pool.
+  // Adds the state of its queue and its cache.
   void AddGauges(EngineStats& stats) const;
 
  private:
@@ -84,8 +84,6 @@ class Batcher {
   void AbortJob(Ticket ticket, const absl::Status& unfinishable);
   void Retire(Job& job, int slot);
 
-  const int block_size_;
-  const KvCache::BlockBytes block_bytes_;
   const bool prefix_caching_;
   Scheduler scheduler_;
   RouteStore routes_;
@@ -97,7 +95,7 @@ class Batcher {
   std::set<std::pair<std::string, Ticket>> named_;  // the jobs that have an id
 
   std::unique_ptr<Planned> oldest_ = std::make_unique<Planned>();
-  std::unique_ptr<Planned> ahead_ = std::make_unique<Planned>();  // unused if it has no tasks
+  std::unique_ptr<Planned> overlapped_ = std::make_unique<Planned>();  // unused if it has no tasks
   Delta delta_;
   std::chrono::steady_clock::time_point now_;
   EngineStats& stats_;

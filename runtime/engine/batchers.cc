@@ -17,13 +17,13 @@ auto Timer(double& seconds) {
 
 }  // namespace
 
-Batchers::Batchers(const Model& model, bool prefix_caching)
-    : config_(model.config), chosen_(config_.moe.experts) {
-  for (int rank = 0; rank < model.group->size(); ++rank) {
+Batchers::Batchers(const ModelInfo& model, bool prefix_caching)
+    : routes_(model.spec.routes()), chosen_(routes_.experts) {
+  for (int rank = 0; rank < model.layout.dp; ++rank) {
     batchers_.emplace_back(model, prefix_caching, stats_);
     stats_.blocks += model.scheduling.blocks;
   }
-  stats_.experts.tokens.resize(config_.moe_layers() * config_.moe.experts);
+  stats_.experts.tokens.resize(routes_.layers * routes_.experts);
 }
 
 void Batchers::Add(Ticket ticket, Job job) {
@@ -61,11 +61,11 @@ Batchers::Steps Batchers::Plan() {
   return steps;
 }
 
-Batchers::Steps Batchers::PlanAhead() {
+Batchers::Steps Batchers::PlanOverlapped() {
   const auto timer = Timer(stats_.scheduler_seconds);
   Steps steps;
-  if (!has_work() || !std::ranges::all_of(batchers_, &Batcher::ReserveAhead)) return steps;
-  for (Batcher& batcher : batchers_) steps.push_back(&batcher.PlanAhead());
+  if (!has_work() || !std::ranges::all_of(batchers_, &Batcher::ReserveOverlapped)) return steps;
+  for (Batcher& batcher : batchers_) steps.push_back(&batcher.PlanOverlapped());
   return steps;
 }
 
@@ -77,19 +77,19 @@ void Batchers::Absorb(const Steps& oldest) {
 
 void Batchers::Count(const Steps& steps) {
   int rows = 0;
-  for (const Step* step : steps) rows += step->tokens() - step->padding;
+  for (const Step* step : steps) rows += step->input.tokens() - step->input.padding;
   stats_.step_tokens.Observe(rows);
 
-  const int top_k = config_.moe.rule.top_k;
+  const int top_k = routes_.top_k;
   const std::span<uint8_t> chosen = chosen_;
-  for (int layer = 0, layers = config_.moe_layers(); layer < layers; ++layer) {
+  for (int layer = 0; layer < routes_.layers; ++layer) {
     const std::span<int64_t> tokens =
         std::span(stats_.experts.tokens).subspan(layer * chosen.size());
     std::ranges::fill(chosen, 0);
     for (const Step* step : steps) {
-      const int slots = (step->tokens() - step->padding) * top_k;
+      const int slots = (step->input.tokens() - step->input.padding) * top_k;
       for (const int32_t id :
-           std::span(step->routes).subspan(layer * step->tokens() * top_k, slots)) {
+           std::span(step->result.routes).subspan(layer * step->input.tokens() * top_k, slots)) {
         ++tokens[id];
         chosen[id] = 1;
       }

@@ -14,7 +14,7 @@ class Batchers {
   using Steps = std::vector<Step*>;  // by rank
 
   // The model must outlive it.
-  Batchers(const Model& model, bool prefix_caching);
+  Batchers(const ModelInfo& model, bool prefix_caching);
 
   void Add(Ticket ticket, Job job);
   // Calls a method of Batcher on each.
@@ -26,9 +26,9 @@ class Batchers {
   bool idle() const { return std::ranges::all_of(batchers_, &Batcher::idle); }
   bool has_work() const { return std::ranges::any_of(batchers_, &Batcher::has_work); }
 
-  // As Batcher's. Plan requires work, and PlanAhead gives no steps unless every rank can.
+  // As Batcher's. Plan requires work, and PlanOverlapped gives no steps unless every rank can.
   Steps Plan();
-  Steps PlanAhead();
+  Steps PlanOverlapped();
   void Absorb(const Steps& oldest);
 
   EngineStats stats() const;
@@ -37,7 +37,7 @@ class Batchers {
   std::shared_ptr<const int> Place(std::span<const int32_t> prompt);
   void Count(const Steps& steps);
 
-  const ModelConfig& config_;
+  const RoutesShape routes_;
   EngineStats stats_;
   std::vector<uint8_t> chosen_;  // whether a step chose each expert of one layer
   std::map<uint64_t, std::weak_ptr<const int>> ranks_;  // of the prompts in flight, by their hash

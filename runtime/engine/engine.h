@@ -3,15 +3,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 
+#include "base/mutex.h"
 #include "runtime/engine/batchers.h"
 #include "runtime/engine/validation.h"
+#include "runtime/executor/executor.h"
 
 namespace lockstep {
 
@@ -36,7 +36,7 @@ class Engine {
 
   // `on_fault` is called once, on the engine thread, if the device or a rank fails. The engine then
   // stops.
-  Engine(std::unique_ptr<Model> model, const EngineOptions& options,
+  Engine(std::unique_ptr<Worker> worker, const EngineOptions& options,
          std::function<void(const absl::Status&)> on_fault);
   ~Engine() { Stop(); }
 
@@ -60,9 +60,9 @@ class Engine {
   // These four wait. The first returns once every earlier call has taken effect.
   absl::Status Sync();
   absl::Status ForgetCache();
-  // Lends the model and the device to the calling thread, between two steps. Requests stay, and are
+  // Lends the executor to the calling thread, between two steps. Requests stay, and are
   // computed again if their keys have become useless. One caller at a time may do so.
-  absl::Status Lend(const std::function<absl::Status(Model&)>& work);
+  absl::Status Lend(const std::function<absl::Status(Executor&)>& work);
   // Returns when the condition is no longer that one, or after the timeout.
   void AwaitChange(const Condition& seen, std::chrono::milliseconds timeout) const;
 
@@ -76,50 +76,56 @@ class Engine {
   // It takes in every step whose results a sink has seen. A sink must not call it.
   EngineStats stats() const;
   Condition condition() const;
-  // Its config, tokenizer and limits may be read from any thread.
-  const Model& model() const { return *model_; }
+  const ModelInfo& model() const { return executor_.model(); }
+  // For use before the first request, or after Stop.
+  const Executor& executor() const { return executor_; }
 
  private:
   enum class State : uint8_t { kOpen, kDraining, kStopping };
+  using Work = std::function<void(Batchers&)>;
 
   // `make_task` is not called for a request that is refused.
   absl::StatusOr<Ticket> Enqueue(Job job, int tasks,
                                  const std::function<std::unique_ptr<Task>(int)>& make_task);
-  // Runs `command` on the engine thread, unless the state is past `latest`.
-  bool Post(State latest, std::function<void()> command);
+  // Runs `work` on the engine thread, unless the state is past `latest`.
+  bool Post(State latest, Work work);
   // The same, and waits for it.
-  absl::Status Await(const std::function<void()>& command);
+  absl::Status Await(const Work& work);
   void Enter(State state);
 
   // These run on the engine thread.
   void Loop();
-  // Waits until there is something to do. False once the engine is stopping.
-  bool RunCommands();
-  bool CanStep() const;
+  // Does the work that has been posted, and waits for some unless it `can_step`. False once the
+  // engine is stopping.
+  bool RunPosted(bool can_step);
+  bool CanStep() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(batcher_mutex_);
   // Runs one step. On a device that works beside the host it goes on for as long as it can start
   // the next before that ends, and nothing else asks for the thread. Only a device or a rank can
   // fail it.
-  absl::Status RunSteps(std::unique_lock<std::mutex>& batcher_lock);
-  bool HasCommands() const;
+  absl::Status RunSteps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(batcher_mutex_);
+  bool HasPosted() const;
   // Brings `condition_` up to date, with another regime if one is given.
-  void NoteCondition(std::optional<Regime> regime = std::nullopt);
+  void NoteCondition(const Batchers& batchers, std::optional<Regime> regime = std::nullopt);
 
-  const std::unique_ptr<Model> model_;
+  Executor executor_;
   const RequestLimits limits_;
   const std::function<void(const absl::Status&)> on_fault_;
   QueueBudget budget_;
   std::atomic<Ticket> last_ticket_ = 0;
 
-  mutable std::mutex inbox_mutex_;  // guards the next three; only the engine thread writes the last
-  std::vector<std::function<void()>> inbox_;
-  State state_ = State::kOpen;
-  Condition condition_;
-  std::condition_variable wake_;
-  mutable std::condition_variable condition_changed_;
+  mutable Mutex inbox_mutex_;
+  std::vector<Work> inbox_ ABSL_GUARDED_BY(inbox_mutex_);
+  State state_ ABSL_GUARDED_BY(inbox_mutex_) = State::kOpen;
+  Condition condition_ ABSL_GUARDED_BY(inbox_mutex_);
+  CondVar wake_;
+  mutable CondVar condition_changed_;
 
   // The engine thread holds it except while it waits, for work or for the device.
-  mutable std::mutex batcher_mutex_;
-  Batchers batchers_;
+  mutable Mutex batcher_mutex_;
+  Batchers batchers_ ABSL_GUARDED_BY(batcher_mutex_);
+
+  // Only the engine thread uses these.
+  Condition own_condition_;  // It equals `condition_`.
   absl::Status fault_;
   std::function<void()> on_idle_;
   bool lent_ = false;

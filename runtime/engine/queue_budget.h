@@ -3,8 +3,8 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "runtime/executor/model_options.h"
 
@@ -19,13 +19,13 @@ class QueueBudget {
   explicit QueueBudget(const EngineOptions& options) : options_(options) {}
 
   absl::StatusOr<Share> Claim(int64_t sequences, int64_t tokens) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     LS_RETURN_IF_ERROR(Check("seqs", sequences_, sequences, options_.max_queued_seqs));
     LS_RETURN_IF_ERROR(Check("tokens", tokens_, tokens, options_.max_queued_tokens));
     sequences_ += sequences;
     tokens_ += tokens;
     return Share(this, [=, this](void*) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       sequences_ -= sequences;
       tokens_ -= tokens;
     });
@@ -52,9 +52,9 @@ class QueueBudget {
   }
 
   const EngineOptions options_;
-  std::mutex mutex_;
-  int64_t sequences_ = 0;
-  int64_t tokens_ = 0;
+  Mutex mutex_;
+  int64_t sequences_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<int64_t> refusals_ = 0;
 };
 

@@ -5,10 +5,10 @@
 
 namespace lockstep {
 
-// The word that draws the token at `position`.
+// The word that samples the token at `position`.
 uint64_t RandomWord(uint64_t seed, int position);
 
-// The seed of a request's sample `index`. The first has the request's own. The others are drawn
+// The seed of a request's sample `index`. The first has the request's own. The others come
 // from it, so that requests with neighbouring seeds share no samples.
 uint64_t SampleSeed(uint64_t request_seed, int index);
 

@@ -11,8 +11,6 @@
 
 namespace lockstep {
 
-inline constexpr int kMaxTopLogProbs = 128;
-
 // Dividing by a smaller temperature could overflow a finite logit.
 constexpr bool IsGreedy(float temperature) { return temperature < 1e-6f; }
 

@@ -4,24 +4,26 @@
 
 namespace lockstep {
 
-RouteStore::RouteStore(const ModelConfig& config, const Scheduler::Limits& limits)
-    : layers_(config.moe_layers()),
-      top_k_(config.moe.rule.top_k),
+RouteStore::RouteStore(RoutesShape shape, const SchedulingLimits& limits)
+    : layers_(shape.layers),
+      top_k_(shape.top_k),
       block_size_(limits.block_size),
       routes_(std::make_unique_for_overwrite<ExpertId[]>(int64_t{limits.blocks} * block_size_ *
-                                                         config.routes_per_token())) {}
+                                                         shape.per_token())) {}
 
 void RouteStore::Record(const Step& step) {
-  const int rows = step.tokens() - step.padding;
-  const int64_t layer_stride = int64_t{step.tokens()} * top_k_;
+  const Batch::Group& places = step.input.batch.groups[0];
+  const int rows = step.input.tokens() - step.input.padding;
+  const int64_t layer_stride = int64_t{step.input.tokens()} * top_k_;
   for (int row = 0; row < rows; ++row) {
-    ExpertId* stored = Row(step.cache_rows[row]);
+    ExpertId* stored = Row(places.slots[row]);
     for (int layer = 0; layer < layers_; ++layer) {
-      stored = std::copy_n(&step.routes[layer * layer_stride + row * top_k_], top_k_, stored);
+      stored =
+          std::copy_n(&step.result.routes[layer * layer_stride + row * top_k_], top_k_, stored);
     }
   }
-  for (size_t i = 0; i < step.copy_to.size(); ++i) {
-    std::copy_n(Row(step.copy_from[i]), layers_ * top_k_, Row(step.copy_to[i]));
+  for (size_t i = 0; i < places.copy_to.size(); ++i) {
+    std::copy_n(Row(places.copy_from[i]), layers_ * top_k_, Row(places.copy_to[i]));
   }
 }
 
@@ -29,7 +31,7 @@ void RouteStore::Read(const Sequence& sequence, int first, int end,
                       std::vector<int32_t>& out) const {
   for (int position = first; position < end; ++position) {
     const int row =
-        sequence.blocks()[position / block_size_] * block_size_ + position % block_size_;
+        sequence.tables[0].blocks[position / block_size_] * block_size_ + position % block_size_;
     out.insert(out.end(), Row(row), Row(row + 1));
   }
 }

@@ -12,7 +12,7 @@ namespace lockstep {
 // the cache has the routes that it had when it was computed.
 class RouteStore {
  public:
-  RouteStore(const ModelConfig& config, const Scheduler::Limits& limits);
+  RouteStore(RoutesShape shape, const SchedulingLimits& limits);
 
   // Takes in a step that has run.
   void Record(const Step& step);
@@ -27,7 +27,7 @@ class RouteStore {
   ExpertId* Row(int64_t row) const { return routes_.get() + row * layers_ * top_k_; }
 
   const int layers_, top_k_, block_size_;
-  const std::unique_ptr<ExpertId[]> routes_;  // untouched until it is used, like the pool
+  const std::unique_ptr<ExpertId[]> routes_;  // untouched until it is used, like the cache
 };
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// One sample of a Generate request: its draws, and when it ends. The first sample's prefill also
+// One sample of a Generate request: its tokens, and when it ends. The first sample's prefill also
 // scores the prompt, so the step that gives its first token completes the prompt's log-probs.
 
 #include <algorithm>
@@ -33,54 +33,55 @@ class SampleTask final : public Task {
     }
   }
 
-  void Plan(const Chunk& chunk, Step& step) override {
+  void Plan(const Chunk& chunk, StepInput& step) override {
     if (!cached_tokens_) cached_tokens_ = reused();
     if (scorer_ != nullptr) scorer_->Plan(chunk, step);
-    result_ = next_result_ = std::nullopt;
-    if (chunk.end() == std::ssize(tokens)) result_ = AddDraw(chunk.end(), step);
+    row_ = next_row_ = std::nullopt;
+    if (chunk.end() == std::ssize(tokens)) row_ = AddSample(chunk.end(), step);
   }
 
-  bool CanPlanAhead() const override {
-    return result_ && params_.repetition_penalty == 1 && generated() + 1 < *params_.max_tokens;
+  bool CanOverlap() const override {
+    return row_ && params_.repetition_penalty == 1 && generated() + 1 < *params_.max_tokens;
   }
 
-  void PlanAhead(const Step& last, Step& step) override {
-    step.token_ids.push_back(*result_ + (processed() ? last.sampled.size() : 0));
-    next_result_ = AddDraw(static_cast<int>(tokens.size()) + 1, step);
+  void PlanOverlapped(const StepInput& last, StepInput& step) override {
+    step.batch.token_ids.push_back(*row_ + (processed() ? last.sampled.size() : 0));
+    next_row_ = AddSample(static_cast<int>(tokens.size()) + 1, step);
   }
 
-  absl::StatusOr<bool> Absorb(const Step& step, const RouteStore& routes, Delta& delta) override {
-    const DrawnRows& rows = processed() ? step.processed : step.sampled;
+  absl::StatusOr<bool> Absorb(const StepResult& result, const RouteStore& routes,
+                              Delta& delta) override {
+    const LogProbResults& rows = processed() ? result.processed : result.sampled;
     const int length = static_cast<int>(tokens.size());
-    if (result_ && (rows.token_ids[*result_] == kNoToken || IsNan(rows.logprobs[*result_]))) {
+    if (row_ && (rows.token_ids[*row_] == kNoToken || IsNan(rows.logprobs[*row_]))) {
       return NoDistribution(length - 1);
     }
     if (scorer_ != nullptr) {
-      LS_RETURN_IF_ERROR(scorer_->Absorb(step));
+      LS_RETURN_IF_ERROR(scorer_->Absorb(result));
       reusable = scorer_->scored();
     }
-    if (!result_) return false;
+    if (!row_) return false;
 
     Label(delta);
     if (scorer_ != nullptr) delta.scores = std::exchange(scorer_, nullptr)->Take();
-    // A request for no tokens drops its draw, which has shown that the logits are finite.
-    const bool keeps_draw = *params_.max_tokens > 0;
+    // A request for no tokens drops the one sampled, which has shown that the logits are finite.
+    const bool keeps_sample = *params_.max_tokens > 0;
     if (request_->return_routes) {
       const int first = generated() == 0 ? 0 : length - 1;
-      routes.Read(*this, first, keeps_draw ? length : length - 1, delta.routes);
+      routes.Read(*this, first, keeps_sample ? length : length - 1, delta.routes);
     }
-    if (!keeps_draw) return Finish(FinishReason::kLength, delta);
+    if (!keeps_sample) return Finish(FinishReason::kLength, delta);
 
-    const int32_t token = rows.token_ids[*result_];
+    const int32_t token = rows.token_ids[*row_];
     delta.token_ids.push_back(token);
-    delta.logprobs.push_back(rows.logprobs[*result_]);
-    rows.AppendTop(*result_, request_->top_logprobs, delta.top_token_ids, delta.top_logprobs);
-    if (returns_kept()) AppendKept(step, delta);
+    delta.logprobs.push_back(rows.logprobs[*row_]);
+    rows.AppendTop(*row_, request_->top_logprobs, delta.top_token_ids, delta.top_logprobs);
+    if (returns_kept()) AppendKept(result, delta);
     // Until now the prompt was the request's, so that a waiting group holds one copy of it.
     if (generated() == 0) own_tokens_ = request_->prompt;
     own_tokens_.push_back(token);
     SetTokens(own_tokens_);
-    result_ = std::exchange(next_result_, std::nullopt);
+    row_ = std::exchange(next_row_, std::nullopt);
     return Ends(token, delta);
   }
 
@@ -109,9 +110,9 @@ class SampleTask final : public Task {
   }
 
   // Asks for the token at `position` from the step's last row, and returns its place among the
-  // draws.
-  int AddDraw(int position, Step& step) {
-    DrawnRows& rows = processed() ? step.processed : step.sampled;
+  // sampled rows.
+  int AddSample(int position, StepInput& step) {
+    SampledRows& rows = processed() ? step.processed : step.sampled;
     const int row = rows.size();
     const bool raw = request_->logprobs_mode == LogProbsMode::kRaw;
     rows.rows.push_back(step.tokens() - 1);
@@ -137,10 +138,10 @@ class SampleTask final : public Task {
     }
   }
 
-  void AppendKept(const Step& step, Delta& delta) const {
+  void AppendKept(const StepResult& result, Delta& delta) const {
     const int words = KeptWords(vocab_size_);
     for (int word = 0; word < words; ++word) {
-      for (uint32_t bits = step.kept[*result_ * words + word]; bits != 0; bits &= bits - 1) {
+      for (uint32_t bits = result.kept[*row_ * words + word]; bits != 0; bits &= bits - 1) {
         delta.kept_token_ids.push_back(32 * word + std::countr_zero(bits));
       }
     }
@@ -181,8 +182,8 @@ class SampleTask final : public Task {
   std::optional<SampleText> text_;
   std::unique_ptr<Scorer> scorer_;        // until the prompt's log-probs are delivered
   std::unordered_set<int32_t> repeated_;  // the distinct tokens so far, under a repetition penalty
-  std::optional<int> result_;             // among the step's drawn rows, if this step draws
-  std::optional<int> next_result_;        // the same for a step that was planned ahead
+  std::optional<int> row_;       // among the step's sampled rows, if it samples in this step
+  std::optional<int> next_row_;  // the same for an overlapped step
 };
 
 }  // namespace

@@ -22,10 +22,11 @@ class ScoreTask final : public Task {
     tokens = std::span(request_.token_ids).first(request_.token_ids.size() - 1);
   }
 
-  void Plan(const Chunk& chunk, Step& step) override { scorer_.Plan(chunk, step); }
+  void Plan(const Chunk& chunk, StepInput& step) override { scorer_.Plan(chunk, step); }
 
-  absl::StatusOr<bool> Absorb(const Step& step, const RouteStore& routes, Delta& delta) override {
-    LS_RETURN_IF_ERROR(scorer_.Absorb(step));
+  absl::StatusOr<bool> Absorb(const StepResult& result, const RouteStore& routes,
+                              Delta& delta) override {
+    LS_RETURN_IF_ERROR(scorer_.Absorb(result));
     reusable = scorer_.scored();
     if (!scorer_.done()) return false;
     if (request_.return_routes) routes.Read(*this, 0, reusable, delta.routes);

@@ -6,23 +6,23 @@
 
 namespace lockstep {
 
-void Scorer::Plan(const Chunk& chunk, Step& step) {
-  LogitRows& rows = step.scored;
+void Scorer::Plan(const Chunk& chunk, StepInput& step) {
+  ScoredRows& rows = step.scored;
   count_ = std::max(std::min<int>(chunk.end(), targets_.size()) - scored(), 0);
   first_result_ = rows.size();
-  first_returned_ = static_cast<int>(step.returned.size());
+  first_returned_ = static_cast<int>(rows.returned.size());
   rows.top = std::max(rows.top, options_.top_logprobs);
   rows.ranked |= options_.ranks;
   for (int position = scored(); position < scored() + count_; ++position) {
-    if (options_.logits) step.returned.push_back(rows.size());
+    if (options_.logits) rows.returned.push_back(rows.size());
     rows.rows.push_back(step.tokens() - chunk.end() + position);
     rows.temperatures.push_back(options_.temperature);
-    rows.token_ids.push_back(targets_[position]);
+    rows.targets.push_back(targets_[position]);
   }
 }
 
-absl::Status Scorer::Absorb(const Step& step) {
-  const LogitRows& rows = step.scored;
+absl::Status Scorer::Absorb(const StepResult& result) {
+  const LogProbResults& rows = result.scored;
   const auto logprobs = rows.logprobs.begin() + first_result_;
   if (const auto nan = std::find_if(logprobs, logprobs + count_, IsNan); nan != logprobs + count_) {
     return NoDistribution(scored() + (nan - logprobs));
@@ -33,7 +33,7 @@ absl::Status Scorer::Absorb(const Step& step) {
     if (options_.ranks) scores_.ranks.push_back(rows.ranks[row]);
   }
   if (options_.logits) {
-    const auto logits = step.logits.begin() + first_returned_ * vocab_size_;
+    const auto logits = result.logits.begin() + first_returned_ * vocab_size_;
     scores_.logits.insert(scores_.logits.end(), logits, logits + count_ * vocab_size_);
   }
   return absl::OkStatus();

@@ -25,8 +25,8 @@ class Scorer {
       : targets_(tokens.subspan(1)), options_(options), vocab_size_(vocab_size) {}
 
   // As Task's.
-  void Plan(const Chunk& chunk, Step& step);
-  absl::Status Absorb(const Step& step);
+  void Plan(const Chunk& chunk, StepInput& step);
+  absl::Status Absorb(const StepResult& result);
   // Forgets what it has, so that one set of weights gives all of the result.
   void Restart() { scores_ = {}; }
 

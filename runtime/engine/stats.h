@@ -44,7 +44,7 @@ struct EngineStats {
   int blocks = 0;
   int held_blocks = 0;
   int cached_blocks = 0;
-  int64_t held_bytes = 0;  // in the window pool too
+  int64_t held_bytes = 0;  // in all cache groups
   int64_t preemptions = 0;
   int64_t evictions = 0;
   int64_t window_evictions = 0;

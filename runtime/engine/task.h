@@ -19,15 +19,16 @@ class Task : public Sequence {
 
   // The chunk's tokens are the last ones in `step`. Adds what is wanted of them. A preempted task
   // passes old positions again.
-  virtual void Plan(const Chunk& chunk, Step& step) = 0;
+  virtual void Plan(const Chunk& chunk, StepInput& step) = 0;
   // Adds the results of that chunk to `delta`, and returns whether the task is done. It fails if
   // the logits give no distribution, and is then as it was before the step.
-  virtual absl::StatusOr<bool> Absorb(const Step& step, const RouteStore& routes, Delta& delta) = 0;
+  virtual absl::StatusOr<bool> Absorb(const StepResult& result, const RouteStore& routes,
+                                      Delta& delta) = 0;
   // Whether the step that was last planned gives it a token, and the next can be planned without
   // it.
-  virtual bool CanPlanAhead() const { return false; }
+  virtual bool CanOverlap() const { return false; }
   // Adds that token's row to `step`, which follows `last`. Absorb takes the two in turn.
-  virtual void PlanAhead(const Step& /*last*/, Step& /*step*/) {}
+  virtual void PlanOverlapped(const StepInput& /*last*/, StepInput& /*step*/) {}
   // The last delta of a task that is ended early. False if part of a result is of no use.
   virtual bool Abort(Delta& delta) = 0;
   // Its keys are gone, and the weights may be others.

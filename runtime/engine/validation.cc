@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/status.h"
-#include "runtime/executor/model.h"
+#include "runtime/executor/model_info.h"
 
 namespace lockstep {
 namespace {
@@ -62,8 +62,8 @@ absl::Status ValidateStops(const SamplingParams& s, const RequestLimits& limits)
 
 }  // namespace
 
-RequestLimits LimitsOf(const Model& model) {
-  return {model.config.vocab_size, model.max_model_len, model.tokenizer != nullptr};
+RequestLimits LimitsOf(const ModelInfo& model) {
+  return {model.spec.vocab_size, model.max_model_len, model.tokenizer != nullptr};
 }
 
 absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int vocab_size) {
@@ -83,7 +83,7 @@ absl::Status ValidateMinTokens(const SamplingParams& sampling, int vocab_size) {
     return absl::OkStatus();
   }
   return Invalid(
-      "sampling.min_tokens is %d, but all %d tokens end a sample, so none could be drawn; leave "
+      "sampling.min_tokens is %d, but all %d tokens end a sample, so none could be sampled; leave "
       "some out of stop_token_ids",
       sampling.min_tokens, vocab_size);
 }

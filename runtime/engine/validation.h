@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-struct Model;
+struct ModelInfo;
 
 inline constexpr int kMaxSamples = 4096;
 inline constexpr int kMaxRequestIdBytes = 1024;
@@ -21,7 +21,7 @@ struct RequestLimits {
   bool has_tokenizer = false;
 };
 
-RequestLimits LimitsOf(const Model& model);
+RequestLimits LimitsOf(const ModelInfo& model);
 
 // Each gives INVALID_ARGUMENT that starts with the field's name.
 absl::Status Validate(const GenerateRequest& request, const RequestLimits& limits);

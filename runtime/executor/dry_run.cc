@@ -62,7 +62,7 @@ std::string ListTensors(const TensorTable& table) {
   return Columns(rows);
 }
 
-std::string DescribeModel(const ModelConfig& config, const TensorTable& table) {
+std::string DescribeModel(const ModelSpec& spec, const TensorTable& table) {
   int64_t parameters = 0;
   for (const Slot& slot : table.slots) {
     if (slot.role != Slot::Role::kExpertIds) parameters += slot.size();
@@ -70,9 +70,9 @@ std::string DescribeModel(const ModelConfig& config, const TensorTable& table) {
   std::string text = absl::StrFormat(
       "%s: %d layers, %d parameters (%.1f billion)\n\nTensors, with the types that they are served "
       "in\n%s",
-      config.model_type, config.layers(), parameters, static_cast<double>(parameters) * 1e-9,
+      spec.model_type, spec.num_layers(), parameters, static_cast<double>(parameters) * 1e-9,
       ListTensors(table));
-  const QuantizationConfig& quantization = config.quantization;
+  const QuantizationConfig& quantization = spec.quantization;
   if (quantization.matrices.enabled()) {
     absl::StrAppend(&text,
                     "  * It may come quantised, with its scales: ", NameOf(quantization.matrices));
@@ -84,33 +84,33 @@ std::string DescribeModel(const ModelConfig& config, const TensorTable& table) {
   return text;
 }
 
-std::string DescribeMemory(const ModelConfig& config, const ModelOptions& options,
+std::string DescribeMemory(const ModelSpec& spec, const ModelOptions& options,
                            const Deployment& deployment, const Footprint& need) {
   const int block = options.block_size;
-  const int blocks = need.pools.blocks;
-  const int64_t pool = need.block * blocks;
+  const int blocks = need.limits.blocks;
+  const int64_t cache = need.block * blocks;
   std::string experts = "no routed experts";
-  if (config.moe_layers() > 0) {
-    experts = absl::StrFormat("%d of each layer's %d experts", need.experts, config.moe.experts);
+  if (spec.routes().layers > 0) {
+    experts = absl::StrFormat("%d of each layer's %d experts", need.experts, spec.routes().experts);
   }
-  if (config.quantization.kept_layers() > 0) {
-    absl::StrAppend(&experts, ", in ", NameOf(config.quantization.experts));
+  if (spec.quantization.kept_layers() > 0) {
+    absl::StrAppend(&experts, ", in ", NameOf(spec.quantization.experts));
   }
   std::vector<Row> rows = {
       {"weights", Size(need.weights), experts},
       {"activations", Size(need.activations),
-       absl::StrFormat("--max-num-batched-tokens %d, --max-model-len %d", need.max_tokens,
+       absl::StrFormat("--max-num-batched-tokens %d, --max-model-len %d", need.limits.max_tokens,
                        need.max_model_len)},
-      {"KV pool", Size(pool),
+      {"KV cache", Size(cache),
        absl::StrFormat("%d bytes a token, for %s", need.block / block,
                        options.num_kv_blocks ? absl::StrCat("--num-kv-blocks ", blocks)
                                              : "one sequence of that length")}};
-  if (need.window_pool > 0) {
-    rows.push_back({"window pool", Size(need.window_pool),
+  if (need.windows > 0) {
+    rows.push_back({"sliding windows", Size(need.windows),
                     absl::StrCat("--max-num-seqs ", options.max_num_seqs, ", --num-cached-windows ",
-                                 need.pools.cached_windows)});
+                                 need.limits.cached_windows)});
   }
-  rows.push_back({"total", Size(need.weights + need.activations + pool + need.window_pool)});
+  rows.push_back({"total", Size(need.weights + need.activations + cache + need.windows)});
   return absl::StrFormat("Memory of a rank, with %d on %s\n%s", deployment.ranks.value_or(1),
                          deployment.gpu ? "GPUs" : "CPUs", Columns(rows));
 }
@@ -125,11 +125,11 @@ bool HasWeights(const std::filesystem::path& folder) {
 }
 
 absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
-                          const Deployment& deployment, const Backend& packing, std::ostream& out) {
+                          const Deployment& deployment, Backend& backend, std::ostream& out) {
   LS_ASSIGN_OR_RETURN(const Footprint need,
-                      MeasureFootprint(files.config, options, deployment, packing));
-  out << DescribeModel(files.config, need.table) << '\n'
-      << DescribeMemory(files.config, options, deployment, need) << '\n'
+                      MeasureFootprint(files.spec, options, deployment, backend));
+  out << DescribeModel(files.spec, need.table) << '\n'
+      << DescribeMemory(files.spec, options, deployment, need) << '\n'
       << std::flush;
   if (files.checkpoint == nullptr) {
     out << "No weights were checked.\n";

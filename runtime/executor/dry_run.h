@@ -4,7 +4,7 @@
 #include <ostream>
 
 #include "runtime/executor/footprint.h"
-#include "runtime/executor/model.h"
+#include "runtime/executor/model_files.h"
 
 namespace lockstep {
 
@@ -14,6 +14,6 @@ bool HasWeights(const std::filesystem::path& folder);
 // Writes the tensors that the model takes and the memory that a rank needs. Then, if there is a
 // checkpoint, it fails where loading would before it read a weight.
 absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
-                          const Deployment& deployment, const Backend& packing, std::ostream& out);
+                          const Deployment& deployment, Backend& backend, std::ostream& out);
 
 }  // namespace lockstep

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "runtime/executor/model.h"
+#include "runtime/executor/worker.h"
 
 namespace lockstep {
 
 // The life of a rank other than 0. It has no requests and no scheduler: it does as it is told,
 // until it is told to stop or something fails.
-absl::Status Follow(Model& model);
+absl::Status Follow(Worker& worker);
 
 }  // namespace lockstep

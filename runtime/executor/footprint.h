@@ -1,9 +1,11 @@
-// What a rank would allocate, found by laying the model out on a backend that has no memory.
+// What a rank would allocate, found by laying the model out on a device that has no memory.
 #pragma once
 
 #include <optional>
 
-#include "runtime/executor/memory_plan.h"
+#include "kernels/backend.h"
+#include "runtime/cache/cache_spec.h"
+#include "runtime/executor/model_options.h"
 #include "runtime/weights/tensor_table.h"
 
 namespace lockstep {
@@ -17,18 +19,16 @@ struct Deployment {
 struct Footprint {
   int64_t weights = 0;
   int64_t activations = 0;  // with RoPE's tables, a step's inputs and the exchange's buffers
-  int64_t window_pool = 0;
-  int64_t block = 0;  // of the main pool
-  PoolSize pools;
-
+  int64_t block = 0;        // of the full-attention group
+  int64_t windows = 0;      // all of the other cache groups
+  SchedulingLimits limits;
+  int max_model_len = 0;
   TensorTable table;  // whose pointers lead nowhere
   int experts = 0;    // of each layer
-  int max_model_len = 0;
-  int max_tokens = 0;  // in a step
 };
 
-// `packing` gives the sizes of packed weights, and the shapes that are accepted.
-absl::StatusOr<Footprint> MeasureFootprint(const ModelConfig& config, const ModelOptions& options,
-                                           const Deployment& deployment, const Backend& packing);
+// `backend` gives the sizes of packed weights and the shapes that are accepted, and runs nothing.
+absl::StatusOr<Footprint> MeasureFootprint(const ModelSpec& spec, const ModelOptions& options,
+                                           const Deployment& deployment, Backend& backend);
 
 }  // namespace lockstep

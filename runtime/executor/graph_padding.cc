@@ -6,58 +6,61 @@
 namespace lockstep {
 namespace {
 
-// Gives an empty step a sequence of one token, in the cache's row after the pool.
-void AddStandIn(Step& step, const Scheduler::Limits& limits) {
-  step.ahead = false;
-  step.token_ids = step.positions = {0};
-  step.cache_rows = step.block_table = {limits.blocks * limits.block_size};
-  if (limits.lookback > 0) {
-    step.window_rows = step.window_block_table = {
-        static_cast<int32_t>(limits.window_blocks() * limits.block_size)};
+// Gives an empty step a sequence of one token, in each group's spare row.
+void AddStandIn(StepInput& input, const CacheSpec& cache, const SchedulingLimits& limits) {
+  Batch& batch = input.batch;
+  input.overlapped = false;
+  ForEachArray([](Per per, auto& array) { array.resize(per == Per::kCopy ? 0 : 1); }, batch);
+  batch.sequences[0] = {.num_queries = 1, .num_keys = 1};
+  for (size_t i = 0; i < batch.groups.size(); ++i) {
+    batch.groups[i].slots[0] = batch.groups[i].block_table[0] = cache.groups[i].SpareRow(limits);
   }
-  step.sequences = {{.num_queries = 1, .num_keys = 1}};
 }
 
 // Fills a decode step up with copies of its shortest sequence. They write what it writes and choose
 // the experts that it does, so they read no weight that the step would not.
-void Pad(Step& step, int rows, int block_size) {
+void Pad(Batch& batch, int rows, const SchedulingLimits& limits) {
   const AttentionSequence shortest =
-      std::ranges::min(step.sequences, {}, &AttentionSequence::num_keys);
-  while (step.tokens() < rows) {
-    step.sequences.push_back(
-        {step.tokens(), 1, shortest.num_keys, static_cast<int32_t>(step.block_table.size())});
-    for (std::vector<int32_t>* by_block : {&step.block_table, &step.window_block_table}) {
-      for (int block = 0; !by_block->empty() && block * block_size < shortest.num_keys; ++block) {
-        by_block->push_back((*by_block)[shortest.first_block + block]);
-      }
+      std::ranges::min(batch.sequences, {}, &AttentionSequence::num_keys);
+  const auto repeat = [&](Per per, auto& array) {
+    if (per == Per::kToken) array.push_back(array[shortest.first_query]);
+    for (int i = 0; per == Per::kBlock && i < limits.BlocksFor(shortest.num_keys); ++i) {
+      array.push_back(array[shortest.first_block + i]);
     }
-    for (std::vector<int32_t>* by_row :
-         {&step.token_ids, &step.positions, &step.cache_rows, &step.window_rows}) {
-      if (!by_row->empty()) by_row->push_back((*by_row)[shortest.first_query]);
-    }
+  };
+  while (batch.tokens() < rows) {
+    const auto first_block = static_cast<int32_t>(batch.groups[0].block_table.size());
+    batch.sequences.push_back({batch.tokens(), 1, shortest.num_keys, first_block});
+    ForEachArray(repeat, batch);
   }
 }
 
 }  // namespace
 
 // Four sizes of graph to each doubling: 28 serve up to 256 rows.
-int GraphRows(int rows, const Scheduler::Limits& limits) {
+int GraphRows(int rows, const SchedulingLimits& limits) {
   const int unit = std::max<int>(std::bit_floor<unsigned>(rows) / 4, 1);
   return std::min({(rows + unit - 1) / unit * unit, limits.max_sequences, limits.max_tokens});
 }
 
-void PadForGraphs(std::span<Step* const> steps, const Scheduler::Limits& limits) {
+void PadForGraphs(std::span<Step* const> steps, const CacheSpec& cache,
+                  const SchedulingLimits& limits) {
   int most = 0;
   for (const Step* step : steps) {
-    if (step->tokens() != std::ssize(step->sequences) || !step->copy_to.empty()) return;
-    most = std::max(most, step->tokens());
+    const Batch& batch = step->input.batch;
+    bool copies = false;
+    ForEachArray([&](Per per, const auto& array) { copies |= per == Per::kCopy && !array.empty(); },
+                 batch);
+    if (copies || batch.tokens() != std::ssize(batch.sequences)) return;
+    most = std::max(most, batch.tokens());
   }
   const int rows = GraphRows(most, limits);
   for (Step* step : steps) {
-    step->as_graph = true;
-    step->padding = rows - step->tokens();
-    if (step->tokens() == 0) AddStandIn(*step, limits);
-    Pad(*step, rows, limits.block_size);
+    StepInput& input = step->input;
+    input.as_graph = true;
+    input.padding = rows - input.tokens();
+    if (input.tokens() == 0) AddStandIn(input, cache, limits);
+    Pad(input.batch, rows, limits);
   }
 }
 

@@ -1,16 +1,22 @@
-// Tells the backend which GEMMs a model runs, so that it can choose their kernels.
+// Tells the device which GEMMs a model runs, so that it can choose their kernels.
 #pragma once
 
-#include "kernels/tuning.h"
-#include "runtime/executor/model.h"
+#include <map>
+
+#include "kernels/device.h"
+#include "runtime/cache/cache_spec.h"
+#include "runtime/executor/model_options.h"
+#include "runtime/parallel/group.h"
 
 namespace lockstep {
 
-// It needs the weights' places and the model's limits, but not yet the weights' values. Refuses
-// --kernel-choices that do not fit the model.
-absl::StatusOr<TuningRequest> MakeTuningRequest(const Model& model, const ModelOptions& options);
+// It needs the weights' places, but not yet their values. Refuses --kernel-choices that do not fit
+// the model.
+absl::StatusOr<TuningRequest> MakeTuningRequest(const std::map<GemmShape, ModelGemms>& gemms,
+                                                const SchedulingLimits& limits,
+                                                const ModelOptions& options);
 
 // Once the weights are loaded. Logs what was chosen.
-absl::Status TuneKernels(Model& model, TuningRequest request);
+absl::Status TuneKernels(Device& device, Group& group, TuningRequest request);
 
 }  // namespace lockstep

@@ -1,16 +1,21 @@
-// How the memory that the weights and activations leave is divided between the KV caches.
+// The limits that options leave open, and how the memory that is left goes to the KV cache.
 #pragma once
 
-#include "runtime/executor/model.h"
+#include <optional>
+
+#include "kernels/device.h"
+#include "runtime/executor/model_info.h"
+#include "runtime/executor/model_options.h"
 
 namespace lockstep {
 
-struct PoolSize {
-  int blocks = 0;
-  int cached_windows = 0;
-};
+// Sets `max_model_len` and `scheduling`, but for the cache's size.
+void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model);
 
-// Call it once everything else has been allocated. It refuses a pool too small for the options.
-absl::StatusOr<PoolSize> SizePools(const Model& model, const ModelOptions& options);
+// The model's scheduling limits with that size. Call it once everything else has been allocated. It
+// refuses a cache that is too small for the options. `memory` is nothing on a CPU.
+absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOptions& options,
+                                           std::optional<DeviceMemory> memory,
+                                           int64_t weight_bytes);
 
 }  // namespace lockstep

@@ -5,17 +5,10 @@
 #include <string>
 
 #include "kernels/tuning.h"
-#include "runtime/spec/precision.h"
+#include "runtime/spec/rounding_plan.h"
+#include "runtime/weights/mapping.h"
 
 namespace lockstep {
-
-struct MappingOptions {
-  enum class When : uint8_t { kAuto, kAlways, kUpdates };
-
-  std::string config;  // empty: there is no mapping
-  When when = When::kAuto;
-  int tp_degree = 1;
-};
 
 // Messages name these by their flags. What is unset gets a default that suits the device.
 struct ModelOptions {

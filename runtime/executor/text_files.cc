@@ -11,19 +11,19 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::filesystem::path& folder,
-                                                         ModelConfig& config) {
+                                                         ModelSpec& spec) {
   LS_ASSIGN_OR_RETURN(AutoTokenizer loaded, AutoTokenizer::Load(folder));
   if (!loaded.warning.empty()) LogWarning("%s", loaded.warning);
   const std::optional<int32_t> eos = loaded.eos_token_id;
-  if (eos && *eos < config.vocab_size && std::ranges::count(config.eos_token_ids, *eos) == 0) {
-    config.eos_token_ids.push_back(*eos);
+  if (eos && *eos < spec.vocab_size && std::ranges::count(spec.eos_token_ids, *eos) == 0) {
+    spec.eos_token_ids.push_back(*eos);
   }
   return std::move(loaded.tokenizer);
 }
 
 void LogUnusedSamplingDefaults(const std::filesystem::path& folder) {
   const absl::StatusOr<Config> generation = Config::Read(folder / "generation_config.json");
-  if (!generation.ok()) return;  // ReadModelConfig reports a file that is broken.
+  if (!generation.ok()) return;  // ReadModelSpec reports a file that is broken.
   std::vector<std::string> keys = {"temperature", "top_k",          "top_p",
                                    "min_p",       "max_new_tokens", "repetition_penalty"};
   std::erase_if(keys, [&](const std::string& key) { return !generation->Has(key); });

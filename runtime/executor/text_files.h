@@ -9,10 +9,10 @@
 
 namespace lockstep {
 
-// The folder's tokenizer, or null. Its end-of-sequence token joins those of `config`, as in vLLM
+// The folder's tokenizer, or null. Its end-of-sequence token joins those of `spec`, as in vLLM
 // and SGLang. The log says why a tokenizer that is there cannot be used.
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::filesystem::path& folder,
-                                                         ModelConfig& config);
+                                                         ModelSpec& spec);
 
 // A request's sampling parameters alone define its distribution, whatever generation_config.json
 // suggests. vLLM differs, so the log names the keys that are passed over.

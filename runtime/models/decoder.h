@@ -2,82 +2,57 @@
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <vector>
 
-#include "kernels/arena.h"
-#include "runtime/models/attention.h"
-#include "runtime/models/layers/hyper_connections.h"
-#include "runtime/parallel/expert_exchange.h"
+#include "kernels/backend.h"
+#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/residual.h"
 
 namespace lockstep {
 
-// Owns the activations. It issues ops, and only an exchange outside a graph waits for them.
-class ForwardPass {
+// It issues ops, and only an exchange outside a graph waits for them. It owns no device memory.
+class Decoder {
  public:
-  // Rows of logits are padded to this, so that each is aligned whatever the vocabulary.
-  static constexpr int kLogitsMultiple = 64;
+  // The references must outlive it.
+  Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout);
 
-  struct Capacity {
-    int tokens = 0;
-    int logit_rows = 0;
-    int positions = 0;
-  };
+  // Gives every layer its places in `memory`. Equal arguments give equal places.
+  Declaration Declare(const WeightPacker& packer, const Capacity& capacity,
+                      const Builder::Memory& memory);
 
-  // The three references must outlive the pass, as must `exchange`, which is null if all experts
-  // are here.
-  static absl::StatusOr<std::unique_ptr<ForwardPass>> Make(Backend& backend,
-                                                           const ModelConfig& config,
-                                                           const Weights& weights,
-                                                           Precision precision, Capacity capacity,
-                                                           ExpertExchange* exchange);
+  // Once it has real memory.
+  void UploadRopeTables(Device& device) const;
 
-  // Runs the layers, and adds the batch's keys and values to `cache`.
-  void Run(const TokenBatch& batch, const KvCache& cache);
+  // Runs the layers, and adds the batch's keys and values to the cache.
+  void Run(const Pass& pass) const;
 
   // The logits of some of the last batch's tokens. They last until the next call.
-  Matrix Logits(const int32_t* rows, int count);
+  Matrix Logits(Ops& ops, const int32_t* rows, int count) const;
 
-  // The experts that the last batch chose, on the device: [MoE layers, tokens, top_k].
+  // As Builder::Routes, of the last batch.
   const int32_t* routes() const { return routes_; }
 
  private:
-  // What a sublayer adds to the residual stream, as in AddNormArgs.
-  struct Result {
-    Matrix dense;
-    CombineArgs routed;
-  };
+  void DeclareHead(Builder& builder);
 
-  ForwardPass(Ops& ops, const ModelConfig& config, const Weights& weights, Precision precision);
-
-  void LayOut(Arena& arena, Capacity capacity);
-
-  // Each leaves the input of the `next` sublayer in `normed_`.
-  void Begin(const TokenBatch& batch, const InputWeights& next);
-  void Advance(const Result& result, const InputWeights& next, const Matrix& x);
-  void ReadStreams(const InputWeights& next, const Matrix& x);
-
-  Matrix FeedForward(const Matrix& x, const MlpWeights& weights, const RowGroups& groups,
-                     const Matrix& out);
-  Result MixExperts(const Matrix& x, const MoeWeights& weights, const int32_t* token_ids,
-                    int32_t* expert_ids);
-
-  Ops& ops_;
-  const ModelConfig& config_;
-  const Weights& weights_;
-  const Precision precision_;
-  ExpertExchange* exchange_ = nullptr;
-  std::unique_ptr<Attention> attention_;
-  std::optional<HyperConnections> streams_;  // in place of `stream_`
-
-  // Each has room for the largest batch.
-  Arena memory_;
-  Matrix stream_, normed_, delta_;
-  void* inner_ = nullptr;  // of any feed-forward network
-  Matrix gate_logits_, expert_rows_;
-  int32_t *routes_ = nullptr, *offsets_ = nullptr, *sources_ = nullptr, *slot_rows_ = nullptr;
-  float* route_weights_ = nullptr;
-  Matrix logits_;
-  float *rope_table_ = nullptr, *compressed_rope_table_ = nullptr;
+  const ModelSpec& spec_;
+  const RoundingPlan& rounding_;
+  const ParallelLayout layout_;
+  std::vector<std::unique_ptr<Sublayer>> sublayers_;  // each layer's mixer, and then its FFN
+  const std::unique_ptr<Residual> residual_;
+  Weight embedding_;
+  Linear lm_head_;
+  std::vector<float*> rope_tables_;
+  int positions_ = 0;
+  Matrix x_, out_, logits_;
+  const int32_t* routes_ = nullptr;
 };
+
+// What a model declares, without memory for any step. `weights` may only be measuring.
+Declaration DeclareModel(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout,
+                         const WeightPacker& packer, Arena& weights);
+
+// Refuses, by its key in config.json, a size that the backend's ops do not take.
+absl::Status CheckShapes(const ModelSpec& spec, Backend& backend);
 
 }  // namespace lockstep

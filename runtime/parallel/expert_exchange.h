@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "kernels/arena.h"
-#include "runtime/parallel/expert_split.h"
+#include "kernels/collectives.h"
+#include "kernels/ops.h"
+#include "runtime/parallel/layout.h"
 
 namespace lockstep {
 
@@ -18,6 +20,7 @@ class ExpertExchange {
  public:
   struct Shape {
     int hidden = 0;
+    int experts = 0;
     int top_k = 0;
     DType dtype = DType::kBf16;
     int max_tokens = 0;        // of one rank in a step
@@ -32,13 +35,13 @@ class ExpertExchange {
   };
 
   // The references must outlive it.
-  static absl::StatusOr<std::unique_ptr<ExpertExchange>> Make(Backend& backend,
+  static absl::StatusOr<std::unique_ptr<ExpertExchange>> Make(Ops& ops, Device& device,
                                                               Collectives& collectives,
-                                                              ExpertSplit split,
+                                                              ParallelLayout layout,
                                                               const Shape& shape);
 
   // The most rows of any Work.
-  int max_rows() const { return split_.ranks * shape_.max_tokens * rows_per_token(); }
+  int max_rows() const { return layout_.ep * shape_.max_tokens * rows_per_token(); }
 
   // Before a step, and outside any recording. In a graph every rank has as many tokens, and those
   // of an idle one go to no expert.
@@ -50,20 +53,23 @@ class ExpertExchange {
   void Gather(const Work& work, CombineArgs& routed);
 
  private:
-  ExpertExchange(Backend& backend, Collectives& collectives, ExpertSplit split, const Shape& shape)
-      : backend_(backend), collectives_(collectives), split_(split), shape_(shape) {}
+  ExpertExchange(Ops& ops, Device& device, Collectives& collectives, ParallelLayout layout,
+                 const Shape& shape)
+      : ops_(ops), device_(device), collectives_(collectives), layout_(layout), shape_(shape) {}
 
-  int rows_per_token() const { return std::min(shape_.top_k, split_.count()); }
+  int rows_per_token() const { return std::min(shape_.top_k, own_.count); }
   int TokensOf(int rank) const { return first_tokens_[rank + 1] - first_tokens_[rank]; }
   void LayOut(Arena& arena);
   // Each fills `sends_`, `receives_` and `own_rows_` for the return, and gives the rows to compute.
   int PlanEverySlot(const int32_t* expert_ids);
   int PlanFromIds();
 
-  Backend& backend_;
+  Ops& ops_;
+  Device& device_;
   Collectives& collectives_;
-  const ExpertSplit split_;
+  const ParallelLayout layout_;
   const Shape shape_;
+  const Shard own_ = layout_.ExpertsOf(layout_.rank, shape_.experts);
 
   std::vector<int32_t> first_tokens_;  // of each rank among all, and then their number
   bool in_graph_ = false;

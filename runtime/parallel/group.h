@@ -1,5 +1,5 @@
 // The ranks that serve one model, as one of them sees it. Rank 0 leads: it has the engine, and
-// tells the others what to do (follower.h). One thread at a time may use a group.
+// tells the others what to do. One thread at a time may use a group.
 #pragma once
 
 #include <chrono>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "runtime/parallel/layout.h"
 #include "runtime/parallel/message.h"
 #include "runtime/parallel/watchdog.h"
 
@@ -20,19 +21,6 @@ class Link {
   // If the peer has gone, the next Receive says so.
   virtual void Send(const std::string& bytes) = 0;
   virtual absl::StatusOr<std::string> Receive() = 0;
-};
-
-enum class Order : uint8_t {
-  kStartStep,
-  kFinishStep,
-  kUpdateByRelay,
-  kUpdateFromDisk,
-  kUpdateByBroadcast,
-  kHashWeights,
-  kJoinBroadcast,
-  kSleep,
-  kWake,
-  kStop,
 };
 
 class Group {
@@ -53,6 +41,7 @@ class Group {
   const Options& options() const { return options_; }
   int rank() const { return options_.rank; }
   int size() const { return options_.size; }
+  ParallelLayout layout() const { return {.dp = size(), .ep = size(), .rank = rank()}; }
   bool leads() const { return rank() == 0; }
   bool exchanges() const { return options_.watchdog != nullptr; }
 

@@ -12,7 +12,11 @@
 
 namespace lockstep {
 
-// It holds plain values, and strings, vectors, pairs and tuples of those.
+template <typename T>
+concept HasFields = requires(T value) { T::Fields(value, [](auto&...) {}); };
+
+// It holds plain values, strings, vectors, pairs and tuples, and structs that list their fields:
+//   static void Fields(auto& self, const auto& visit) { visit(self.first, self.second); }
 class Message {
  public:
   explicit Message(std::string bytes = "") : bytes_(std::move(bytes)) {}
@@ -37,11 +41,13 @@ class Message {
   static constexpr bool kIsTuple =
       !std::ranges::range<T> && requires { std::tuple_size<T>::value; };
   template <typename T>
-  static constexpr bool kIsPlain = !kIsTuple<T> && std::is_trivially_copyable_v<T>;
+  static constexpr bool kIsPlain = !kIsTuple<T> && !HasFields<T> && std::is_trivially_copyable_v<T>;
 
   template <typename T>
   void Put(const T& value) {
-    if constexpr (kIsTuple<T>) {
+    if constexpr (HasFields<T>) {
+      T::Fields(value, [&](const auto&... fields) { (Put(fields), ...); });
+    } else if constexpr (kIsTuple<T>) {
       std::apply([&](const auto&... parts) { (Put(parts), ...); }, value);
     } else if constexpr (!kIsList<T>) {
       static_assert(kIsPlain<T>);
@@ -57,7 +63,11 @@ class Message {
 
   template <typename T>
   bool Get(T& value) {
-    if constexpr (kIsTuple<T>) {
+    if constexpr (HasFields<T>) {
+      bool whole = true;
+      T::Fields(value, [&](auto&... fields) { whole = whole && (Get(fields) && ...); });
+      return whole;
+    } else if constexpr (kIsTuple<T>) {
       return std::apply([&](auto&... parts) { return (Get(parts) && ...); }, value);
     } else if constexpr (!kIsList<T>) {
       return Copy(&value, sizeof(value));

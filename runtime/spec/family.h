@@ -1,3 +1,8 @@
+// A family maps one model_type's config.json to a ModelSpec, and computes nothing.
+//
+// Each is a file in families/, named for its model_type, that defines `kFamily` in the namespace
+// lockstep::families::MODEL_TYPE. The build finds it there. Sizes must be given in config.json, and
+// options that are left out take the defaults of the family's class in transformers.
 #pragma once
 
 #include "loaders/config.h"
@@ -6,13 +11,9 @@
 namespace lockstep {
 
 struct Family {
-  const char* model_type;
   const char* architecture;
   // Leaves any error in the Config's status.
-  ModelConfig (*read)(const Config& json);
+  ModelSpec (*read)(const Config& json);
 };
-
-// Null, with an error in the Config's status, for a model that is not served.
-const Family* FindFamily(const Config& json);
 
 }  // namespace lockstep

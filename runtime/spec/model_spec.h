@@ -1,138 +1,166 @@
-// What the forward pass needs to know of a model, whatever its family.
+// What a model computes, layer by layer, whatever its family. It is plain data.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <filesystem>
+#include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "kernels/ops.h"
 #include "runtime/spec/quantization_config.h"
 #include "runtime/spec/rope.h"
+#include "runtime/spec/tensor_names.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxExperts = 1 << 16;  // in a layer
 
-// The name of a mixture's tensor under "model.layers.N.", in each spelling that is accepted.
-struct MoeNames {
-  std::vector<std::string> router = {"mlp.gate.weight"};
-  std::vector<std::string> gate_up = {"mlp.experts.gate_up_proj"};  // [experts, 2 width, hidden]
-  std::vector<std::string> down = {"mlp.experts.down_proj"};        // [experts, hidden, width]
-  bool per_expert = true;  // also "mlp.experts.E.gate_proj.weight" and so on
-};
-
-struct MoeConfig {
-  int experts = 0;
-  int width = 0;
-  int shared_width = 0;  // 0: no shared expert
-  RoutingRule rule;
-  // True where transformers computes the whole router in fp32, whatever the model's type.
-  bool router_is_fp32 = false;
-  std::vector<bool> layer_is_hashed;  // by layer, or empty: the token's id chooses its experts
-  MoeNames names;
-  // For messages: the keys of config.json that gave `experts` and `width`.
-  std::string experts_key;
-  std::string width_key;
-};
-
-// How a model attends. Each has a file of that name.
-enum class Mechanism : uint8_t { kGrouped, kLatent, kWindowed };
-
-// What a layer of latent or windowed attention reads of the whole past.
-struct Reach {
-  int ratio = 0;         // tokens to an entry; 0: nothing but the window
-  bool indexes = false;  // it selects entries, where others take the last selection, or all
-};
-
-struct IndexerConfig {
-  int heads = 0;
-  int dim = 0;
-  int top_k = 0;  // 0: no layer indexes
-};
-
-// A head of q is its plain channels and then the rotary ones.
-struct LatentConfig {
-  static constexpr float kNormEpsilon = 1e-6f;  // as in transformers, whatever the config says
-
-  int kv_rank = 0;
-  int plain_dim = 0;
-  int value_dim = 0;
-  bool adjacent_rope = true;
-};
-
-struct WindowedConfig {
-  int window = 0;
-  int output_groups = 0;
-  int output_rank = 0;         // of each group
-  RopeConfig compressed_rope;  // for all of a layer that has entries
-};
-
-struct ModelConfig {
-  std::string model_type;
-  int vocab_size = 0;
-  int hidden_size = 0;
-  int max_positions = 0;
-  float norm_epsilon = 0;
-  bool tied_embeddings = false;
-  std::vector<int32_t> eos_token_ids;
-
-  Mechanism mechanism = Mechanism::kGrouped;
+// Grouped-query attention.
+struct Gqa {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  float attention_scale = 0;
+  float scale = 0;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool qk_norm = false;  // there is an RMSNorm on the way to q and k
-  RopeConfig rope;
+  bool qk_norm = false;  // an RMSNorm on each head of q and k
+};
 
-  // For the other mechanisms.
-  int q_rank = 0;            // 0: q is projected in one step
-  std::vector<Reach> reach;  // one entry a layer
-  IndexerConfig indexer;
-  LatentConfig latent;
-  WindowedConfig windowed;
+// The lightning indexer of DeepSeek sparse attention (DSA), which selects a query's keys.
+struct IndexerSpec {
+  int heads = 0;
+  int dim = 0;
+  int top_k = 0;
+  bool interleaved_rope = true;
+};
 
-  HyperConnectionRule streams;  // without streams, the residual is a plain sum
+// Multi-head latent attention. A head of q has its rotary channels last.
+struct Mla {
+  static constexpr float kNormEpsilon = 1e-6f;  // as in transformers, whatever the config says
 
-  std::vector<bool> layer_is_moe;  // one entry a layer
-  int prediction_layers = 0;       // that may follow those in a checkpoint, and are not served
-  int dense_width = 0;             // 0 if no layer is dense
-  bool dense_bias = false;
+  int heads = 0;
+  int q_lora_rank = 0;  // 0: q is projected in one step
+  int kv_lora_rank = 0;
+  int qk_nope_head_dim = 0;
+  int qk_rope_head_dim = 0;
+  int v_head_dim = 0;
+  float scale = 0;
+  bool interleaved_rope = true;
+  // With DSA, the keys that a query attends to. A layer with no indexer of its own takes the
+  // selection of the last layer that has one.
+  int top_k = 0;
+  std::optional<IndexerSpec> indexer;
+
+  int qk_head_dim() const { return qk_nope_head_dim + qk_rope_head_dim; }
+};
+
+// A sliding window, and cache entries that each compress `ratio` tokens of the whole past. With an
+// indexer it is compressed sparse attention (CSA), and without one heavily compressed (HCA).
+struct CompressedAttention {
+  int heads = 0;
+  int head_dim = 0;
+  int q_lora_rank = 0;
+  int window = 0;
+  int output_groups = 0;
+  int output_rank = 0;  // of each group
+  float scale = 0;
+  int ratio = 0;  // 0: nothing but the window
+  std::optional<IndexerSpec> indexer;
+};
+
+// A SwiGLU network.
+struct Mlp {
+  int width = 0;
+  bool bias = false;
   float swiglu_limit = kInfinity;
-  MoeConfig moe;
-  QuantizationConfig quantization;
+};
 
+struct Moe {
+  int experts = 0;
+  int width = 0;
+  int shared_width = 0;  // 0: no shared expert
+  float swiglu_limit = kInfinity;
+  RoutingRule rule;
+  bool router_is_fp32 = false;  // transformers computes it so, whatever the model's type
+  bool hashed = false;          // the token's id chooses its experts
+  // For messages: the keys of config.json that gave `experts` and `width`.
+  std::string experts_key;
+  std::string width_key;
+
+  bool has_router_bias() const { return !hashed && rule.scoring != Scoring::kSoftmax; }
+};
+
+// An RMSNorm.
+struct NormSpec {
+  float epsilon = 0;
+};
+
+struct LayerSpec {
+  using Mixer = std::variant<Gqa, Mla, CompressedAttention>;
+  using Ffn = std::variant<Mlp, Moe>;
+
+  Mixer mixer;
+  Ffn ffn;
+  NormSpec norm;       // before each of the two, and inside the mixer
+  int rope_index = 0;  // into ModelSpec::ropes
+
+  // The mixer or the FFN, if it has that type.
+  template <typename Part>
+  const Part* Find() const {
+    if constexpr (std::is_constructible_v<Ffn, Part>) {
+      return std::get_if<Part>(&ffn);
+    } else {
+      return std::get_if<Part>(&mixer);
+    }
+  }
+  // Null if the mixer has none.
+  const IndexerSpec* indexer() const;
+};
+
+// The shape of a token's routes. All MoE layers have as many experts, and choose as many.
+struct RoutesShape {
+  int layers = 0;
+  int experts = 0;
+  int top_k = 0;
+
+  int per_token() const { return layers * top_k; }
+};
+
+struct ModelSpec {
+  std::string model_type;    // for people, and for finding the family
+  std::string architecture;  // its class in transformers
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int max_positions = 0;
+  bool tied_embeddings = false;
+  std::vector<int32_t> eos_token_ids;
+
+  std::vector<LayerSpec> layers;
+  int mtp_layers = 0;  // that may follow those in a checkpoint, and are not served
+  std::vector<RopeSpec> ropes;
+  bool rope_is_fp32 = false;  // transformers rotates in fp32, by a table of the model's type
+  NormSpec final_norm;
+  std::optional<HyperConnectionRule> hyper_connections;  // in place of the residual sum
   float embedding_multiplier = 1;
   float residual_multiplier = 1;
   float logits_divisor = 1;
 
-  int layers() const { return static_cast<int>(layer_is_moe.size()); }
-  int moe_layers() const { return std::count(layer_is_moe.begin(), layer_is_moe.end(), true); }
-  int routes_per_token() const { return moe_layers() * moe.rule.top_k; }
-  int q_width() const { return heads * head_dim; }
-  int kv_width() const { return kv_heads * head_dim; }
-  int latent_width() const { return latent.kv_rank + rope.rotary_dim(); }
-  bool compresses(int layer) const {
-    return mechanism == Mechanism::kWindowed && reach[layer].ratio > 0;
+  TensorNames names;
+  QuantizationConfig quantization;
+
+  int num_layers() const { return static_cast<int>(layers.size()); }
+  RoutesShape routes() const;
+  // Whether some layer has an RMSNorm on the way to q and k.
+  bool has_qk_norm() const;
+
+  // The first mixer or FFN of that type, or null.
+  template <typename Part>
+  const Part* First() const {
+    const auto layer = std::ranges::find_if(layers, &LayerSpec::Find<Part>);
+    return layer != layers.end() ? layer->template Find<Part>() : nullptr;
   }
-  // Of a windowed layer's values and gates before they are pooled. Indexed runs overlap.
-  int unpooled_width(int layer) const {
-    return reach[layer].indexes ? 4 * (head_dim + indexer.dim)
-                                : (reach[layer].ratio > 0 ? 2 * head_dim : 0);
-  }
-  // How many earlier tokens' rows of the window pool a token may read.
-  int lookback() const;
 };
-
-absl::StatusOr<ModelConfig> MapModelConfig(const Config& json);
-// Reads config.json, and the end-of-sequence ids of generation_config.json if there is one.
-absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
-
-// Refuses, by its key in config.json, a size that the backend's ops do not take.
-absl::Status CheckShapes(const ModelConfig& config, const Backend& backend);
 
 }  // namespace lockstep

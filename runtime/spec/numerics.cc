@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
@@ -22,122 +23,189 @@ double AsWritten(float value) {
 }
 
 template <typename OfLayer>
-Fields ByLayer(const ModelConfig& config, OfLayer of_layer) {
+Fields ByLayer(const ModelSpec& spec, const OfLayer& of_layer) {
   Fields values = Fields::array();
-  for (int layer = 0; layer < config.layers(); ++layer) values.push_back(of_layer(layer));
+  for (const LayerSpec& layer : spec.layers) values.push_back(of_layer(layer));
   return values;
 }
 
-Fields DescribeRope(const RopeConfig& rope) {
+// `describe` gives each layer's fields, or null. A value on which the layers agree is added once,
+// and any other as a list by layer.
+template <typename OfLayer>
+void Merge(const ModelSpec& spec, const OfLayer& describe, Fields& fields) {
+  const Fields layers = ByLayer(spec, describe);
+  for (const Fields& layer : layers) {
+    for (const auto& item : layer.items()) {
+      const std::string& key = item.key();
+      if (fields.contains(key)) continue;
+      Fields values = Fields::array();
+      for (const Fields& each : layers) values.push_back(each.contains(key) ? each[key] : Fields());
+      const auto agrees = [&](const Fields& own) { return own.is_null() || own == item.value(); };
+      fields[key] = std::all_of(values.begin(), values.end(), agrees) ? item.value() : values;
+    }
+  }
+}
+
+void OmitIf(const Fields& usual, const char* key, Fields& fields) {
+  if (fields[key] == usual) fields.erase(key);
+}
+
+Fields Describe(const RopeSpec& rope) {
   Fields fields = {{"rope_type", rope.type}};
   for (const auto& [key, value] : rope.parameters) fields[key] = value;
   if (rope.table_factor != 1) fields["attention_factor"] = AsWritten(rope.table_factor);
   return fields;
 }
 
-void DescribeGqa(const ModelConfig& config, Fields& fields) {
-  fields["num_key_value_heads"] = config.kv_heads;
-  fields["head_dim"] = config.head_dim;
-  fields["attention_bias"] = config.qkv_bias;
-  fields["o_proj_bias"] = config.output_bias;
-  fields["use_qk_norm"] = config.qk_norm;
-  fields["rotary_dim"] = config.rope.rotary_dim();
-  fields["rope_parameters"] = DescribeRope(config.rope);
+Fields Describe(const Gqa& gqa, int rotary_dim) {
+  return {{"attention_type", "gqa"},
+          {"num_attention_heads", gqa.heads},
+          {"num_key_value_heads", gqa.kv_heads},
+          {"head_dim", gqa.head_dim},
+          {"attention_bias", gqa.qkv_bias},
+          {"o_proj_bias", gqa.output_bias},
+          {"use_qk_norm", gqa.qk_norm},
+          {"rotary_dim", rotary_dim}};
 }
 
-void DescribeMla(const ModelConfig& config, Fields& fields) {
-  fields["q_lora_rank"] = config.q_rank;
-  fields["kv_lora_rank"] = config.latent.kv_rank;
-  fields["qk_nope_head_dim"] = config.latent.plain_dim;
-  fields["qk_rope_head_dim"] = config.rope.rotary_dim();
-  fields["v_head_dim"] = config.latent.value_dim;
-  fields["rope_interleave"] = config.latent.adjacent_rope;
-  fields["rope_parameters"] = DescribeRope(config.rope);
+Fields Describe(const Mla& mla, int rotary_dim) {
+  return {{"attention_type", "mla"},
+          {"num_attention_heads", mla.heads},
+          {"q_lora_rank", mla.q_lora_rank},
+          {"kv_lora_rank", mla.kv_lora_rank},
+          {"qk_nope_head_dim", mla.qk_nope_head_dim},
+          {"qk_rope_head_dim", rotary_dim},
+          {"v_head_dim", mla.v_head_dim},
+          {"rope_interleave", mla.interleaved_rope}};
 }
 
-void DescribeCompressedAttention(const ModelConfig& config, Fields& fields) {
-  fields["head_dim"] = config.head_dim;
-  fields["qk_rope_head_dim"] = config.rope.rotary_dim();
-  fields["q_lora_rank"] = config.q_rank;
-  fields["o_groups"] = config.windowed.output_groups;
-  fields["o_lora_rank"] = config.windowed.output_rank;
-  fields["sliding_window"] = config.windowed.window;
-  fields["compress_ratios"] = ByLayer(config, [&](int i) { return config.reach[i].ratio; });
-  const auto sliding = std::ranges::count(config.reach, 0, &Reach::ratio);
-  if (sliding > 0) fields["rope_parameters"]["main"] = DescribeRope(config.rope);
-  if (sliding < config.layers()) {
-    fields["rope_parameters"]["compress"] = DescribeRope(config.windowed.compressed_rope);
-  }
+Fields Describe(const CompressedAttention& mixer, int rotary_dim) {
+  return {{"attention_type", "compressed"},   {"num_attention_heads", mixer.heads},
+          {"head_dim", mixer.head_dim},       {"qk_rope_head_dim", rotary_dim},
+          {"q_lora_rank", mixer.q_lora_rank}, {"o_groups", mixer.output_groups},
+          {"o_lora_rank", mixer.output_rank}, {"sliding_window", mixer.window}};
 }
 
-void DescribeAttention(const ModelConfig& config, Fields& fields) {
-  constexpr std::array kTypes = {"gqa", "mla", "compressed"};
-  constexpr std::array kDescribers = {DescribeGqa, DescribeMla, DescribeCompressedAttention};
-  const int type = static_cast<int>(config.mechanism);
-  fields["attention_type"] = kTypes[type];
-  fields["num_attention_heads"] = config.heads;
-  kDescribers[type](config, fields);
-  fields["attention_multiplier"] = AsWritten(config.attention_scale);
-
-  if (std::ranges::none_of(config.reach, &Reach::indexes)) return;
-  const char* without = config.mechanism == Mechanism::kLatent ? "shared" : "none";
-  fields["indexer_types"] =
-      ByLayer(config, [&](int i) { return config.reach[i].indexes ? "full" : without; });
-  fields["index_n_heads"] = config.indexer.heads;
-  fields["index_head_dim"] = config.indexer.dim;
-  fields["index_topk"] = config.indexer.top_k;
+Fields Describe(const IndexerSpec& indexer) {
+  return {{"index_n_heads", indexer.heads},
+          {"index_head_dim", indexer.dim},
+          {"index_topk", indexer.top_k},
+          {"index_rope_interleave", indexer.interleaved_rope}};
 }
 
-void DescribeMoe(const MoeConfig& moe, Fields& fields) {
+Fields Describe(const Mlp& mlp) {
+  return {{"intermediate_size", mlp.width}, {"mlp_bias", mlp.bias}};
+}
+
+Fields Describe(const Moe& moe) {
   constexpr std::array kScorings = {"softmax", "sigmoid", "sqrtsoftplus"};
   const RoutingRule& rule = moe.rule;
-  fields["num_experts"] = moe.experts;
-  fields["num_experts_per_tok"] = rule.top_k;
-  fields["moe_intermediate_size"] = moe.width;
-  fields["n_shared_experts"] = moe.shared_width / moe.width;
-  fields["scoring_func"] = kScorings[static_cast<int>(rule.scoring)];
-  fields["norm_topk_prob"] = rule.normalize;
-  fields["routed_scaling_factor"] = AsWritten(rule.scale);
+  Fields fields = {{"num_experts", moe.experts},
+                   {"num_experts_per_tok", rule.top_k},
+                   {"moe_intermediate_size", moe.width},
+                   {"n_shared_experts", moe.shared_width / moe.width},
+                   {"scoring_func", kScorings[static_cast<int>(rule.scoring)]},
+                   {"norm_topk_prob", rule.normalize},
+                   {"routed_scaling_factor", AsWritten(rule.scale)}};
   if (rule.top_groups < rule.num_groups) {  // Keeping every group is having none.
     fields["n_group"] = rule.num_groups;
     fields["topk_group"] = rule.top_groups;
   }
+  return fields;
 }
 
-void DescribeMlps(const ModelConfig& config, Fields& fields) {
-  const std::vector<bool>& hashed = config.moe.layer_is_hashed;
-  fields["mlp_layer_types"] = ByLayer(config, [&](int i) {
-    if (!config.layer_is_moe[i]) return "dense";
-    return !hashed.empty() && hashed[i] ? "hash_moe" : "moe";
+// Merges the parts that `find` gives, where it gives one.
+template <typename Find>
+void MergeParts(const ModelSpec& spec, Find find, Fields& fields) {
+  const auto describe = [&](const LayerSpec& layer) {
+    const auto* part = std::invoke(find, layer);
+    return part != nullptr ? Describe(*part) : Fields();
+  };
+  Merge(spec, describe, fields);
+}
+
+void DescribeRopes(const ModelSpec& spec, Fields& fields) {
+  if (spec.First<CompressedAttention>() != nullptr) {  // A layer's ratio implies its table.
+    fields["compress_ratios"] = ByLayer(spec, [](const LayerSpec& layer) {
+      const auto* mixer = layer.Find<CompressedAttention>();
+      return mixer != nullptr ? Fields(mixer->ratio) : Fields();
+    });
+  } else if (spec.ropes.size() > 1) {
+    fields["rope_layer_types"] =
+        ByLayer(spec, [&](const LayerSpec& layer) { return spec.ropes[layer.rope_index].name; });
+  }
+  for (int i = 0; i < std::ssize(spec.ropes); ++i) {
+    if (std::ranges::count(spec.layers, i, &LayerSpec::rope_index) == 0) continue;
+    const RopeSpec& rope = spec.ropes[i];
+    Fields& all = fields["rope_parameters"];
+    (rope.name.empty() ? all : all[rope.name]) = Describe(rope);
+  }
+}
+
+void DescribeMixers(const ModelSpec& spec, Fields& fields) {
+  const auto shape = [&](const LayerSpec& layer) {
+    const int rotary_dim = spec.ropes[layer.rope_index].rotary_dim();
+    return std::visit([&](const auto& mixer) { return Describe(mixer, rotary_dim); }, layer.mixer);
+  };
+  const auto scale = [](const LayerSpec& layer) {
+    const float value = std::visit([](const auto& mixer) { return mixer.scale; }, layer.mixer);
+    return Fields{{"attention_multiplier", AsWritten(value)}};
+  };
+  Merge(spec, shape, fields);
+  DescribeRopes(spec, fields);
+  Merge(spec, scale, fields);
+  if (std::ranges::none_of(spec.layers, &LayerSpec::indexer)) return;
+  fields["indexer_types"] = ByLayer(spec, [](const LayerSpec& layer) {
+    if (layer.indexer() != nullptr) return "full";
+    const Mla* mla = layer.Find<Mla>();
+    return mla != nullptr && mla->top_k > 0 ? "shared" : "none";
   });
-  if (config.moe_layers() < config.layers()) {
-    fields["intermediate_size"] = config.dense_width;
-    fields["mlp_bias"] = config.dense_bias;
-  }
-  if (config.moe_layers() > 0) DescribeMoe(config.moe, fields);
-  if (config.swiglu_limit != kInfinity) fields["swiglu_limit"] = AsWritten(config.swiglu_limit);
+  MergeParts(spec, &LayerSpec::indexer, fields);
+  OmitIf(true, "index_rope_interleave", fields);
 }
 
-void DescribeResidual(const ModelConfig& config, Fields& fields) {
-  fields["embedding_multiplier"] = AsWritten(config.embedding_multiplier);
-  fields["residual_multiplier"] = AsWritten(config.residual_multiplier);
-  fields["logits_scaling"] = AsWritten(config.logits_divisor);
-  if (config.streams.streams == 0) return;
-  fields["hc_mult"] = config.streams.streams;
-  fields["hc_sinkhorn_iters"] = config.streams.sinkhorn_rounds;
-  fields["hc_eps"] = AsWritten(config.streams.epsilon);
+void DescribeFfns(const ModelSpec& spec, Fields& fields) {
+  fields["mlp_layer_types"] = ByLayer(spec, [](const LayerSpec& layer) {
+    const Moe* moe = layer.Find<Moe>();
+    if (moe == nullptr) return "dense";
+    return moe->hashed ? "hash_moe" : "moe";
+  });
+  MergeParts(spec, &LayerSpec::Find<Mlp>, fields);
+  MergeParts(spec, &LayerSpec::Find<Moe>, fields);
+  const auto limit = [](const LayerSpec& layer) {
+    const float value = std::visit([](const auto& ffn) { return ffn.swiglu_limit; }, layer.ffn);
+    return Fields{{"swiglu_limit", value != kInfinity ? Fields(AsWritten(value)) : Fields("none")}};
+  };
+  Merge(spec, limit, fields);
+  OmitIf("none", "swiglu_limit", fields);
 }
 
-void DescribeRounding(const ModelConfig& config, Precision precision, Fields& fields) {
-  fields["dtype"] = precision.dtype_name();
-  if (precision.dtype == DType::kF32) return;  // There is no rounding for a switch to move.
-  if (config.moe_layers() > 0) {
-    fields["moe_gate_fp32"] = precision.moe_gate_fp32;
-    fields["routing_weights_fp32"] = precision.moe_gate_fp32 || config.moe.router_is_fp32;
+void DescribeResidual(const ModelSpec& spec, Fields& fields) {
+  fields["embedding_multiplier"] = AsWritten(spec.embedding_multiplier);
+  fields["residual_multiplier"] = AsWritten(spec.residual_multiplier);
+  fields["logits_scaling"] = AsWritten(spec.logits_divisor);
+  const auto epsilon = [](const LayerSpec& layer) {
+    return Fields{{"layer_rms_norm_eps", AsWritten(layer.norm.epsilon)}};
+  };
+  Merge(spec, epsilon, fields);
+  OmitIf(AsWritten(spec.final_norm.epsilon), "layer_rms_norm_eps", fields);
+  if (!spec.hyper_connections) return;
+  fields["hc_mult"] = spec.hyper_connections->streams;
+  fields["hc_sinkhorn_iters"] = spec.hyper_connections->sinkhorn_rounds;
+  fields["hc_eps"] = AsWritten(spec.hyper_connections->epsilon);
+}
+
+// By the flags that give the plan.
+void DescribeRounding(const ModelSpec& spec, const RoundingPlan& plan, Fields& fields) {
+  fields["dtype"] = DTypeName(plan.activations);
+  if (plan.activations == DType::kF32) return;  // There is no rounding for a flag to move.
+  if (spec.First<Moe>() != nullptr) {
+    fields["moe_gate_fp32"] = plan.router_logits == DType::kF32;
+    fields["routing_weights_fp32"] = plan.routing_weights == DType::kF32;
   }
-  fields["rope_fp32"] = precision.rope_fp32;
-  if (config.qk_norm) fields["high_precision_norm"] = precision.high_precision_norm;
-  fields["lm_head_fp32"] = precision.lm_head_fp32;
+  fields["rope_fp32"] = plan.rope.fp32 && !plan.rope.downcast_table;
+  if (spec.has_qk_norm()) fields["high_precision_norm"] = plan.qk_norm_high_precision;
+  fields["lm_head_fp32"] = plan.logits == DType::kF32;
 }
 
 struct FieldDifference {
@@ -182,17 +250,17 @@ absl::StatusOr<Fields> ParseNumerics(NumericsSide side) {
 
 }  // namespace
 
-std::string DescribeNumerics(const ModelConfig& config, Precision precision) {
+std::string DescribeNumerics(const ModelSpec& spec, const RoundingPlan& rounding) {
   Fields fields = {{"numerics_version", kNumericsVersion},
-                   {"vocab_size", config.vocab_size},
-                   {"hidden_size", config.hidden_size},
-                   {"num_hidden_layers", config.layers()},
-                   {"tie_word_embeddings", config.tied_embeddings},
-                   {"rms_norm_eps", AsWritten(config.norm_epsilon)}};
-  DescribeAttention(config, fields);
-  DescribeMlps(config, fields);
-  DescribeResidual(config, fields);
-  DescribeRounding(config, precision, fields);
+                   {"vocab_size", spec.vocab_size},
+                   {"hidden_size", spec.hidden_size},
+                   {"num_hidden_layers", spec.num_layers()},
+                   {"tie_word_embeddings", spec.tied_embeddings},
+                   {"rms_norm_eps", AsWritten(spec.final_norm.epsilon)}};
+  DescribeMixers(spec, fields);
+  DescribeFfns(spec, fields);
+  DescribeResidual(spec, fields);
+  DescribeRounding(spec, rounding, fields);
   return fields.dump();
 }
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "runtime/spec/model_spec.h"
-#include "runtime/spec/precision.h"
+#include "runtime/spec/rounding_plan.h"
 
 namespace lockstep {
 
@@ -17,7 +17,7 @@ namespace lockstep {
 // The text is canonical, and numerics_fingerprint is its hash, so a released model's must not
 // change. Keys are those of config.json or of the flags where there is one, and a value comes
 // before those that follow from it. A float has the fewest digits that give its bits back.
-std::string DescribeNumerics(const ModelConfig& config, Precision precision);
+std::string DescribeNumerics(const ModelSpec& spec, const RoundingPlan& rounding);
 
 struct NumericsSide {
   std::string_view json;   // from DescribeNumerics, perhaps that of another release

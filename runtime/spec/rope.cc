@@ -15,8 +15,8 @@ constexpr const char* kOriginal = "original_max_position_embeddings";
 
 // Reads a value that the frequencies depend on, and notes it for numerics_fingerprint.
 double Parameter(const Config& rope, const char* key, std::optional<double> fallback,
-                 RopeConfig& config) {
-  return config.parameters.emplace_back(key, rope.Positive(key, fallback)).second;
+                 RopeSpec& spec) {
+  return spec.parameters.emplace_back(key, rope.Positive(key, fallback)).second;
 }
 
 // base^(2i/d) for each pair of channels.
@@ -44,19 +44,18 @@ double YarnTableFactor(const Config& rope, double factor) {
 
 // Channels that turn often within the original context keep their frequency, those that turn less
 // than once are slowed by `factor`, and a ramp joins the two.
-void ApplyYarn(const Config& rope, double base, int original, int max_positions,
-               RopeConfig& config) {
-  const int dim = config.rotary_dim();
-  config.parameters.emplace_back(kOriginal, original);
+void ApplyYarn(const Config& rope, double base, int original, int max_positions, RopeSpec& spec) {
+  const int dim = spec.rotary_dim();
+  spec.parameters.emplace_back(kOriginal, original);
   const double factor =
-      Parameter(rope, "factor", static_cast<double>(max_positions) / original, config);
+      Parameter(rope, "factor", static_cast<double>(max_positions) / original, spec);
   const auto channel = [&](double turns) {
     return dim * std::log(original / (turns * kTwoPi)) / (2 * std::log(base));
   };
-  double low = channel(Parameter(rope, "beta_fast", 32, config));
-  double high = channel(Parameter(rope, "beta_slow", 1, config));
+  double low = channel(Parameter(rope, "beta_fast", 32, spec));
+  double high = channel(Parameter(rope, "beta_slow", 1, spec));
   const bool truncate = rope.Flag("truncate", true);
-  config.parameters.emplace_back("truncate", truncate);
+  spec.parameters.emplace_back("truncate", truncate);
   if (truncate) {
     low = std::floor(low);
     high = std::ceil(high);
@@ -71,24 +70,24 @@ void ApplyYarn(const Config& rope, double base, int original, int max_positions,
         (static_cast<float>(i) - static_cast<float>(low)) / static_cast<float>(high - low);
     const float kept = 1 - std::clamp(ramp, 0.0f, 1.0f);
     const float slowed = 1 / (static_cast<float>(factor) * periods[i]);
-    config.inverse_frequencies[i] = slowed * (1 - kept) + config.inverse_frequencies[i] * kept;
+    spec.inverse_frequencies[i] = slowed * (1 - kept) + spec.inverse_frequencies[i] * kept;
   }
-  config.table_factor = static_cast<float>(YarnTableFactor(rope, factor));
+  spec.table_factor = static_cast<float>(YarnTableFactor(rope, factor));
   if (rope.Has("mscale_all_dim")) {
-    config.score_factor = std::pow(Mscale(factor, rope.Positive("mscale_all_dim")), 2);
+    spec.score_factor = std::pow(Mscale(factor, rope.Positive("mscale_all_dim")), 2);
   }
-  config.extended_positions =
+  spec.extended_positions =
       static_cast<int>(std::min<double>(original * factor, Config::kLargestSize));
 }
 
-void ApplyLlama3(const Config& rope, int original, RopeConfig& config) {
-  config.parameters.emplace_back(kOriginal, original);
-  const auto factor = static_cast<float>(Parameter(rope, "factor", {}, config));
-  const double low = Parameter(rope, "low_freq_factor", {}, config);
-  const double high = Parameter(rope, "high_freq_factor", {}, config);
+void ApplyLlama3(const Config& rope, int original, RopeSpec& spec) {
+  spec.parameters.emplace_back(kOriginal, original);
+  const auto factor = static_cast<float>(Parameter(rope, "factor", {}, spec));
+  const double low = Parameter(rope, "low_freq_factor", {}, spec);
+  const double high = Parameter(rope, "high_freq_factor", {}, spec);
   if (high <= low) rope.Refuse("high_freq_factor", "it must exceed low_freq_factor");
-  for (float& frequency : config.inverse_frequencies) {
-    // torch divides a scalar by a tensor as a reciprocal and a product.
+  for (float& frequency : spec.inverse_frequencies) {
+    // torch divides a scalar by a tensor as a reciprocal and a multiplication.
     const float wavelength = 1 / frequency * static_cast<float>(kTwoPi);
     if (wavelength > static_cast<float>(original / low)) {
       frequency /= factor;
@@ -102,8 +101,8 @@ void ApplyLlama3(const Config& rope, int original, RopeConfig& config) {
 
 }  // namespace
 
-RopeConfig ReadRopeConfig(const Config& json, int head_dim, int max_positions,
-                          std::optional<double> default_fraction) {
+RopeSpec ReadRope(const Config& json, int head_dim, int max_positions,
+                  std::optional<double> default_fraction) {
   const Config old = json.Section("rope_scaling");
   const Config rope = old.empty() ? json.Section("rope_parameters") : old;
   const auto holder = [&](const char* key) -> const Config& { return rope.Has(key) ? rope : json; };
@@ -133,45 +132,44 @@ RopeConfig ReadRopeConfig(const Config& json, int head_dim, int max_positions,
                          static_cast<int>(head_dim * fraction), max_positions);
 }
 
-RopeConfig ReadRopeScaling(const Config& json, const std::string& key, const Config& rope,
-                           double base, int dim, int max_positions,
-                           std::optional<double> table_factor) {
+RopeSpec ReadRopeScaling(const Config& json, const std::string& key, const Config& rope,
+                         double base, int dim, int max_positions,
+                         std::optional<double> table_factor) {
   if (dim == 0 || dim % 2 != 0) {
     json.Refuse("head_dim", "RoPE needs a positive, even number of rotated channels");
   }
 
-  RopeConfig config{.inverse_frequencies = Periods(base, dim),
-                    .parameters = {{"rope_theta", base}}};
-  for (float& period : config.inverse_frequencies) period = 1 / period;
+  RopeSpec spec{.inverse_frequencies = Periods(base, dim), .parameters = {{"rope_theta", base}}};
+  for (float& period : spec.inverse_frequencies) period = 1 / period;
 
   const int original = (json.Has(kOriginal) ? json : rope).Size(kOriginal, max_positions);
   const std::string type_key = rope.Spelling({"rope_type", "type"});
-  const std::string& type = config.type = rope.Text(type_key, "default");
+  const std::string& type = spec.type = rope.Text(type_key, "default");
   if (!rope.Has(type_key) && rope.Has("factor")) {
     rope.Refuse("factor", "it needs a rope_type to say how it scales");
   } else if (type == "yarn") {
-    ApplyYarn(rope, base, original, max_positions, config);
-    if (table_factor && !rope.Has("attention_factor")) config.table_factor = *table_factor;
+    ApplyYarn(rope, base, original, max_positions, spec);
+    if (table_factor && !rope.Has("attention_factor")) spec.table_factor = *table_factor;
   } else if (type == "llama3") {
-    ApplyLlama3(rope, original, config);
+    ApplyLlama3(rope, original, spec);
   } else if (type != "default") {
     rope.Refuse(type_key, "the supported ones are default, yarn, llama3");
   }
   const auto overflows = [](float step) { return !std::isfinite(step * Config::kLargestSize); };
-  if (std::ranges::any_of(config.inverse_frequencies, overflows) ||
-      !std::isnormal(config.table_factor)) {
+  if (std::ranges::any_of(spec.inverse_frequencies, overflows) ||
+      !std::isnormal(spec.table_factor)) {
     json.Refuse(key, "it takes RoPE beyond fp32");
   }
-  return config;
+  return spec;
 }
 
-void FillRopeTable(const RopeConfig& config, int first, std::span<float> rows) {
-  const size_t half = config.inverse_frequencies.size();
+void FillRopeTable(const RopeSpec& spec, int first, std::span<float> rows) {
+  const size_t half = spec.inverse_frequencies.size();
   for (int position = first; !rows.empty(); ++position, rows = rows.subspan(2 * half)) {
     for (size_t i = 0; i < half; ++i) {
-      const double angle = static_cast<float>(position) * config.inverse_frequencies[i];
-      rows[i] = static_cast<float>(std::cos(angle)) * config.table_factor;
-      rows[half + i] = static_cast<float>(std::sin(angle)) * config.table_factor;
+      const double angle = static_cast<float>(position) * spec.inverse_frequencies[i];
+      rows[i] = static_cast<float>(std::cos(angle)) * spec.table_factor;
+      rows[half + i] = static_cast<float>(std::sin(angle)) * spec.table_factor;
     }
   }
 }

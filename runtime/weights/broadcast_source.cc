@@ -38,9 +38,9 @@ std::vector<Part> Cut(const TensorMap& tensors, int64_t packed_bytes) {
 
 class BroadcastSource final : public TensorSource {
  public:
-  BroadcastSource(Backend& backend, NcclGroup& trainer, const TensorMap& tensors,
+  BroadcastSource(Device& device, NcclGroup& trainer, const TensorMap& tensors,
                   std::vector<Part> parts, Buffer buffer)
-      : backend_(backend),
+      : device_(device),
         trainer_(trainer),
         tensors_(tensors),
         parts_(std::move(parts)),
@@ -55,8 +55,8 @@ class BroadcastSource final : public TensorSource {
     if (out.empty()) return absl::OkStatus();
     LS_RETURN_IF_ERROR(ReceiveUpTo(tensor.file_offset));
     const int64_t at = tensor.file_offset + offset - parts_[received_ - 1].begin;
-    backend_.device().Download(out.data(), static_cast<char*>(buffer_.get()) + at, out.size());
-    return backend_.device().Synchronize();
+    device_.Download(out.data(), static_cast<char*>(buffer_.get()) + at, out.size());
+    return device_.Synchronize();
   }
 
   absl::Status Finish() const override { return ReceiveUpTo(std::numeric_limits<int64_t>::max()); }
@@ -70,7 +70,7 @@ class BroadcastSource final : public TensorSource {
     return absl::OkStatus();
   }
 
-  Backend& backend_;
+  Device& device_;
   NcclGroup& trainer_;
   const TensorMap& tensors_;
   const std::vector<Part> parts_;
@@ -80,14 +80,14 @@ class BroadcastSource final : public TensorSource {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Backend& backend, NcclGroup& trainer,
+absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Device& device, NcclGroup& trainer,
                                                             const TensorMap& tensors,
                                                             int64_t packed_bytes) {
   std::vector<Part> parts = Cut(tensors, packed_bytes);
   const int64_t largest = parts.empty() ? 0 : std::ranges::max(parts, {}, &Part::bytes).bytes;
-  absl::StatusOr<Buffer> buffer = backend.device().Allocate(largest);
+  absl::StatusOr<Buffer> buffer = device.Allocate(largest);
   LS_RETURN_IF_ERROR(WithContext(buffer.status(), "the largest broadcast"));
-  return std::make_unique<BroadcastSource>(backend, trainer, tensors, std::move(parts),
+  return std::make_unique<BroadcastSource>(device, trainer, tensors, std::move(parts),
                                            *std::move(buffer));
 }
 

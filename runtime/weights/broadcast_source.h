@@ -1,7 +1,8 @@
 // The tensors of an update that a trainer broadcasts over NCCL.
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/collectives.h"
+#include "kernels/device.h"
 #include "loaders/tensor_source.h"
 
 namespace lockstep {
@@ -13,7 +14,7 @@ namespace lockstep {
 //
 // Finish receives whatever has not been read, so that the trainer's calls all return. It fails only
 // if the group is of no further use. The references must outlive the source.
-absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Backend& backend, NcclGroup& trainer,
+absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Device& device, NcclGroup& trainer,
                                                             const TensorMap& tensors,
                                                             int64_t packed_bytes);
 

@@ -10,11 +10,13 @@ namespace {
 using Names = std::vector<std::string>;
 
 // The modules that hold all of a layer's routed experts.
-Names Containers(const ModelConfig& config, int layer) {
+Names Containers(const ModelSpec& spec, int layer) {
   const std::string prefix = absl::StrCat("model.layers.", layer, ".");
-  Names names = {absl::StrCat("layers.", layer, ".ffn.experts")};  // DeepSeek-V4's, on the hub
-  for (const std::string& tensor : config.moe.names.gate_up) {
-    names.push_back(prefix + tensor.substr(0, tensor.rfind('.')));
+  Names names;
+  for (const std::string& tensor : spec.names.gate_up) {
+    for (const std::string& name : {prefix + tensor, spec.names.Original(prefix + tensor)}) {
+      names.push_back(name.substr(0, name.rfind('.')));
+    }
   }
   return names;
 }
@@ -36,8 +38,8 @@ bool Matches(const Regex& pattern, const std::string& container) {
 
 }  // namespace
 
-absl::Status KeepExpertsQuantized(ModelConfig& config) {
-  QuantizationConfig& quantization = config.quantization;
+absl::Status KeepExpertsQuantized(ModelSpec& spec) {
+  QuantizationConfig& quantization = spec.quantization;
   if (!quantization.experts.enabled()) return absl::OkStatus();
   std::vector<std::unique_ptr<Regex>> patterns;
   for (const std::string& text : quantization.plain_patterns) {
@@ -49,9 +51,9 @@ absl::Status KeepExpertsQuantized(ModelConfig& config) {
                                [&](const auto& module) { return Overlaps(module, container); }) ||
            std::ranges::any_of(patterns, [&](const auto& one) { return Matches(*one, container); });
   };
-  for (int layer = 0; layer < config.layers(); ++layer) {
-    quantization.layer_is_kept.push_back(config.layer_is_moe[layer] &&
-                                         std::ranges::none_of(Containers(config, layer), is_plain));
+  for (int layer = 0; layer < spec.num_layers(); ++layer) {
+    quantization.layer_is_kept.push_back(spec.layers[layer].Find<Moe>() != nullptr &&
+                                         std::ranges::none_of(Containers(spec, layer), is_plain));
   }
   if (quantization.kept_layers() > 0 && quantization.experts.block_cols % kMxBlock != 0) {
     return Invalid(

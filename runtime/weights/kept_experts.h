@@ -7,6 +7,6 @@ namespace lockstep {
 
 // Sets `layer_is_kept`, from config.json alone so that all ranks agree. A layer is kept unless the
 // config lists some of its routed experts as not quantised.
-absl::Status KeepExpertsQuantized(ModelConfig& config);
+absl::Status KeepExpertsQuantized(ModelSpec& spec);
 
 }  // namespace lockstep

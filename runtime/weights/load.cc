@@ -131,7 +131,7 @@ void LoadDummy(WeightStore& store, const LoadProgress& progress) {
   for (const Slot& slot : slots) total += slot.size();
   for (int index = 0; index < std::ssize(slots); ++index) {
     const Slot& slot = slots[index];
-    // With the variance that keeps a product's output near its input's size.
+    // With the variance that keeps a GEMM's output near its input's size.
     const float reach = slot.rows == 1 ? 0.1f : std::sqrt(3.0f / static_cast<float>(slot.cols));
     store.Fill(index,
                {static_cast<uint64_t>(index), slot.role == Slot::Role::kNorm ? 1.0f : 0.0f, reach});

@@ -28,7 +28,7 @@ class Planner {
   absl::Status Add(const std::string& name, const StoredTensor& tensor) {
     const auto entry = table_.entries.find(name);
     if (entry == table_.entries.end()) {
-      if (IsPastTheLastLayer(name, table_.weights.layers.size())) {
+      if (IsPastTheLastLayer(name, table_.layers)) {
         ++plan_.skipped;
       } else if (const std::optional<std::string> owner = OwnerOfScales(name, table_)) {
         if (!source_.tensors().contains(*owner)) {

@@ -36,7 +36,7 @@ class Fitting {
       return plan;
     }
     const auto unserved = [&](const std::string& name) {
-      return IsPastTheLastLayer(name, table_.weights.layers.size());
+      return IsPastTheLastLayer(name, table_.layers);
     };
     LS_ASSIGN_OR_RETURN(const aoa::Plan forward, aoa::PlanForward(program_, model_,
                                                                   {.destination = &given_,

@@ -4,10 +4,17 @@
 #include <memory>
 
 #include "loaders/aoa/program.h"
-#include "runtime/executor/model_options.h"
 #include "runtime/weights/load_plan.h"
 
 namespace lockstep {
+
+struct MappingOptions {
+  enum class When : uint8_t { kAuto, kAlways, kUpdates };
+
+  std::string config;  // empty: there is no mapping
+  When when = When::kAuto;
+  int tp_degree = 1;
+};
 
 class Mapping {
  public:

@@ -49,7 +49,7 @@ absl::Status LoadRelayed(Group& group, WeightStore& store) {
     const std::vector<float> own_scales = std::exchange(scales, {});
     absl::Status status = store.Write(slot, {type, own_scales, bytes});
     if (status.ok()) continue;
-    // Rank 0 sends the end whatever happens, and it must not be taken for the next order.
+    // Rank 0 sends the end whatever happens, and it must not be taken for the next command.
     while (slot != kEnd) LS_RETURN_IF_ERROR(next());
     return status;
   }

@@ -17,7 +17,7 @@ constexpr Spelling kSpellings[] = {{"BF16", 2},    {"F16", 2}, {"F32", 4},
                                    {"I32", 4},     {"I64", 8}, {"F8_E4M3", 1},
                                    {"F8_E8M0", 1}, {"I8", 1},  {"U8", 1}};
 
-float WidenHalf(uint16_t half) {
+float HalfToFloat(uint16_t half) {
   const uint32_t magnitude = half & 0x7fffu;
   // With the fields moved into place, only the exponent's bias is off, for subnormals too.
   const float value = magnitude >= 0x7c00u ? FloatOf(magnitude << 13 | 0x7f800000u)
@@ -106,7 +106,7 @@ void Convert(StoredType type, const std::byte* from, const Matrix& to) {
     case StoredType::kBf16:
       return ConvertEach<Bf16>(from, [](Bf16 x) { return ToFloat(x); }, to);
     case StoredType::kF16:
-      return ConvertEach<uint16_t>(from, WidenHalf, to);
+      return ConvertEach<uint16_t>(from, HalfToFloat, to);
     case StoredType::kF32:
       return ConvertEach<float>(from, [](float x) { return x; }, to);
     case StoredType::kI32:
@@ -119,11 +119,11 @@ void Convert(StoredType type, const std::byte* from, const Matrix& to) {
 }
 
 void Convert(const QuantizedRows& from, const Matrix& to) {
-  const bool wide = to.dtype == DType::kF32;
+  const bool fp32 = to.dtype == DType::kF32;
   if (from.quantization.encoding == Encoding::kE4m3) {
-    return wide ? ConvertE4m3<float>(from, to) : ConvertE4m3<Bf16>(from, to);
+    return fp32 ? ConvertE4m3<float>(from, to) : ConvertE4m3<Bf16>(from, to);
   }
-  return wide ? ConvertE2m1<float>(from, to) : ConvertE2m1<Bf16>(from, to);
+  return fp32 ? ConvertE2m1<float>(from, to) : ConvertE2m1<Bf16>(from, to);
 }
 
 }  // namespace lockstep

@@ -29,7 +29,7 @@ struct QuantizedRows {
   std::span<const float> scales;
 };
 
-// Gives the values of Dequantize, which widen exactly if `to` is fp32.
+// Gives the values of Dequantize, which are upcast exactly if `to` is fp32.
 void Convert(const QuantizedRows& from, const Matrix& to);
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ int TotalRows(const std::vector<TableBuilder::Part>& parts) {
 
 }  // namespace
 
-Weight TableBuilder::Linear(const std::string& module, const Extent& rows, const Extent& cols) {
+Weight TableBuilder::Dense(const std::string& module, const Extent& rows, const Extent& cols) {
   return Stacked({{module, rows}}, cols);
 }
 
@@ -48,7 +48,7 @@ const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
   return bias;
 }
 
-const float* TableBuilder::Wide(const std::string& name, const std::vector<Extent>& shape) {
+const float* TableBuilder::Fp32(const std::string& name, const std::vector<Extent>& shape) {
   return Array(name, Slot::Role::kArray, shape, DType::kF32);
 }
 
@@ -60,9 +60,8 @@ const float* TableBuilder::Array(const std::string& name, Slot::Role role,
 }
 
 Weight TableBuilder::NewWeight(int groups, int rows, int cols, Quantization quantization) {
-  const int64_t stride = quantization.enabled()
-                             ? backend_.packer().QuantizedSize(rows, cols, quantization)
-                             : backend_.packer().PackedSize(rows, cols);
+  const int64_t stride = quantization.enabled() ? packer_.QuantizedSize(rows, cols, quantization)
+                                                : packer_.PackedSize(rows, cols);
   void* data = arena_.Bytes(groups * stride * SizeOf(dtype_));
   return {data, dtype_, groups, rows, cols, stride, /*packed=*/true, quantization};
 }
@@ -97,6 +96,29 @@ int TableBuilder::Add(const std::vector<Extent>& shape, const Slot& slot) {
 void TableBuilder::Name(const std::string& prefix, const std::vector<std::string>& names,
                         const TensorEntry& entry) {
   for (const std::string& name : names) table_.entries[prefix + name] = entry;
+}
+
+void TableBuilder::Tie(const std::string& name, const std::string& other) {
+  table_.entries[name] = table_.entries.at(other);
+}
+
+TensorTable TableBuilder::Finish(const ModelSpec& spec) {
+  const QuantizationConfig& quantization = spec.quantization;
+  table_.scale_suffix = quantization.scale_suffix;
+  table_.layers = spec.num_layers();
+  table_.experts = spec.routes().experts;
+  for (Slot& slot : table_.slots) {
+    if (slot.role != Slot::Role::kMatrix && slot.role != Slot::Role::kRouter) continue;
+    slot.stored =
+        ForWidth(slot.is_expert ? quantization.experts : quantization.matrices, slot.cols);
+  }
+  if (!spec.names.renames.empty()) {
+    for (Slot& slot : table_.slots) slot.name = spec.names.Original(slot.name);
+    for (const auto& [name, entry] : std::map(table_.entries)) {
+      for (const std::string& alias : spec.names.Aliases(name)) table_.entries[alias] = entry;
+    }
+  }
+  return std::move(table_);
 }
 
 }  // namespace lockstep

@@ -4,6 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "kernels/arena.h"
+#include "kernels/weight_packer.h"
+#include "runtime/spec/model_spec.h"
 #include "runtime/weights/tensor_table.h"
 
 namespace lockstep {
@@ -17,18 +20,18 @@ class TableBuilder {
   };
 
   // The references must outlive it.
-  TableBuilder(DType dtype, const Backend& backend, Arena& arena, TensorTable& table)
-      : dtype_(dtype), backend_(backend), arena_(arena), table_(table) {}
+  TableBuilder(DType dtype, const WeightPacker& packer, Arena& arena)
+      : dtype_(dtype), packer_(packer), arena_(arena) {}
 
   // Each adds the `weight` or the `bias` of a module.
-  Weight Linear(const std::string& module, const Extent& rows, const Extent& cols);
+  Weight Dense(const std::string& module, const Extent& rows, const Extent& cols);
   const float* Norm(const std::string& module, const Extent& size);
   const float* Bias(const std::string& module, const Extent& size);
-  // The parts' rows follow one another, so that one product serves them all.
+  // The parts' rows follow one another, so that one GEMM serves them all.
   Weight Stacked(const std::vector<Part>& parts, const Extent& cols);
   const float* StackedBias(const std::vector<Part>& parts);
   // A tensor of one or two dimensions that stays fp32 at any precision.
-  const float* Wide(const std::string& name, const std::vector<Extent>& shape);
+  const float* Fp32(const std::string& name, const std::vector<Extent>& shape);
 
   // The pieces that those are made of.
   Weight NewWeight(int groups, int rows, int cols, Quantization quantization = {});
@@ -41,15 +44,20 @@ class TableBuilder {
   int Add(const std::vector<Extent>& shape, const Slot& slot);
   void Name(const std::string& prefix, const std::vector<std::string>& names,
             const TensorEntry& entry);
+  // Lets `name` stand for the same weight as `other`.
+  void Tie(const std::string& name, const std::string& other);
+
+  // Adds what holds for all tensors: how they may be quantised, and their other names.
+  TensorTable Finish(const ModelSpec& spec);
 
  private:
   const float* Array(const std::string& name, Slot::Role role, const std::vector<Extent>& shape,
                      DType rounding);
 
   const DType dtype_;
-  const Backend& backend_;
+  const WeightPacker& packer_;
   Arena& arena_;
-  TensorTable& table_;
+  TensorTable table_;
 };
 
 }  // namespace lockstep

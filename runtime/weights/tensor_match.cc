@@ -52,7 +52,7 @@ std::string TypeProblem(const StoredTensor& tensor, const Slot& slot) {
   const bool mxfp4 = slot.stored.encoding == Encoding::kE2m1;
   if (mxfp4 ? IsAmong(tensor, {kI8, kU8}) : IsAmong(tensor, {kE4m3})) return "";
   return WrongType(tensor, absl::StrCat(mxfp4 ? "I8 or U8" : "F8_E4M3", " where it is quantised (",
-                                        slot.is_expert() ? "expert_dtype and " : "",
+                                        slot.is_expert ? "expert_dtype and " : "",
                                         "quantization_config in config.json)"));
 }
 

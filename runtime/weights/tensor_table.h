@@ -5,12 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/arena.h"
-#include "runtime/parallel/expert_split.h"
-#include "runtime/spec/model_spec.h"
-#include "runtime/spec/precision.h"
+#include "kernels/views.h"
 #include "runtime/weights/stored_type.h"
-#include "runtime/weights/weights.h"
 
 namespace lockstep {
 
@@ -37,11 +33,11 @@ struct Slot {
 
   // Names it in the weight hash, the same in every family and layout.
   std::string canonical_name = name;
-  int rank = kEveryRank;  // that holds it; on the others it has no home
-  Quantization stored;    // how it is given, if it is given quantised
+  bool is_expert = false;  // a matrix of a routed expert
+  int rank = kEveryRank;   // that holds it; on the others it has no home
+  Quantization stored;     // how it is given, if it is given quantised
 
   int64_t size() const { return int64_t{rows} * cols; }
-  bool is_expert() const { return rank != kEveryRank; }
   bool kept_quantized() const { return weight.quantization.enabled(); }
   int64_t RowBytes(StoredType type) const {
     return HoldsCodes(type) ? stored.CodeBytes(cols) : int64_t{cols} * SizeOf(type);
@@ -65,10 +61,8 @@ struct TensorTable {
   std::vector<Slot> slots;
   std::map<std::string, TensorEntry, std::less<>> entries;
   std::string scale_suffix;  // as in QuantizationConfig
-  Weights weights;
+  int layers = 0;
+  int experts = 0;  // of an MoE layer
 };
-
-TensorTable LayOutTensors(const ModelConfig& config, Precision precision, ExpertSplit split,
-                          const Backend& backend, Arena& arena);
 
 }  // namespace lockstep

@@ -38,11 +38,9 @@ absl::Status CheckExpertIds(const Slot& slot, int first_row, const Matrix& ids, 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<WeightStore>> WeightStore::Make(Backend& backend,
-                                                               const ModelConfig& config,
-                                                               Precision precision,
-                                                               ExpertSplit split) {
-  std::unique_ptr<WeightStore> store(new WeightStore(backend, config, precision, split));
+absl::StatusOr<std::unique_ptr<WeightStore>> WeightStore::Make(Device& device, WeightPacker& packer,
+                                                               int rank, LayOut lay_out) {
+  std::unique_ptr<WeightStore> store(new WeightStore(device, packer, rank, std::move(lay_out)));
   LS_RETURN_IF_ERROR(store->Restore());
   store->digests_.resize(store->table_.slots.size());
   return store;
@@ -50,7 +48,7 @@ absl::StatusOr<std::unique_ptr<WeightStore>> WeightStore::Make(Backend& backend,
 
 bool WeightStore::Has(int slot) const {
   const int rank = table_.slots[slot].rank;
-  return rank == Slot::kEveryRank || rank == split_.rank;
+  return rank == Slot::kEveryRank || rank == rank_;
 }
 
 absl::Status WeightStore::Write(int slot, const Input& input) {
@@ -64,7 +62,7 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   const Slot& home = table_.slots[slot];
   Hasher hasher;
   hasher.Add(std::as_bytes(std::span(&noise.seed, 1)));
-  const bool quantized = home.is_expert() && home.stored.enabled();
+  const bool quantized = home.is_expert && home.stored.enabled();
   if (quantized) hasher.Add(std::as_bytes(std::span(&home.stored.encoding, 1)));
   digests_[slot] = hasher.Digest();
   if (!Has(slot)) return;
@@ -72,14 +70,13 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   if (home.role == Slot::Role::kMatrix) {
     ++changes_;
     if (home.rows <= home.weight.rows) {
-      return backend_.packer().FillWeight(home.weight, home.group, home.first_row, home.rows,
-                                          noise);
+      return packer_.FillWeight(home.weight, home.group, home.first_row, home.rows, noise);
     }
     UniformNoise each = noise;
     for (const Weight& weight : {home.weight, home.transposed}) {
       for (int group = 0; group < weight.groups && weight.rows > 0; ++group) {
         each.seed += uint64_t{1} << 32;
-        backend_.packer().FillWeight(weight, group, 0, weight.rows, each);
+        packer_.FillWeight(weight, group, 0, weight.rows, each);
       }
     }
     return;
@@ -89,7 +86,7 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   noise.Fill(rows, 0);
   if (home.role == Slot::Role::kExpertIds) {
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = static_cast<float>((noise.seed + i) % config_.moe.experts);
+      values[i] = static_cast<float>((noise.seed + i) % table_.experts);
     }
   }
   Store(home, 0, rows);
@@ -160,7 +157,7 @@ absl::StatusOr<WeightStore::Digest> WeightStore::Absorb(const Slot& slot, const 
     // Even where only the codes are kept, so that the hash is that of the values.
     const Matrix values = Values(slot, input, first_row, rows, bytes);
     if (slot.role == Slot::Role::kExpertIds) {
-      LS_RETURN_IF_ERROR(CheckExpertIds(slot, first_row, values, config_.moe.experts));
+      LS_RETURN_IF_ERROR(CheckExpertIds(slot, first_row, values, table_.experts));
     }
     hasher.Add(
         {static_cast<std::byte*>(values.data), static_cast<std::byte*>(values.Address(rows))});
@@ -178,9 +175,9 @@ absl::StatusOr<WeightStore::Digest> WeightStore::Absorb(const Slot& slot, const 
 void WeightStore::StoreCodes(const Slot& slot, const Input& input, int first_row, int rows,
                              const std::byte* codes) {
   ++changes_;
-  if (first_row == 0) backend_.packer().WriteScales(slot.weight, slot.group, input.scales.data());
-  backend_.packer().WriteCodes(slot.weight, slot.group, first_row, rows,
-                               reinterpret_cast<const uint8_t*>(codes));
+  if (first_row == 0) packer_.WriteScales(slot.weight, slot.group, input.scales.data());
+  packer_.WriteCodes(slot.weight, slot.group, first_row, rows,
+                     reinterpret_cast<const uint8_t*>(codes));
 }
 
 void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
@@ -194,8 +191,8 @@ void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
                                                            : BitsOf(value));
     }
   }
-  backend_.device().Upload(static_cast<uint32_t*>(slot.array) + int64_t{first_row} * slot.cols,
-                           words_.data(), words_.size() * sizeof(uint32_t));
+  device_.Upload(static_cast<uint32_t*>(slot.array) + int64_t{first_row} * slot.cols, words_.data(),
+                 words_.size() * sizeof(uint32_t));
 }
 
 void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& rows) {
@@ -206,15 +203,14 @@ void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& row
     for (int i = 0; i < host.cols; ++i) {
       for (int j = 0; j < host.rows; ++j) host.Set(j, i, rows.Get(i, j));
     }
-    backend_.packer().WriteWeight(turned, first_row / rows.rows, 0, host);
-    return backend_.packer().WriteWeight(weight, first_row / rows.rows, 0,
-                                         rows.Rows(host.cols, weight.rows));
+    packer_.WriteWeight(turned, first_row / rows.rows, 0, host);
+    return packer_.WriteWeight(weight, first_row / rows.rows, 0, rows.Rows(host.cols, weight.rows));
   }
   for (int done = 0; done < rows.rows;) {
     const int row = slot.first_row + first_row + done;
     const int count = std::min(rows.rows - done, weight.rows - row % weight.rows);
-    backend_.packer().WriteWeight(weight, slot.group + row / weight.rows, row % weight.rows,
-                                  rows.Rows(done, count));
+    packer_.WriteWeight(weight, slot.group + row / weight.rows, row % weight.rows,
+                        rows.Rows(done, count));
     done += count;
   }
 }
@@ -240,15 +236,14 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
 }
 
 absl::Status WeightStore::Offload(Group& group) {
-  if (memory_.data() == nullptr || !backend_.device().Memory())
-    return group.Agree(absl::OkStatus());
+  if (memory_.data() == nullptr || !device_.Memory()) return group.Agree(absl::OkStatus());
   std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[memory_.size()]);
   const std::string lack =
       absl::StrFormat("the host has no room for %d bytes of weights", memory_.size());
   LS_RETURN_IF_ERROR(group.Agree(room ? absl::OkStatus() : absl::ResourceExhaustedError(lack)));
   offloaded_ = std::move(room);
-  backend_.device().Download(offloaded_.get(), memory_.data(), memory_.size());
-  LS_RETURN_IF_ERROR(backend_.device().Synchronize());
+  device_.Download(offloaded_.get(), memory_.data(), memory_.size());
+  LS_RETURN_IF_ERROR(device_.Synchronize());
   memory_ = Arena();
   return absl::OkStatus();
 }
@@ -261,11 +256,9 @@ void WeightStore::Discard() {
 
 absl::Status WeightStore::Restore() {
   if (memory_.data() != nullptr) return absl::OkStatus();
-  LS_ASSIGN_OR_RETURN(memory_, Arena::Make(backend_.device(), "the weights", [&](Arena& arena) {
-                        table_ = LayOutTensors(config_, precision_, split_, backend_, arena);
-                      }));
-  if (offloaded_ != nullptr)
-    backend_.device().Upload(memory_.data(), offloaded_.get(), memory_.size());
+  LS_ASSIGN_OR_RETURN(memory_, Arena::Make(device_, "the weights",
+                                           [&](Arena& arena) { table_ = lay_out_(arena); }));
+  if (offloaded_ != nullptr) device_.Upload(memory_.data(), offloaded_.get(), memory_.size());
   offloaded_.reset();
   return absl::OkStatus();
 }

@@ -6,6 +6,8 @@
 #include <memory>
 #include <span>
 
+#include "kernels/arena.h"
+#include "kernels/weight_packer.h"
 #include "runtime/parallel/group.h"
 #include "runtime/weights/tensor_table.h"
 
@@ -22,15 +24,17 @@ class WeightStore {
     std::function<absl::Status(int64_t offset, std::span<std::byte> out)> read;
   };
 
+  // Gives the model's tensors their homes in an arena, the same ones each time.
+  using LayOut = std::function<TensorTable(Arena&)>;
+
   // The weights are undefined until every slot has been written. The references must outlive the
   // store.
-  static absl::StatusOr<std::unique_ptr<WeightStore>> Make(Backend& backend,
-                                                           const ModelConfig& config,
-                                                           Precision precision, ExpertSplit split);
+  static absl::StatusOr<std::unique_ptr<WeightStore>> Make(Device& device, WeightPacker& packer,
+                                                           int rank, LayOut lay_out);
 
-  // These two stay at their addresses.
+  // It stays at its address.
   const TensorTable& table() const { return table_; }
-  const Weights& weights() const { return table_.weights; }
+  void* data() const { return memory_.data(); }  // of the arena; it moves in a Restore
   size_t bytes() const { return memory_.size(); }
 
   // Whether the slot is on this rank. Write reads another and drops it.
@@ -61,8 +65,8 @@ class WeightStore {
  private:
   using Digest = std::array<unsigned char, 16>;
 
-  WeightStore(Backend& backend, const ModelConfig& config, Precision precision, ExpertSplit split)
-      : backend_(backend), config_(config), precision_(precision), split_(split) {}
+  WeightStore(Device& device, WeightPacker& packer, int rank, LayOut lay_out)
+      : device_(device), packer_(packer), rank_(rank), lay_out_(std::move(lay_out)) {}
 
   // Calls `take` with each run of the slot's rows, as they are given.
   using Take = std::function<absl::Status(int first_row, int rows, std::byte* bytes)>;
@@ -77,10 +81,10 @@ class WeightStore {
   void Store(const Slot& slot, int first_row, const Matrix& rows);
   void StoreMatrix(const Slot& slot, int first_row, const Matrix& rows);
 
-  Backend& backend_;
-  const ModelConfig& config_;
-  const Precision precision_;
-  const ExpertSplit split_;
+  Device& device_;
+  WeightPacker& packer_;
+  const int rank_;
+  const LayOut lay_out_;
   Arena memory_;
   std::unique_ptr<std::byte[]> offloaded_;
   TensorTable table_;

@@ -45,20 +45,20 @@ int64_t CertainTokens(const v1::SamplingParams& sampling, int64_t room) {
 }
 
 LeastOutput LeastOutputOf(const GenerateRequest& request, int64_t certain_tokens,
-                          const ModelConfig& config) {
+                          const ModelSpec& spec) {
   const int64_t rows = std::ssize(request.prompt) - 1;
-  const int64_t routes = request.return_routes ? config.routes_per_token() : 0;
+  const int64_t routes = request.return_routes ? spec.routes().per_token() : 0;
   const int64_t scores = request.prompt_logprobs ? rows * (2 + 2 * *request.prompt_logprobs) : 0;
   const int64_t sample = rows * routes + certain_tokens * (2 + 2 * request.top_logprobs + routes);
   return {.first_delta = kValueBytes * (scores + rows * routes),
           .whole = kValueBytes * (scores + request.sampling.n * sample)};
 }
 
-int64_t OutputOf(const ScoreRequest& request, const ModelConfig& config) {
+int64_t OutputOf(const ScoreRequest& request, const ModelSpec& spec) {
   int64_t row = 1;
   if (request.top_logprobs > 0) row += 2 * request.top_logprobs + 1;
-  if (request.return_routes) row += config.routes_per_token();
-  if (request.return_logits) row += config.vocab_size;
+  if (request.return_routes) row += spec.routes().per_token();
+  if (request.return_logits) row += spec.vocab_size;
   return kValueBytes * row * (std::ssize(request.token_ids) - 1);
 }
 
@@ -71,7 +71,7 @@ absl::Status CheckReplyFits(int64_t bytes, int64_t max_output_bytes,
                  limit >> 20);
 }
 
-void InPieces(Delta delta, int64_t bytes, const ModelConfig& config,
+void InPieces(Delta delta, int64_t bytes, const ModelSpec& spec,
               const std::function<void(const Delta&)>& take) {
   const auto run_of = [&](int64_t values, int64_t rows) {
     return std::max<int64_t>(bytes / kValueBytes * rows / values, 1);
@@ -93,7 +93,7 @@ void InPieces(Delta delta, int64_t bytes, const ModelConfig& config,
     piece.weights = nullptr;
   }
   if (const std::vector<int32_t> routes = std::exchange(delta.routes, {}); !routes.empty()) {
-    const int64_t rows = std::ssize(routes) / config.routes_per_token();
+    const int64_t rows = std::ssize(routes) / spec.routes().per_token();
     const int64_t run = run_of(std::ssize(routes), rows);
     for (int64_t first = 0; first < rows; first += run) {
       piece.routes = RowsOf(routes, rows, first, run);

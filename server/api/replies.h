@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "lockstep/v1/inference.pb.h"
 #include "runtime/engine/request.h"
-#include "runtime/executor/model.h"
+#include "runtime/executor/model_info.h"
 
 namespace lockstep {
 
@@ -23,8 +23,8 @@ struct LeastOutput {
   int64_t whole = 0;
 };
 LeastOutput LeastOutputOf(const GenerateRequest& request, int64_t certain_tokens,
-                          const ModelConfig& config);
-int64_t OutputOf(const ScoreRequest& request, const ModelConfig& config);
+                          const ModelSpec& spec);
+int64_t OutputOf(const ScoreRequest& request, const ModelSpec& spec);
 
 // INVALID_ARGUMENT if a reply of so many bytes passes one of the two limits by itself, since it
 // would do so under any load.
@@ -33,7 +33,7 @@ absl::Status CheckReplyFits(int64_t bytes, int64_t max_output_bytes,
 
 // Passes on the log-probs and the routes of a long prompt in runs of whole positions, each of about
 // `bytes`, and then the rest of the delta.
-void InPieces(Delta delta, int64_t bytes, const ModelConfig& config,
+void InPieces(Delta delta, int64_t bytes, const ModelSpec& spec,
               const std::function<void(const Delta&)>& take);
 
 // Gathers deltas into a reply, with one completion for each index.

@@ -1,6 +1,6 @@
 #include "server/api/translate.h"
 
-#include "runtime/executor/fingerprint.h"
+#include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
 
 namespace lockstep {
@@ -40,13 +40,14 @@ grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
-absl::StatusOr<const Tokenizer*> TokenizerOf(const Model& model) {
+absl::StatusOr<const Tokenizer*> TokenizerOf(const ModelInfo& model) {
   if (model.tokenizer != nullptr) return model.tokenizer.get();
   return absl::FailedPreconditionError(
       "this model has no tokenizer.json, and is served in token ids");
 }
 
-absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto, const Model& model) {
+absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto,
+                                          const ModelInfo& model) {
   if (!v1::LogprobsMode_IsValid(proto.logprobs_mode())) {
     return Invalid("logprobs_mode is %d, which this server does not know",
                    static_cast<int>(proto.logprobs_mode()));
@@ -121,32 +122,33 @@ void Append(const Scores& scores, const WeightIdentity& weights, v1::ScoreRespon
   response.set_weight_hash(weights.hash);
 }
 
-v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithmetic arithmetic) {
+v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
+                        Arithmetic arithmetic) {
   v1::ServerInfo info;
   v1::Precision& precision = *info.mutable_precision();
   precision.set_moe_gate_fp32(model.precision.moe_gate_fp32);
   precision.set_rope_fp32(model.precision.rope_fp32);
   precision.set_high_precision_norm(model.precision.high_precision_norm);
   precision.set_lm_head_fp32(model.precision.lm_head_fp32);
-  precision.set_dtype(model.precision.dtype_name());
+  precision.set_dtype(DTypeName(model.precision.dtype));
   info.set_arithmetic(NameOf(arithmetic));
   info.set_numerics_version(kNumericsVersion);
-  info.set_numerics_fingerprint(NumericsFingerprint(model.config, model.precision));
-  info.set_numerics(DescribeNumerics(model.config, model.precision));
+  info.set_numerics_fingerprint(NumericsFingerprint(model.spec, model.rounding));
+  info.set_numerics(DescribeNumerics(model.spec, model.rounding));
   info.set_version(LOCKSTEP_VERSION);
-  info.set_device(model.backend->device().Description());
+  info.set_device(model.device);
   info.set_rl_mode(options.rl_mode);
 
   info.set_model(options.model);
-  info.set_model_type(model.config.model_type);
-  info.set_vocab_size(model.config.vocab_size);
-  info.set_moe_layers(model.config.moe_layers());
-  info.set_num_experts(model.config.moe.experts);
-  info.set_experts_per_token(model.config.moe.rule.top_k);
-  const QuantizationConfig& quantization = model.config.quantization;
+  info.set_model_type(model.spec.model_type);
+  info.set_vocab_size(model.spec.vocab_size);
+  info.set_moe_layers(model.spec.routes().layers);
+  info.set_num_experts(model.spec.routes().experts);
+  info.set_experts_per_token(model.spec.routes().top_k);
+  const QuantizationConfig& quantization = model.spec.quantization;
   info.set_quantized_layers(quantization.kept_layers());
   if (info.quantized_layers() > 0) info.set_expert_quantization(NameOf(quantization.experts));
-  Extend(info.mutable_eos_token_ids(), model.config.eos_token_ids);
+  Extend(info.mutable_eos_token_ids(), model.spec.eos_token_ids);
   info.set_has_tokenizer(model.tokenizer != nullptr);
 
   info.set_max_model_len(model.max_model_len);
@@ -154,7 +156,7 @@ v1::ServerInfo Describe(const ServerOptions& options, const Model& model, Arithm
   info.set_max_num_batched_tokens(model.scheduling.max_tokens);
   info.set_block_size(model.scheduling.block_size);
   info.set_num_kv_blocks(model.scheduling.blocks);
-  info.set_expert_parallel_size(model.group->size());
+  info.set_expert_parallel_size(model.layout.ep);
   info.set_prefix_caching(options.engine.prefix_caching);
   return info;
 }

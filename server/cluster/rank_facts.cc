@@ -44,7 +44,7 @@ std::string Shown(const QuantizationConfig& quantization) {
 
 absl::Status CompareRankNumerics(Group& group, const ModelFiles& files) {
   LS_ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                      group.AllGather(DescribeNumerics(files.config, files.precision)));
+                      group.AllGather(DescribeNumerics(files.spec, files.rounding())));
   for (int rank = 1; rank < group.size(); ++rank) {
     LS_RETURN_IF_ERROR(WithContext(
         CompareNumerics({all[rank], absl::StrCat("on rank ", rank)}, {all[0], "on rank 0"}),
@@ -67,18 +67,18 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
   LS_RETURN_IF_ERROR(CompareRankNumerics(group, files));
 
   constexpr std::array kMappedWhen = {"auto", "always", "updates"};
-  const ModelConfig& config = files.config;
+  const ModelSpec& spec = files.spec;
   LS_RETURN_IF_ERROR(group.Compare({
       {"arithmetic", NameOf(arithmetic)},
-      {"model_type", config.model_type},  // It orders the tensors that ranks relay and hash.
+      {"model_type", spec.model_type},  // It orders the tensors that ranks relay and hash.
       {"--load-format", options.dummy_weights ? "dummy" : "auto"},
       {"--dequantize", Shown(options.dequantize)},
-      {"quantization_config", Shown(config.quantization)},
+      {"quantization_config", Shown(spec.quantization)},
       {"--aoa-apply", kMappedWhen[static_cast<int>(options.mapping.when)]},
       {"--aoa-tp-degree", absl::StrCat(options.mapping.tp_degree)},
       {"--aoa-config", Shown(files.mapping.get())},
       {"--max-model-len, or else max_position_embeddings",
-       absl::StrCat(options.max_model_len.value_or(config.max_positions))},
+       absl::StrCat(options.max_model_len.value_or(spec.max_positions))},
       {"--max-num-seqs", absl::StrCat(options.max_num_seqs)},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
       {"--block-size", absl::StrCat(options.block_size)},

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "runtime/executor/model.h"
+#include "kernels/backend.h"
+#include "runtime/executor/model_files.h"
+#include "runtime/parallel/group.h"
 
 namespace lockstep {
 

@@ -10,7 +10,6 @@
 #include "loaders/model_folder.h"
 #include "lockstep/v1/control.grpc.pb.h"
 #include "runtime/control/controller.h"
-#include "runtime/executor/fingerprint.h"
 #include "server/api/translate.h"
 #include "server/grpc/authenticate.h"
 #include "server/grpc/checked_service.h"
@@ -95,9 +94,9 @@ class ControlService final : public CheckedService<ControlService> {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       UpdateStream stream(*context, *reader, timeout_);
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
-      const auto write = [&](Model& model, const AdmitPlan& admit) {
+      const auto write = [&](Executor& executor, const AdmitPlan& admit) {
         stream.ReportWaits(std::bind_front(&Controller::AwaitClient, &controller));
-        return WriteManifest(model, manifest, stream, RulesOf(manifest, admit));
+        return WriteManifest(executor, manifest, stream, RulesOf(manifest, admit));
       };
       const WeightUpdate update{manifest.update_id(), manifest.weight_version()};
       LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
@@ -110,9 +109,9 @@ class ControlService final : public CheckedService<ControlService> {
                                      const v1::UpdateWeightsFromDiskRequest* request,
                                      v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
-      const auto write = [&](Model& model, const AdmitPlan& admit) {
+      const auto write = [&](Executor& executor, const AdmitPlan& admit) {
         if (request->path().empty()) return Invalid("path is empty");
-        return WriteWeightsFromDisk(model, request->path(), RulesOf(*request, admit));
+        return executor.WriteWeightsFromDisk(request->path(), RulesOf(*request, admit));
       };
       const WeightUpdate update{request->update_id(), request->weight_version(),
                                 request->keep_weight_version()};
@@ -171,15 +170,15 @@ class ControlService final : public CheckedService<ControlService> {
                              v1::JoinBroadcastResponse*) {
     return Reply(*context, [&](Controller& controller) {
       const int first = request->rank_offset(), size = request->world_size();
-      const int ranks = engine().model().group->size();
+      const int ranks = engine().model().layout.ep;
       if (first < 1 || size > kMostBroadcastRanks || int64_t{first} + ranks > size) {
         return Invalid(
             "rank_offset is %d and world_size %d; the trainer is rank 0, this daemon has %d, and "
             "the limit is %d",
             first, size, ranks, kMostBroadcastRanks);
       }
-      const auto join = [&](Model& model) {
-        return lockstep::JoinBroadcast(model, request->nccl_unique_id(), first, size, timeout_);
+      const auto join = [&](Executor& executor) {
+        return executor.JoinBroadcast({request->nccl_unique_id(), first, size, timeout_});
       };
       return controller.Maintain(join, Gone(*context));
     });
@@ -226,7 +225,7 @@ class ControlService final : public CheckedService<ControlService> {
 
   grpc::Status Wake(Context* context, const v1::WakeRequest*, v1::WakeResponse*) {
     return Reply(*context, [&](Controller& controller) {
-      return controller.Maintain(lockstep::Wake, Gone(*context));
+      return controller.Maintain(&Executor::Wake, Gone(*context));
     });
   }
 

@@ -47,7 +47,7 @@ class EngineCall : public Reactor, public Sink {
 
  protected:
   Workers& workers() const { return context_.resources.workers; }
-  const Model& model() const { return (*context_.engine)->model(); }
+  const ModelInfo& model() const { return (*context_.engine)->model(); }
 
   // Refuses output that has to be held all at once, and that no idle daemon could hold.
   absl::Status CheckFits(int64_t bytes) const {
@@ -100,7 +100,7 @@ class GeneratingCall : public EngineCall<Reactor> {
           LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
           const int64_t room = engine.model().max_model_len - std::ssize(request.prompt);
           const LeastOutput least =
-              LeastOutputOf(request, CertainTokens(proto.sampling(), room), engine.model().config);
+              LeastOutputOf(request, CertainTokens(proto.sampling(), room), engine.model().spec);
           LS_RETURN_IF_ERROR(this->CheckFits(kUnary ? least.whole : least.first_delta));
           prompt_ = request.prompt;
           return request;

@@ -96,7 +96,7 @@ class InferenceService final : public CheckedService<InferenceService> {
           LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(engine.model()));
           const std::span<const int32_t> ids(request->token_ids().data(),
                                              request->token_ids().size());
-          const int known = std::max(engine.model().config.vocab_size, tokenizer->size());
+          const int known = std::max(engine.model().spec.vocab_size, tokenizer->size());
           LS_RETURN_IF_ERROR(ValidateTokens("token_ids", ids, known));
           size_t bytes = 0;
           for (const int32_t id : ids) {

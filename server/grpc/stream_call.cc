@@ -31,7 +31,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
       return never.ok() ? full : never;
     }
     if (BytesOf(delta) > message_bytes()) {
-      InPieces(delta, message_bytes(), model().config,
+      InPieces(delta, message_bytes(), model().spec,
                [this](const Delta& piece) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Queue(piece); });
     } else {
       Queue(delta);

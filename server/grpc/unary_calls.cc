@@ -40,7 +40,7 @@ class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
     return Start(0, [this, &proto](const Engine& engine) -> absl::StatusOr<ScoreRequest> {
       ScoreRequest request = FromProto(proto);
       LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
-      LS_RETURN_IF_ERROR(CheckFits(OutputOf(request, engine.model().config)));
+      LS_RETURN_IF_ERROR(CheckFits(OutputOf(request, engine.model().spec)));
       return request;
     });
   }

@@ -123,21 +123,22 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& m
 
 }  // namespace
 
-absl::Status WriteManifest(Model& model, const v1::Manifest& manifest, UpdateStream& stream,
+absl::Status WriteManifest(Executor& executor, const v1::Manifest& manifest, UpdateStream& stream,
                            WriteRules rules) {
   LS_ASSIGN_OR_RETURN(const auto source,
-                      OpenManifest(manifest, stream, *model.backend, rules.problems));
+                      OpenManifest(manifest, stream, executor.worker().backend(), rules.problems));
   if (!manifest.has_broadcast()) {
-    LS_RETURN_IF_ERROR(WriteWeights(model, *source, rules));
+    LS_RETURN_IF_ERROR(executor.WriteWeights(*source, rules));
     return manifest.confirm_buffers() ? stream.AwaitConfirmation() : absl::OkStatus();
   }
   LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
   const v1::Broadcast& broadcast = manifest.broadcast();
-  if (!broadcast.nccl_unique_id().empty() && broadcast.nccl_unique_id() != model.trainer_id) {
+  if (!broadcast.nccl_unique_id().empty() &&
+      broadcast.nccl_unique_id() != executor.worker().trainer_id()) {
     return absl::FailedPreconditionError(
         "the daemon is not in this broadcast's group; call JoinBroadcast");
   }
-  return WriteWeightsByBroadcast(model, source->tensors(), broadcast.packed_bytes(), rules);
+  return executor.WriteWeightsByBroadcast(source->tensors(), broadcast.packed_bytes(), rules);
 }
 
 }  // namespace lockstep

@@ -6,22 +6,23 @@
 
 namespace lockstep::http {
 
-RoutedExperts::RoutedExperts(const ModelConfig& config, Encoding encoding, int first_row)
-    : config_(&config),
+RoutedExperts::RoutedExperts(const ModelSpec& spec, Encoding encoding, int first_row)
+    : spec_(&spec),
       encoding_(encoding),
       first_row_(first_row),
-      id_bytes_(config.moe.experts > 256 ? 2 : 1) {
+      id_bytes_(spec.routes().experts > 256 ? 2 : 1) {
   if (encoding == Encoding::kInt32) id_bytes_ = 4;
 }
 
 void RoutedExperts::Append(std::span<const int32_t> routes) {
+  const RoutesShape shape = spec_->routes();
   std::string bytes;
-  for (; !routes.empty(); routes = routes.subspan(config_->routes_per_token())) {
+  for (; !routes.empty(); routes = routes.subspan(shape.per_token())) {
     if (rows_++ < first_row_) continue;
     auto next = routes.begin();
-    for (const bool is_moe : config_->layer_is_moe) {
-      for (int i = 0; i < config_->moe.rule.top_k; ++i) {
-        const int32_t expert = is_moe ? *next++ : 0;
+    for (const LayerSpec& layer : spec_->layers) {
+      for (int i = 0; i < shape.top_k; ++i) {
+        const int32_t expert = layer.Find<Moe>() != nullptr ? *next++ : 0;
         bytes.append(reinterpret_cast<const char*>(&expert), id_bytes_);  // little-endian
       }
     }
@@ -32,7 +33,7 @@ void RoutedExperts::Append(std::span<const int32_t> routes) {
 absl::Cord RoutedExperts::text() const {
   if (rows_ == 0) return {};
   if (encoding_ == Encoding::kInt32) return data_.text();
-  const int rows = std::max(rows_ - first_row_, 0), top_k = config_->moe.rule.top_k;
+  const int rows = std::max(rows_ - first_row_, 0), top_k = spec_->routes().top_k;
   if (encoding_ == Encoding::kPrimeRl) {
     // Its client looks for "data" as the first key.
     return JsonObject()
@@ -51,9 +52,9 @@ absl::Cord RoutedExperts::text() const {
 }
 
 int64_t RoutedExperts::LeastBytes(int64_t tokens) const {
-  if (config_->routes_per_token() == 0) return 0;
+  if (spec_->routes().per_token() == 0) return 0;
   const int64_t rows = std::max<int64_t>(tokens - 1 - first_row_, 0);
-  return rows * layers() * config_->moe.rule.top_k * id_bytes_ * 4 / 3;
+  return rows * layers() * spec_->routes().top_k * id_bytes_ * 4 / 3;
 }
 
 }  // namespace lockstep::http

@@ -15,7 +15,7 @@ class RoutedExperts {
   enum class Encoding : uint8_t { kInt32, kNpy, kPrimeRl };
 
   // `first_row` leaves out the rows that a client has from an earlier turn.
-  RoutedExperts(const ModelConfig& config, Encoding encoding, int first_row = 0);
+  RoutedExperts(const ModelSpec& spec, Encoding encoding, int first_row = 0);
 
   // Whole rows, as in Completion.routed_experts.
   void Append(std::span<const int32_t> routes);
@@ -25,9 +25,9 @@ class RoutedExperts {
   int64_t LeastBytes(int64_t tokens) const;
 
  private:
-  int layers() const { return static_cast<int>(config_->layer_is_moe.size()); }
+  int layers() const { return spec_->num_layers(); }
 
-  const ModelConfig* config_;
+  const ModelSpec* spec_;
   Encoding encoding_;
   int first_row_;
   int id_bytes_;

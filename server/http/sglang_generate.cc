@@ -22,8 +22,8 @@ struct SglangShape {
   bool token_texts = false;
   int first_scored = -1;
 
-  const Model& model() const { return call->engine().model(); }
-  RoutedExperts Routes() const { return {model().config, RoutedExperts::Encoding::kInt32}; }
+  const ModelInfo& model() const { return call->engine().model(); }
+  RoutedExperts Routes() const { return {model().spec, RoutedExperts::Encoding::kInt32}; }
 };
 
 // The log-probs of a prompt or of an output.
@@ -155,7 +155,7 @@ class SglangSample final : public Sample {
     if (type == "abort") return {{"type", type}, {"message", "Aborted"}};
     const v1::SamplingParams& sampling = shape_.request.sampling();
     std::optional<int32_t> token = StopToken(SpanOf(sampling.stop_token_ids()));
-    if (!token && !sampling.ignore_eos()) token = StopToken(shape_.model().config.eos_token_ids);
+    if (!token && !sampling.ignore_eos()) token = StopToken(shape_.model().spec.eos_token_ids);
     return {{"type", type}, {"matched", token ? Json(*token) : Json(stop_string())}};
   }
 

@@ -37,7 +37,7 @@ std::string RankedEntry(int32_t token, float logprob, int rank, const std::strin
 RoutedExperts Shape::Routes() const {
   using enum RoutedExperts::Encoding;
   const bool npy = call->api().options.routes_format == RoutesFormat::kNpy;
-  return {call->engine().model().config, npy ? kNpy : kPrimeRl, first_route};
+  return {call->engine().model().spec, npy ? kNpy : kPrimeRl, first_route};
 }
 
 absl::StatusOr<Shape> ReadRequest(const Call& call, const Fields& fields, bool masks_by_default,

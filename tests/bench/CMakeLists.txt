@@ -8,7 +8,7 @@ add_executable(machine_limits machine_limits.cc)
 target_link_libraries(machine_limits PRIVATE hwy::hwy Threads::Threads)
 
 add_executable(scaling_bench scaling_bench.cc)
-target_link_libraries(scaling_bench PRIVATE lockstep_runtime benchmark::benchmark)
+target_link_libraries(scaling_bench PRIVATE lockstep_engine benchmark::benchmark)
 
 add_executable(grpc_sink grpc_sink.cc)
 target_link_libraries(grpc_sink PRIVATE lockstep_control_proto)

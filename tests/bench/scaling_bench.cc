@@ -47,9 +47,9 @@ struct Sample : Sequence {
 
 void Drain(Scheduler& scheduler, std::minstd_rand& random) {
   while (!scheduler.idle()) {
-    const StepPlan& plan = scheduler.Plan();
+    const std::vector<Chunk>& chunks = scheduler.Plan();
     scheduler.Finish();
-    for (const Chunk& chunk : plan.chunks) {
+    for (const Chunk& chunk : chunks) {
       auto& sample = static_cast<Sample&>(*chunk.sequence);
       if (chunk.end() < std::ssize(sample.tokens)) continue;
       if (--sample.tokens_to_go > 0) {
@@ -71,10 +71,10 @@ void Schedule(benchmark::State& state) {
   std::ranges::generate(text, [&] { return random() % kVocabulary; });
   int64_t tokens = 0;
   for ([[maybe_unused]] auto iteration : state) {
-    Scheduler scheduler({.max_sequences = 256,
-                         .max_tokens = 8192,
-                         .block_size = kBlockSize,
-                         .blocks = kCachedPrompts * prompt / kBlockSize});
+    Scheduler scheduler({}, {.max_sequences = 256,
+                             .max_tokens = 8192,
+                             .block_size = kBlockSize,
+                             .blocks = kCachedPrompts * prompt / kBlockSize});
     std::vector<Sample> samples(queue);
     std::geometric_distribution<int> output(32.0 / prompt);
     random.seed(2);
@@ -87,7 +87,7 @@ void Schedule(benchmark::State& state) {
       scheduler.Add(samples[i]);
     }
     Drain(scheduler, random);
-    const BlockPool& pool = scheduler.pool();
+    const BlockPool& pool = scheduler.cache().pool(0);
     LS_CHECK(pool.held() == 0 && pool.evictions() > 0 && scheduler.preemptions() > 0);
     state.counters["preemptions"] = static_cast<double>(scheduler.preemptions());
   }

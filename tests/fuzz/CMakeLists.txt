@@ -15,9 +15,9 @@ foreach(name aoa_fuzz config_fuzz delta_fuzz http_fuzz safetensors_fuzz tokenize
   target_link_libraries(${name} PRIVATE lockstep_${name} lockstep_fuzz_input)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
 endforeach()
-target_link_libraries(config_fuzz PRIVATE lockstep_runtime)
+target_link_libraries(config_fuzz PRIVATE lockstep_spec)
 
 # Coverage, for the readers alone: it would slow the kernels.
-foreach(readers lockstep_config lockstep_http_parsers lockstep_loaders lockstep_model_config)
+foreach(readers lockstep_config lockstep_http_parsers lockstep_loaders lockstep_spec)
   target_compile_options(${readers} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/check.h"
-#include "runtime/spec/model_spec.h"
+#include "runtime/spec/read_spec.h"
 #include "tests/fuzz/fuzz_input.h"
 
 namespace lockstep::fuzz {
@@ -11,22 +11,34 @@ namespace {
 
 bool Run(const Input& input) {
   Write("generation_config.json", input.rest.empty() ? "{}" : input.rest);
-  const auto config = ReadModelConfig(Write("config.json", input.json).parent_path());
-  if (!Accepted(config.status())) return false;
+  const auto spec = ReadModelSpec(Write("config.json", input.json).parent_path());
+  if (!Accepted(spec.status())) return false;
 
-  LS_CHECK(config->kv_width() > 0 && config->q_width() % config->kv_width() == 0);
-  LS_CHECK(config->rope.rotary_dim() > 0 && config->rope.rotary_dim() <= config->head_dim);
-  for (const int32_t id : config->eos_token_ids) LS_CHECK(id >= 0 && id < config->vocab_size);
-  for (const float factor : {config->norm_epsilon, config->attention_scale, config->logits_divisor,
-                             config->rope.table_factor}) {
-    LS_CHECK(std::isfinite(factor) && factor > 0);
+  const auto check_positive = [](float factor) { LS_CHECK(std::isfinite(factor) && factor > 0); };
+  for (const int32_t id : spec->eos_token_ids) LS_CHECK(id >= 0 && id < spec->vocab_size);
+  check_positive(spec->logits_divisor);
+  for (const RopeSpec& rope : spec->ropes) {
+    check_positive(rope.table_factor);
+    for (const float frequency : rope.inverse_frequencies) {
+      LS_CHECK(std::isfinite(frequency * static_cast<float>(spec->max_positions)));
+    }
   }
-  for (const float frequency : config->rope.inverse_frequencies) {
-    LS_CHECK(std::isfinite(frequency * static_cast<float>(config->max_positions)));
-  }
-  if (config->moe_layers() < config->layers()) LS_CHECK(config->dense_width > 0);
-  if (config->moe_layers() > 0) {
-    LS_CHECK(config->routes_per_token() > 0 && config->moe.rule.top_k <= config->moe.experts);
+  for (const LayerSpec& layer : spec->layers) {
+    const int rotary_dim = spec->ropes.at(layer.rope_index).rotary_dim();
+    LS_CHECK(rotary_dim > 0);
+    check_positive(layer.norm.epsilon);
+    std::visit([&](const auto& mixer) { check_positive(mixer.scale); }, layer.mixer);
+    std::visit([](const auto& ffn) { LS_CHECK(ffn.width > 0); }, layer.ffn);
+    if (const auto* gqa = layer.Find<Gqa>()) {
+      LS_CHECK(gqa->kv_heads > 0 && gqa->heads % gqa->kv_heads == 0 && rotary_dim <= gqa->head_dim);
+    }
+    if (const auto* mla = layer.Find<Mla>()) LS_CHECK(rotary_dim == mla->qk_rope_head_dim);
+    if (const auto* mixer = layer.Find<CompressedAttention>()) {
+      LS_CHECK(rotary_dim <= mixer->head_dim);
+    }
+    if (const auto* moe = layer.Find<Moe>()) {
+      LS_CHECK(moe->rule.top_k > 0 && moe->rule.top_k <= moe->experts);
+    }
   }
   return true;
 }

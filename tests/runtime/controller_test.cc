@@ -102,9 +102,9 @@ struct Controlled {
                                                       const Groups& groups,
                                                       const GroupValues& values = {},
                                                       Mishap mishap = Mishap::kNone) {
-    const auto write = [&](Model& model, const AdmitPlan& admit) {
-      const GroupSource source(model.weights->table(), groups, values, mishap);
-      return WriteWeights(model, source, {.partial = true, .admit = admit});
+    const auto write = [&](Executor& executor, const AdmitPlan& admit) {
+      const GroupSource source(executor.worker().table(), groups, values, mishap);
+      return executor.WriteWeights(source, {.partial = true, .admit = admit});
     };
     return controller.Write(update, write, Stays);
   }
@@ -267,7 +267,7 @@ std::string CallBoth(Controlled& real, SimpleController& simple, const std::stri
     return agree(discard ? "discard" : "sleep", controller.Sleep(discard, Stays), true);
   }
   simple.asleep = false;
-  return agree("wake", controller.Maintain(Wake, Stays), true);
+  return agree("wake", controller.Maintain(&Executor::Wake, Stays), true);
 }
 
 class ControllerTest : public testing::Test {

@@ -1,4 +1,4 @@
-// What the engine does for a device that works beside the host: graphs, and planning a step ahead.
+// What the engine does for a device that works beside the host: graphs, and overlap scheduling.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -46,9 +46,9 @@ struct Recorder : Sink {
 // All the requests arrive before the first step.
 std::vector<Outcome> Serve(std::unique_ptr<Backend> backend, const ModelOptions& options,
                            const std::vector<GenerateRequest>& requests,
-                           const char* config = kTinyConfig) {
+                           const ModelSpec& spec = SpecOf(kTinyConfig)) {
   std::deque<Recorder> recorders;
-  Engine engine(DummyModel(std::move(backend), options, config), {},
+  Engine engine(DummyModel(std::move(backend), options, spec), {},
                 [](const absl::Status& fault) { ADD_FAILURE() << fault; });
   engine.Set({.flow = Regime::Flow::kStop});
   for (const GenerateRequest& request : requests) {
@@ -88,11 +88,12 @@ std::vector<GenerateRequest> Traffic(uint32_t seed, int count, int longest) {
   return requests;
 }
 
-// Now and then a draw fails, as it would on NaN logits.
+// Now and then sampling fails, as it would on NaN logits.
 struct FlakyOps : FakeOps {
-  explicit FlakyOps(int* steps_ahead) : FakeOps(Arithmetic::kFma), steps_ahead(steps_ahead) {}
+  explicit FlakyOps(int* overlapped_steps)
+      : FakeOps(Arithmetic::kFma), overlapped_steps(overlapped_steps) {}
   void Feed(const FeedArgs& args) override {
-    ++*steps_ahead;
+    ++*overlapped_steps;
     ReferenceOps::Feed(args);
   }
   void Sample(const SampleArgs& args) override {
@@ -102,17 +103,17 @@ struct FlakyOps : FakeOps {
     }
   }
 
-  int* steps_ahead;
+  int* overlapped_steps;
 };
 
-std::unique_ptr<Backend> FlakyBackend(int* steps_ahead) {
-  auto backend = std::make_unique<FakeBackend>(FlakyOps(steps_ahead));
-  backend->fake_device().queues = steps_ahead != nullptr;
+std::unique_ptr<Backend> FlakyBackend(int* overlapped_steps) {
+  auto backend = std::make_unique<FakeBackend>(FlakyOps(overlapped_steps));
+  backend->fake_device().queues = overlapped_steps != nullptr;
   return backend;
 }
 
-TEST(PlanningAhead, ChangesNoBitUnderRandomLoad) {
-  int steps_ahead = 0;
+TEST(OverlapScheduling, ChangesNoBitUnderRandomLoad) {
+  int overlapped_steps = 0;
   int64_t failures = 0;
   for (uint32_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
     const int block = 1 + static_cast<int>(seed % 5);
@@ -122,10 +123,10 @@ TEST(PlanningAhead, ChangesNoBitUnderRandomLoad) {
                                .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / block};
     const std::vector<GenerateRequest> requests = Traffic(seed, 25, 40);
     const std::vector<Outcome> plain = Serve(FlakyBackend(nullptr), {}, requests);
-    EXPECT_EQ(Serve(FlakyBackend(&steps_ahead), options, requests), plain) << seed;
+    EXPECT_EQ(Serve(FlakyBackend(&overlapped_steps), options, requests), plain) << seed;
     failures += std::ranges::count(plain, Outcome());
   }
-  EXPECT_GT(steps_ahead, 1000);
+  EXPECT_GT(overlapped_steps, 1000);
   EXPECT_GT(failures, 20);
 }
 
@@ -143,6 +144,25 @@ TEST(Graphs, GiveTheReferencesBitsAsTheBatchShrinks) {
   EXPECT_GT(trace.graphs.size(), 3);
   EXPECT_GT(trace.replays, 3);
   EXPECT_TRUE(trace.kernels.contains("Feed"));
+}
+
+TEST(HybridModel, KeepsItsBitsUnderAnyBatchingAndOnTheGpu) {
+  const ModelSpec spec = HybridSpec();
+  const auto reference = [] { return std::make_unique<ReferenceBackend>(Arithmetic::kHopper); };
+  std::vector<GenerateRequest> requests = Traffic(3, 8, 20);
+  for (GenerateRequest& request : requests) request.prompt.resize(request.prompt.size() * 4, 3);
+  const std::vector<Outcome> alone = Serve(reference(), {.max_num_seqs = 1}, requests, spec);
+  EXPECT_EQ(std::ranges::count(alone, Outcome()), 0);
+  for (const int block : {1, 3, 4}) {
+    const ModelOptions options{.max_num_seqs = 5,
+                               .max_num_batched_tokens = 7,
+                               .block_size = block,
+                               .num_kv_blocks = 72 / block};
+    EXPECT_EQ(Serve(reference(), options, requests, spec), alone) << block;
+  }
+  emulator::Trace trace;
+  EXPECT_EQ(Serve(Emulated(trace), {.block_size = 4, .autotune = false}, requests, spec), alone);
+  EXPECT_GT(trace.replays, 3);
 }
 
 TEST(Graphs, WithoutRoomForThemTheKernelsAreLaunchedOneByOne) {
@@ -178,11 +198,12 @@ TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
     Buffer trainer;
     const ModelOptions options{
         .max_num_seqs = 4096, .max_num_batched_tokens = 16, .gpu_memory_utilization = 0.25};
-    const auto model = DummyModel(std::move(backend), options, kTinyConfig, [&](int64_t, int64_t) {
-      if (trainer == nullptr) trainer = gpu.Allocate(taken).value();
-    });
+    const auto model =
+        DummyModel(std::move(backend), options, SpecOf(kTinyConfig), [&](int64_t, int64_t) {
+          if (trainer == nullptr) trainer = gpu.Allocate(taken).value();
+        });
     trainer.reset();
-    return model->scheduling.blocks;
+    return model->model().scheduling.blocks;
   };
   EXPECT_EQ(blocks_with(32 << 20), blocks_with(1));
 }
@@ -194,26 +215,28 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
       cuda::MakeBackend(
           emulator::MakeDevice({.gpu = {"H100", 9, 0, 132, size_t{80} << 30}, .trace = &trace}))
           .value();
-  const ModelConfig config = ReadModelConfig(LOCKSTEP_QWEN3_FOLDER).value();
-  const Precision precision{.moe_gate_fp32 = true, .rope_fp32 = true};
-  const auto store =
-      WeightStore::Make(*backend, config, precision, {config.moe.experts, 0, 1}).value();
-  const KvCache cache = KvCache::Make(*backend, config, precision, {16, 16}).value();
-  const auto pass =
-      ForwardPass::Make(*backend, config, store->weights(), precision, {256, 1, 1}, nullptr)
-          .value();
+  Device& gpu = backend->device();
+  const ModelSpec spec = ReadModelSpec(LOCKSTEP_QWEN3_FOLDER).value();
+  const RoundingPlan rounding = ResolveRounding(spec, {.moe_gate_fp32 = true, .rope_fp32 = true});
+  Decoder decoder(spec, rounding, {});
+  Declaration declared;
+  const Arena memory =
+      Arena::Make(gpu, "the model", [&](Arena& arena) {
+        Arena scratch(arena.Bytes(1 << 28));
+        declared = decoder.Declare(backend->packer(), {256, 1, 1}, {arena, arena, scratch});
+      }).value();
+  const KvCache cache = KvCache::Make(gpu, declared.cache, {.block_size = 16, .blocks = 1}).value();
 
+  const Gqa& gqa = *spec.First<Gqa>();
   const std::vector<int32_t> blocks = {0};
   std::vector<AttentionSequence> sequences;
+  DeviceBatch batch{.block_size = 16, .max_queries = 1, .max_keys = spec.max_positions};
+  batch.groups.resize(1);
   for (int rows = 1; rows <= 256; ++rows) {
     sequences.push_back({rows - 1, 1, 1, 0});
-    const AttentionBatch attention{.num_sequences = rows,
-                                   .block_size = 16,
-                                   .max_queries = 1,
-                                   .max_keys = config.max_positions,
-                                   .plan = backend->device().PlanAttention(
-                                       {sequences, blocks, 16, config.heads, config.kv_heads})};
-    backend->device().Record([&] { pass->Run({.tokens = rows, .attention = attention}, cache); });
+    batch.token_ids.size = batch.sequences.size = rows;
+    batch.attention_plan = gpu.PlanAttention({sequences, blocks, 16, gqa.heads, gqa.kv_heads});
+    gpu.Record([&] { decoder.Run({backend->ops(), batch, cache}); });
   }
   EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus());
   EXPECT_EQ(trace.graphs, std::vector(256, 2 + 48 * 8));
@@ -235,7 +258,7 @@ TEST(SharedPrompts, EightSamplesOf2048TokensReadUnderAQuarterOfTheirKeysAndValue
     h100.gpu.multiprocessors = 132;
     const std::vector<Outcome> outcomes =
         Serve(cuda::MakeBackend(emulator::MakeDevice(h100)).value(), {.autotune = false}, requests,
-              kConfig);
+              SpecOf(kConfig));
     EXPECT_EQ(outcomes[0].size(), kSamples);
     return trace.copied_bytes["DecodeAttention"];
   };

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <gtest/gtest.h>
-#include <unistd.h>
+#include <memory>
 
-#include <fstream>
-
-#include "runtime/executor/model.h"
+#include "runtime/executor/worker.h"
+#include "runtime/spec/read_spec.h"
 
 namespace lockstep {
 
@@ -15,16 +13,31 @@ inline constexpr const char* kTinyConfig = R"({
   "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_experts": 4,
   "num_experts_per_tok": 2, "moe_intermediate_size": 16, "max_position_embeddings": 64})";
 
-inline std::unique_ptr<Model> DummyModel(
-    std::unique_ptr<Backend> backend, ModelOptions options, const char* config = kTinyConfig,
+inline ModelSpec SpecOf(const char* config) {
+  return ParseModelSpec(Config::Parse(config, "config.json").value()).value();
+}
+
+// No family has these layers together: one of each mixer, two sliding windows, and both FFNs.
+inline ModelSpec HybridSpec() {
+  ModelSpec spec = SpecOf(kTinyConfig);
+  const IndexerSpec indexer{.heads = 16, .dim = 16, .top_k = 5};
+  const Mla mla{2, 16, 16, 16, 16, 16, 0.25f, true, indexer.top_k, indexer};
+  const CompressedAttention csa{2, 32, 16, 6, 2, 16, 0.25f, 2, indexer};
+  const CompressedAttention hca{2, 32, 16, 3, 2, 16, 0.25f, 12};
+  spec.layers.resize(5, spec.layers[0]);
+  spec.layers[1].mixer = mla;
+  spec.layers[2].mixer = csa;
+  spec.layers[3].mixer = Gqa{.heads = 3, .kv_heads = 3, .head_dim = 16, .scale = 0.25f};
+  spec.layers[4].mixer = hca;
+  spec.layers[1].ffn = Mlp{.width = 32};
+  return spec;
+}
+
+inline std::unique_ptr<Worker> DummyModel(
+    std::unique_ptr<Backend> backend, const ModelOptions& options,
+    const ModelSpec& spec = SpecOf(kTinyConfig),
     const LoadProgress& progress = [](int64_t, int64_t) {}) {
-  const std::filesystem::path folder = testing::TempDir() + "dummy" + std::to_string(getpid());
-  create_directories(folder);
-  std::ofstream(folder / "config.json") << config;
-  options.dummy_weights = true;
-  ModelFiles files = ModelFiles::Open(folder, options).value();
-  remove_all(folder);
-  return Model::Load(std::move(files), std::move(backend), options, progress).value();
+  return Worker::Load({spec, options.precision}, std::move(backend), options, progress).value();
 }
 
 }  // namespace lockstep

@@ -61,7 +61,7 @@ struct Recorder : Sink {
   std::promise<absl::Status> closed;
 };
 
-// The parameter says whether the engine plans a step ahead, as it does on a GPU.
+// The parameter says whether the engine overlaps its steps, as it does on a GPU.
 class EngineTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
@@ -77,7 +77,7 @@ class EngineTest : public testing::TestWithParam<bool> {
 
   void RunFreely() { device_->allowed.release(1 << 16); }
 
-  // With no max_tokens the sample needs every block of the pool.
+  // With no max_tokens the sample needs every block of the cache.
   Ticket Submit(Recorder& recorder, std::optional<int> max_tokens = {}) {
     const SamplingParams sampling{.max_tokens = max_tokens, .seed = 7};
     return *engine_->Submit(GenerateRequest{.id = "any", .prompt = {1, 2, 3}, .sampling = sampling},
@@ -91,7 +91,7 @@ class EngineTest : public testing::TestWithParam<bool> {
   std::optional<Engine> engine_;
 };
 
-INSTANTIATE_TEST_SUITE_P(PlanningAhead, EngineTest, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(OverlapScheduling, EngineTest, testing::Bool());
 
 TEST_P(EngineTest, ARequestJoinsOneThatIsRunning) {
   Recorder first, second;

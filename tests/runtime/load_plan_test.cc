@@ -5,6 +5,7 @@
 
 #include "kernels/reference/reference.h"
 #include "runtime/executor/footprint.h"
+#include "runtime/spec/read_spec.h"
 
 namespace lockstep {
 namespace {
@@ -37,10 +38,9 @@ TEST(LoadPlan, RefusesAStreamThatKeepsTooMuchWaitingForItsScales) {
     "quantization_config": {"quant_method": "fp8"}})",
                                     "config.json")
                           .value();
+  ReferenceBackend backend(Arithmetic::kFma);
   const TensorTable table =
-      MeasureFootprint(MapModelConfig(json).value(), {}, {}, ReferenceBackend(Arithmetic::kFma))
-          .value()
-          .table;
+      MeasureFootprint(ParseModelSpec(json).value(), {}, {}, backend).value().table;
 
   // Runs of `together` tensors, each run followed by its scales.
   const auto plan = [&](int together) {

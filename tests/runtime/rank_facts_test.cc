@@ -6,6 +6,7 @@
 #include <future>
 
 #include "kernels/reference/reference.h"
+#include "runtime/spec/read_spec.h"
 #include "tests/runtime/dummy_model.h"
 
 namespace lockstep {
@@ -33,7 +34,7 @@ std::array<absl::Status, 2> CompareTwins(Arithmetic arithmetic) {
   std::array<Mailbox, 2> mail;
   const auto compare = [&](int rank) {
     Group group({rank, 2, {std::make_shared<ThreadLink>(mail[1 - rank], mail[rank])}});
-    const ModelFiles files{MapModelConfig(Config::Parse(kTinyConfig, "tiny").value()).value()};
+    const ModelFiles files{ParseModelSpec(Config::Parse(kTinyConfig, "tiny").value()).value()};
     return CompareRanks(group, {}, files, ReferenceBackend(Arithmetic::kFma), arithmetic);
   };
   std::future<absl::Status> second = std::async(std::launch::async, compare, 1);

@@ -1,163 +1,223 @@
-// DeepSeek-V4's attention: a sliding window, and entries that compress the whole past.
+// DeepSeek-V4's attention (CSA and HCA): a sliding window, and entries that compress the whole
+// past.
 //
 // One row is the key and the value of every head, so the output is rotated back. A compressor has
-// no state of its own: each token's values and gates stay in the window pool, and the last token of
-// a run pools them. So an unfinished run survives whatever the keys survive.
+// no state of its own: each token's values and gates stay in the window's cache group, and the last
+// token of a run pools them. So an unfinished run survives whatever the keys survive.
+#include <algorithm>
 
-#include "runtime/models/attention.h"
+#include "runtime/models/layers/indexer.h"
+#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/sublayer.h"
 
 namespace lockstep {
 namespace {
 
-class WindowedAttention final : public Attention {
+class CompressedAttentionLayer final : public Sublayer {
  public:
-  using Attention::Attention;
+  explicit CompressedAttentionLayer(const CompressedAttention& spec) : spec_(spec) {}
 
-  void LayOut(Arena& arena, int tokens, int positions) override {
-    const IndexerConfig& indexer = config_.indexer;
-    const auto rows = [&](int cols) { return arena.Rows(tokens, cols, precision_.dtype); };
-    const int key_dim = std::max(config_.head_dim, indexer.dim);
-    down_ = rows(config_.q_rank + config_.head_dim + indexer.heads).data;
-    low_q_ = rows(config_.q_rank);
-    q_ = rows(config_.q_width());
-    attended_ = rows(config_.q_width());
-    low_out_ = rows(config_.windowed.output_groups * config_.windowed.output_rank);
-    index_q_ = rows(indexer.heads * indexer.dim);
-    key_ = rows(key_dim);
-    raw_key_ = arena.Rows(tokens, key_dim, precision_.kv_dtype());
-    unpooled_ = arena.Rows(tokens, 4 * (config_.head_dim + indexer.dim), precision_.kv_dtype());
-    first_positions_ = arena.Array<int32_t>(tokens);
-    entry_rows_ = arena.Array<int32_t>(tokens);
-    selected_ = arena.Array<int32_t>(int64_t{tokens} * std::min(indexer.top_k, positions));
+  void Declare(Builder& builder, int index) override {
+    TableBuilder& add = builder.tensors;
+    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const Extent q_rank = builder.Width({spec_.q_lora_rank, "q_lora_rank"});
+    const Extent head = builder.Width({spec_.head_dim, "head_dim"}, &ShapeLimits::max_value_dim);
+    const Extent q{spec_.heads * head.size, "num_attention_heads * head_dim"};
+    const RoundingPlan& rounding = builder.rounding;
+    epsilon_ = builder.spec.layers[index].norm.epsilon;
+    high_precision_norm_ = rounding.qk_norm_high_precision;
+    rotary_ = RotaryOf(builder, index, head.size, rounding.rope);
+
+    Linear::Parts down = {{prefix + "q_a_proj", q_rank}, {prefix + "kv_proj", head}};
+    q_norm_ = add.Norm(prefix + "q_a_norm", q_rank);
+    q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank);
+    recent_ = DeclareKey(builder, index, prefix, head, window(), 1);
+    sinks_ = add.Fp32(prefix + "sinks", {{spec_.heads, "num_attention_heads"}});
+    compressors_.clear();
+    if (spec_.ratio > 0) DeclareCompressors(builder, index, head, q_rank, down);
+    down_proj_ = Linear(builder, down, builder.hidden);
+
+    builder.Width({spec_.output_rank, "o_lora_rank"});
+    const Extent low{spec_.output_groups * spec_.output_rank, "o_groups * o_lora_rank"};
+    const Extent group = builder.Width({q.size / spec_.output_groups, q.origin + " / o_groups"});
+    const Weight groups = add.NewWeight(spec_.output_groups, spec_.output_rank, group.size);
+    add.Add({low, group},
+            TableBuilder::MatrixSlot(prefix + "o_a_proj.weight", groups, 0, 0, low.size));
+    o_down_ = Linear(builder, groups, nullptr, {GemmShape::Kind::kBlockDiagonal});
+    o_up_ = Linear(builder, {{prefix + "o_b_proj", builder.hidden}}, low);
+
+    down_ = builder.Rows(down_proj_.outputs());
+    low_q_ = builder.Rows(q_rank.size);
+    q_ = builder.Rows(q.size);
+    attended_ = builder.Rows(q.size);
+    low_out_ = builder.Rows(low.size);
   }
 
-  void Run(const Turn& turn, const Matrix& x, const Matrix& out) override {
-    const WindowedWeights& weights = turn.weights.windowed;
-    const TokenBatch& batch = turn.batch;
-    const int dim = config_.head_dim;
-    const Matrix down = Matrix::Dense(down_, x.dtype, x.rows, weights.down.rows);
-    ops_.MatMul({.x = x, .weight = weights.down, .out = down});
+  Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
+    Ops& ops = pass.ops;
+    const int32_t* positions = pass.batch.positions.data;
+    const int dim = spec_.head_dim, q_rank = spec_.q_lora_rank;
+    const Matrix down = down_proj_.Run(ops, x, down_);
 
     const Matrix low_q = low_q_.Rows(0, x.rows);
-    const Matrix q = q_.Rows(0, x.rows);
-    Normalize(down.Cols(0, config_.q_rank), weights.q_norm, config_.q_rank, low_q);
-    ops_.MatMul({.x = low_q, .weight = weights.q_up, .out = q});
-    Normalize(q, nullptr, dim, q);
-    Rotate(turn, q, dim, batch.positions, precision_.rope_fp32, q);
-    CacheKey(turn, down.Cols(config_.q_rank, dim), weights.kv_norm, batch.positions,
-             turn.cache.recent, batch.window_rows);
+    Normalize(ops, down.Cols(0, q_rank), q_norm_, q_rank, low_q);
+    const Matrix q = q_up_.Run(ops, low_q, q_);
+    Normalize(ops, q, nullptr, dim, q);
+    rotary_.Run(ops, q, positions, q);
+    StoreKey(pass, recent_, down.Cols(q_rank, dim), positions,
+             pass.inputs(recent_.column).slots.data);
 
-    const Reach reach = config_.reach[turn.layer];
-    if (reach.ratio > 0) Compress(turn, x);
+    if (spec_.ratio > 0) Compress(pass, x);
     // While no query has more entries than top_k, a selection would take them all.
-    const bool sparse =
-        reach.indexes && batch.attention.max_keys / reach.ratio > config_.indexer.top_k;
-    if (sparse) Select(turn, low_q, down.Cols(config_.q_rank + dim, config_.indexer.heads));
-
+    const IndexerSpec indexer = spec_.indexer.value_or(IndexerSpec());
+    const bool sparse = spec_.indexer && pass.batch.max_keys / spec_.ratio > indexer.top_k;
+    if (sparse) {
+      indexer_.Select(pass, low_q, down.Cols(q_rank + dim, indexer.heads), indexer.top_k,
+                      selected_);
+    }
     const Matrix attended = attended_.Rows(0, x.rows);
-    ops_.SparseAttention({.q = q,
-                          .key_dim = dim,
-                          .value_dim = dim,
-                          .scale = config_.attention_scale,
-                          .places = batch.places(),
-                          .distant = Entries(turn, turn.cache.k),
-                          .selected = sparse ? selected_ : nullptr,
-                          .top_k = config_.indexer.top_k,
-                          .recent = {turn.cache.recent, batch.window_block_table},
-                          .window = config_.windowed.window,
-                          .sinks = weights.sinks,
-                          .out = attended});
-    Rotate(turn, attended, dim, batch.positions, precision_.rope_fp32, attended, /*inverse=*/true);
-
-    const Weight& groups = weights.output_down;
-    const Matrix low_out = low_out_.Rows(0, x.rows);
-    ops_.BlockMatMul({attended, groups.cols, groups, low_out, groups.rows});
-    ops_.MatMul({.x = low_out, .weight = weights.output, .out = out});
+    ops.SparseAttention(
+        {.q = q,
+         .key_dim = dim,
+         .value_dim = dim,
+         .scale = spec_.scale,
+         .places = pass.batch.places(),
+         .distant = spec_.ratio > 0 ? pass.Paged(compressors_[0].key.column) : PagedRows(),
+         .selected = sparse ? selected_ : nullptr,
+         .top_k = indexer.top_k,
+         .recent = pass.Paged(recent_.column),
+         .window = spec_.window,
+         .sinks = sinks_,
+         .out = attended});
+    rotary_.Run(ops, attended, positions, attended, /*inverse=*/true);
+    return {o_up_.Run(ops, o_down_.RunBlocks(ops, attended, low_out_), out)};
   }
 
  private:
-  // Makes the entries whose last tokens are in the batch, for attention and for the indexer.
-  void Compress(const Turn& turn, const Matrix& x) {
-    const WindowedWeights& weights = turn.weights.windowed;
-    const Matrix& kept = turn.cache.unpooled;
-    const Matrix fresh = unpooled_.Rows(0, x.rows).Cols(0, kept.cols);
-    ops_.MatMul({.x = x, .weight = weights.compress, .out = fresh});
-    ops_.CopyRows({.count = x.rows, .from = fresh, .to = kept, .to_rows = turn.batch.window_rows});
+  // A key on its way to the cache: it is normalised into `normed`, and rotated into `rotated`.
+  struct Key {
+    const float* norm = nullptr;
+    Rotary rotary;
+    ColumnId column;
+    Matrix normed, rotated;
+  };
 
-    const bool overlaps = config_.reach[turn.layer].indexes;
+  struct Compressor {
+    const float* position_bias = nullptr;
+    Key key;
+  };
+
+  // With an indexer, each run of tokens overlaps the one before it.
+  int overlap() const { return spec_.indexer ? 2 : 1; }
+  SlidingWindow window() const {
+    return {std::max({spec_.window, spec_.ratio * overlap(), 2}) - 1};
+  }
+
+  // The last channels of a head rotate.
+  static Rotary RotaryOf(const Builder& builder, int index, int dim, RoundingPlan::Rope rounding) {
+    const int rotary = builder.spec.ropes[builder.spec.layers[index].rope_index].rotary_dim();
+    return {builder, index, dim, dim - rotary, /*interleaved=*/true, rounding};
+  }
+
+  static Key DeclareKey(Builder& builder, int index, const std::string& prefix, const Extent& dim,
+                        const CacheGroupSpec::Kind& kind, int ratio) {
+    const RoundingPlan& rounding = builder.rounding;
+    return {.norm = builder.tensors.Norm(prefix + "kv_norm", dim),
+            .rotary = RotaryOf(builder, index, dim.size, rounding.key_rope),
+            .column = builder.declared.cache.Add(kind, {dim.size, rounding.activations, ratio}),
+            .normed = builder.Rows(dim.size, rounding.unrotated_key),
+            .rotated = builder.Rows(dim.size)};
+  }
+
+  // One makes the entries for attention, and another those for any indexer, whose heads' weights
+  // join `down`.
+  void DeclareCompressors(Builder& builder, int index, const Extent& head, const Extent& q_rank,
+                          Linear::Parts& down) {
+    Linear::Parts projections;
+    const auto declare = [&](const std::string& prefix, const Extent& key) {
+      const Extent width = spec_.indexer ? Extent{2 * key.size, "2 * " + key.origin} : key;
+      projections.push_back({prefix + "kv_proj", width});
+      projections.push_back({prefix + "gate_proj", width});
+      compressors_.push_back(
+          {builder.tensors.Fp32(prefix + "position_bias", {{spec_.ratio, "compress_rates"}, width}),
+           DeclareKey(builder, index, prefix, key, FullAttention(), spec_.ratio)});
+    };
+    const std::string prefix = LayerPrefix(index) + "self_attn.compressor.";
+    Arena& scratch = builder.memory.scratch;
+    declare(prefix, head);
+    if (spec_.indexer) {
+      const IndexerExtents extents(builder, *spec_.indexer);
+      declare(prefix + "indexer.", extents.key);
+      indexer_ = {.q_proj = Linear(builder, {{prefix + "indexer.q_b_proj", extents.q}}, q_rank),
+                  .rotary = RotaryOf(builder, index, extents.key.size, builder.rounding.rope),
+                  .q = builder.Rows(extents.q.size),
+                  .keys = compressors_.back().key.column};
+      down.push_back({prefix + "indexer.scorer.weights_proj", extents.heads});
+      selected_ = scratch.Array<int32_t>(SelectionSize(builder.capacity, spec_.indexer->top_k));
+    }
+    const DType dtype = builder.rounding.unrotated_key;
+    compress_ = Linear(builder, projections, builder.hidden);
+    unpooled_column_ = builder.declared.cache.Add(window(), {compress_.outputs(), dtype});
+    unpooled_ = builder.Rows(compress_.outputs(), dtype);
+    first_positions_ = scratch.Array<int32_t>(builder.capacity.tokens);
+    entry_rows_ = scratch.Array<int32_t>(builder.capacity.tokens);
+  }
+
+  // Makes the entries whose last tokens are in the batch.
+  void Compress(const Pass& pass, const Matrix& x) const {
+    pass.Store(unpooled_column_, compress_.Run(pass.ops, x, unpooled_));
+    const PagedRows unpooled = pass.Paged(unpooled_column_);
     int col = 0;
-    for (const auto& [compressor, cache] : {std::pair{weights.compressor, turn.cache.k},
-                                            {weights.index_compressor, turn.cache.index_keys}}) {
-      if (cache.cols == 0) continue;
-      const int width = overlaps ? 2 * cache.cols : cache.cols;
-      const Matrix pooled = raw_key_.Rows(0, x.rows).Cols(0, cache.cols);
-      ops_.Pool({.values = {kept.Cols(col, width), turn.batch.window_block_table},
-                 .gates = kept.Cols(col + width, width),
-                 .bias = compressor.position_bias,
-                 .places = turn.batch.places(),
-                 .entries = Entries(turn, cache),
-                 .out = pooled,
-                 .first_positions = first_positions_,
-                 .entry_rows = entry_rows_});
-      CacheKey(turn, pooled, compressor.norm, first_positions_, cache, entry_rows_);
+    for (const auto& [position_bias, key] : compressors_) {
+      const Matrix pooled = key.normed.Rows(0, x.rows);
+      const int width = overlap() * pooled.cols;
+      pass.ops.Pool({.values = {unpooled.rows.Cols(col, width), unpooled.block_table},
+                     .gates = unpooled.rows.Cols(col + width, width),
+                     .bias = position_bias,
+                     .places = pass.batch.places(),
+                     .entries = pass.Paged(key.column),
+                     .out = pooled,
+                     .first_positions = first_positions_,
+                     .entry_rows = entry_rows_});
+      StoreKey(pass, key, pooled, first_positions_, entry_rows_);
       col += 2 * width;
     }
   }
 
-  void Select(const Turn& turn, const Matrix& low_q, const Matrix& head_weights) {
-    const Matrix q = index_q_.Rows(0, low_q.rows);
-    ops_.MatMul({.x = low_q, .weight = turn.weights.windowed.index_q, .out = q});
-    Rotate(turn, q, config_.indexer.dim, turn.batch.positions, precision_.rope_fp32, q);
-    ops_.Select({.q = q,
-                 .weights = head_weights,
-                 .keys = Entries(turn, turn.cache.index_keys),
-                 .places = turn.batch.places(),
-                 .top_k = config_.indexer.top_k,
-                 .selected = selected_});
+  void StoreKey(const Pass& pass, const Key& key, const Matrix& raw, const int32_t* positions,
+                const int32_t* rows) const {
+    const Matrix normed = key.normed.Rows(0, raw.rows), rotated = key.rotated.Rows(0, raw.rows);
+    Normalize(pass.ops, raw, key.norm, raw.cols, normed);
+    key.rotary.Run(pass.ops, normed, positions, rotated);
+    pass.ops.CopyRows(
+        {.count = raw.rows, .from = rotated, .to = pass.cache[key.column].rows, .to_rows = rows});
   }
 
-  // With the high-precision norm a key stays fp32 until it has been rotated.
-  void CacheKey(const Turn& turn, const Matrix& raw, const float* norm, const int32_t* positions,
-                const Matrix& cache, const int32_t* rows) {
-    const Matrix normed = raw_key_.Rows(0, raw.rows).Cols(0, raw.cols);
-    const Matrix key = key_.Rows(0, raw.rows).Cols(0, raw.cols);
-    Normalize(raw, norm, raw.cols, normed);
-    Rotate(turn, normed, key.cols, positions,
-           precision_.rope_fp32 || precision_.high_precision_norm, key);
-    ops_.CopyRows({.count = key.rows, .from = key, .to = cache, .to_rows = rows});
+  void Normalize(Ops& ops, const Matrix& x, const float* weight, int width,
+                 const Matrix& out) const {
+    ops.RmsNorm({x, weight, width, epsilon_, high_precision_norm_, out});
   }
 
-  void Normalize(const Matrix& x, const float* weight, int width, const Matrix& out) {
-    ops_.RmsNorm({x, weight, width, config_.norm_epsilon, precision_.high_precision_norm, out});
-  }
-
-  // This family always rotates in fp32, and only the table has a choice.
-  void Rotate(const Turn& turn, const Matrix& x, int head_dim, const int32_t* positions,
-              bool wide_table, const Matrix& out, bool inverse = false) {
-    const int rotary = config_.rope.rotary_dim();
-    const RopeForm form{.first = head_dim - rotary,
-                        .interleaved = true,
-                        .downcast_table = !wide_table,
-                        .inverse = inverse};
-    ops_.Rope({x, head_dim, rotary, positions, turn.rope_table, /*fp32=*/true, out, form});
-  }
-
-  PagedRows Entries(const Turn& turn, const Matrix& rows) const {
-    return {rows, turn.batch.attention.block_table, std::max(config_.reach[turn.layer].ratio, 1),
-            turn.cache.tokens_per_row};
-  }
-
-  void* down_ = nullptr;  // Its width depends on the layer.
-  Matrix low_q_, q_, attended_, low_out_, index_q_;
-  Matrix unpooled_, raw_key_, key_;
+  const CompressedAttention spec_;
+  float epsilon_ = 0;
+  bool high_precision_norm_ = false;
+  Linear down_proj_;  // to q, the key, and any indexer's weights
+  Linear compress_;   // to the values and then the gates of each compressor
+  Linear q_up_, o_down_, o_up_;
+  const float *q_norm_ = nullptr, *sinks_ = nullptr;
+  Rotary rotary_;
+  Key recent_;
+  std::vector<Compressor> compressors_;
+  ColumnId unpooled_column_;
+  Indexer indexer_;
+  Matrix down_, low_q_, q_, attended_, low_out_, unpooled_;
   int32_t *first_positions_ = nullptr, *entry_rows_ = nullptr, *selected_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Attention> MakeWindowedAttention(Ops& ops, const ModelConfig& config,
-                                                 Precision precision) {
-  return std::make_unique<WindowedAttention>(ops, config, precision);
+std::unique_ptr<Sublayer> MakeSublayer(const CompressedAttention& spec) {
+  return std::make_unique<CompressedAttentionLayer>(spec);
 }
 
 }  // namespace lockstep

@@ -1,67 +1,92 @@
-// Grouped-query attention over the whole past: Qwen, GLM-4.5, Granite and Llama.
-
-#include "runtime/models/attention.h"
+// Grouped-query attention (GQA) over the whole past.
+#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/sublayer.h"
 
 namespace lockstep {
 namespace {
 
-class GroupedAttention final : public Attention {
+class GqaLayer final : public Sublayer {
  public:
-  using Attention::Attention;
+  explicit GqaLayer(const Gqa& spec) : spec_(spec) {}
 
-  void LayOut(Arena& arena, int tokens, int /*positions*/) override {
-    qkv_ = arena.Rows(tokens, config_.q_width() + 2 * config_.kv_width(), precision_.dtype);
-    wide_k_ =
-        arena.Rows(precision_.high_precision_norm ? tokens : 0, config_.kv_width(), DType::kF32);
-    attended_ = arena.Rows(tokens, config_.q_width(), precision_.dtype);
+  void Declare(Builder& builder, int index) override {
+    const LayerSpec& layer = builder.spec.layers[index];
+    const RoundingPlan& rounding = builder.rounding;
+    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const Extent head{spec_.head_dim, "head_dim"};
+    const Extent q{spec_.heads * head.size, "num_attention_heads * head_dim"};
+    const Extent kv{spec_.kv_heads * head.size, "num_key_value_heads * head_dim"};
+
+    qkv_proj_ =
+        Linear(builder, {{prefix + "q_proj", q}, {prefix + "k_proj", kv}, {prefix + "v_proj", kv}},
+               builder.hidden, spec_.qkv_bias, {.head_dim = head.size, .kv_heads = spec_.kv_heads});
+    const bool high_precision = spec_.qk_norm && rounding.qk_norm_high_precision;
+    prepare_ = {.head_dim = head.size,
+                .q_norm = spec_.qk_norm ? builder.tensors.Norm(prefix + "q_norm", head) : nullptr,
+                .k_norm = spec_.qk_norm ? builder.tensors.Norm(prefix + "k_norm", head) : nullptr,
+                .epsilon = layer.norm.epsilon,
+                .high_precision = high_precision,
+                .k_fp32 = builder.Rows(high_precision ? kv.size : 0, DType::kF32),
+                .rotary_dim = builder.spec.ropes[layer.rope_index].rotary_dim(),
+                .table = builder.rope_tables[layer.rope_index],
+                .rope_fp32 = rounding.rope.fp32};
+    o_proj_ = Linear(builder, {{prefix + "o_proj", builder.hidden}}, q, spec_.output_bias);
+
+    Declaration& declared = builder.declared;
+    keys_ = declared.cache.Add(FullAttention(), {kv.size, rounding.activations});
+    values_ = declared.cache.Add(FullAttention(), {kv.size, rounding.activations});
+    declared.head_dims.push_back(head.size);
+    const std::pair heads(spec_.heads, spec_.kv_heads);
+    if (!declared.planned_heads) declared.planned_heads = heads;
+    planned_ = declared.planned_heads == heads;
+    qkv_ = builder.Rows(qkv_proj_.outputs());
+    attended_ = builder.Rows(q.size);
   }
 
-  void Run(const Turn& turn, const Matrix& x, const Matrix& out) override {
-    const GroupedWeights& weights = turn.weights.grouped;
+  Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
+    const DeviceBatch& batch = pass.batch;
     const Matrix qkv = qkv_.Rows(0, x.rows);
-    const Matrix q = qkv.Cols(0, config_.q_width());
-    const Matrix k = qkv.Cols(q.cols, config_.kv_width());
-    const Matrix v = qkv.Cols(q.cols + k.cols, config_.kv_width());
-    ops_.ProjectQkv({{.x = x, .weight = weights.qkv, .bias = weights.qkv_bias, .out = qkv},
-                     {.q = q,
-                      .k = k,
-                      .v = v,
-                      .head_dim = config_.head_dim,
-                      .q_norm = weights.q_norm,
-                      .k_norm = weights.k_norm,
-                      .epsilon = config_.norm_epsilon,
-                      .high_precision = precision_.high_precision_norm,
-                      .k_fp32 = wide_k_.Rows(0, x.rows),
-                      .rotary_dim = config_.rope.rotary_dim(),
-                      .positions = turn.batch.positions,
-                      .table = turn.rope_table,
-                      .rope_fp32 = precision_.rope_fp32,
-                      .k_cache = turn.cache.k,
-                      .v_cache = turn.cache.v,
-                      .cache_rows = turn.batch.cache_rows}});
-    turn.batch.CopyWithin(ops_, turn.cache.k);
-    turn.batch.CopyWithin(ops_, turn.cache.v);
+    PrepareQkvArgs prepare = prepare_;
+    prepare.q = qkv.Cols(0, attended_.cols);
+    prepare.k = qkv.Cols(prepare.q.cols, spec_.kv_heads * spec_.head_dim);
+    prepare.v = qkv.Cols(prepare.q.cols + prepare.k.cols, prepare.k.cols);
+    prepare.k_fp32.rows = x.rows;
+    prepare.positions = batch.positions.data;
+    prepare.k_cache = pass.cache[keys_].rows;
+    prepare.v_cache = pass.cache[values_].rows;
+    prepare.cache_rows = pass.inputs(keys_).slots.data;
+    pass.ops.ProjectQkv({qkv_proj_.Args(x, qkv), prepare});
+    pass.CopyBlocks(keys_);
+    pass.CopyBlocks(values_);
 
     const Matrix attended = attended_.Rows(0, x.rows);
-    ops_.Attention({.q = q,
-                    .k = turn.cache.k,
-                    .v = turn.cache.v,
-                    .head_dim = config_.head_dim,
-                    .scale = config_.attention_scale,
-                    .batch = turn.batch.attention,
-                    .out = attended});
-    ops_.MatMul({.x = attended, .weight = weights.output, .bias = weights.output_bias, .out = out});
+    pass.ops.Attention({.q = prepare.q,
+                        .k = prepare.k_cache,
+                        .v = prepare.v_cache,
+                        .head_dim = spec_.head_dim,
+                        .scale = spec_.scale,
+                        .batch = {.sequences = batch.sequences.data,
+                                  .num_sequences = batch.sequences.size,
+                                  .block_table = pass.inputs(keys_).block_table.data,
+                                  .block_size = batch.block_size,
+                                  .max_queries = batch.max_queries,
+                                  .max_keys = batch.max_keys,
+                                  .plan = planned_ ? batch.attention_plan : nullptr},
+                        .out = attended});
+    return {o_proj_.Run(pass.ops, attended, out)};
   }
 
  private:
-  Matrix qkv_, wide_k_, attended_;
+  const Gqa spec_;
+  Linear qkv_proj_, o_proj_;
+  PrepareQkvArgs prepare_;  // all that does not depend on the step
+  ColumnId keys_, values_;
+  bool planned_ = false;
+  Matrix qkv_, attended_;
 };
 
 }  // namespace
 
-std::unique_ptr<Attention> MakeGroupedAttention(Ops& ops, const ModelConfig& config,
-                                                Precision precision) {
-  return std::make_unique<GroupedAttention>(ops, config, precision);
-}
+std::unique_ptr<Sublayer> MakeSublayer(const Gqa& spec) { return std::make_unique<GqaLayer>(spec); }
 
 }  // namespace lockstep

@@ -1,30 +1,83 @@
-#include "runtime/models/layers/hyper_connections.h"
+// Hyper-connections: several residual streams, of which each sublayer reads a weighted sum, and
+// which are mixed with one another when it writes.
+#include <vector>
+
+#include "runtime/models/layers/residual.h"
 
 namespace lockstep {
+namespace {
 
-void HyperConnections::LayOut(Arena& arena, int tokens, DType dtype) {
-  streams_ = arena.Rows(tokens, config_.streams.streams * config_.hidden_size, dtype);
-  coefficients_ = arena.Rows(tokens, config_.streams.coefficients(), DType::kF32);
-}
+class HyperConnections final : public Residual {
+ public:
+  explicit HyperConnections(const HyperConnectionRule& rule) : rule_(rule) {}
 
-void HyperConnections::Begin(const Matrix& embedded) {
-  for (int col = 0; col < streams_.cols; col += embedded.cols) {
-    ops_.CopyRows(
-        {.count = embedded.rows, .from = embedded, .to = streams_.Cols(col, embedded.cols)});
+  void Declare(Builder& builder) override {
+    const auto rows = [&](int cols, DType dtype) {
+      return builder.memory.activations.Rows(builder.capacity.tokens, cols, dtype);
+    };
+    embeddings_ = rows(builder.hidden.size, builder.rounding.activations);
+    streams_ = rows(rule_.streams * builder.hidden.size, builder.rounding.activations);
+    coefficients_ = rows(rule_.coefficients(), DType::kF32);
+    inputs_.clear();
   }
-}
 
-// The product comes before the division by the RMS, which saves an fp32 copy of the streams.
-void HyperConnections::Read(const StreamWeights& weights, const Matrix& out) {
-  const Matrix x = streams_.Rows(0, out.rows);
-  const Matrix logits = coefficients_.Rows(0, out.rows).Cols(0, weights.coefficients);
-  ops_.RouterLogits({.x = x, .weight = weights.projection, .out = logits});
-  ops_.ReadStreams(
-      {x, logits, weights.scale, weights.base, config_.norm_epsilon, config_.streams, out});
-}
+  void DeclareInput(Builder& builder, const std::string& norm, NormSpec spec,
+                    const std::string& connection) override {
+    TableBuilder& add = builder.tensors;
+    const bool writes = inputs_.size() < 2 * builder.spec.layers.size();  // The head only reads.
+    const Extent count = writes ? Extent{rule_.coefficients(), "(2 + hc_mult) * hc_mult"}
+                                : Extent{rule_.streams, "hc_mult"};
+    const Extent all{streams_.cols, "hc_mult * hidden_size"};
+    inputs_.push_back({.coefficients = count.size,
+                       .projection = add.Fp32(connection + "fn", {count, all}),
+                       .scale = add.Fp32(connection + "scale", {{writes ? 3 : 1, "model_type"}}),
+                       .base = add.Fp32(connection + "base", {count}),
+                       .norm = add.Norm(norm, builder.hidden),
+                       .epsilon = spec.epsilon});
+  }
 
-void HyperConnections::Write(const Matrix& delta) {
-  ops_.WriteStreams({streams_.Rows(0, delta.rows), delta, coefficients_.Rows(0, delta.rows)});
+  Matrix embeddings(int tokens) const override { return embeddings_.Rows(0, tokens); }
+
+  // Every stream begins as the embedding.
+  void Begin(Ops& ops, const Matrix& x) const override {
+    for (int col = 0; col < streams_.cols; col += x.cols) {
+      ops.CopyRows({.count = x.rows, .from = embeddings(x.rows), .to = streams_.Cols(col, x.cols)});
+    }
+    Read(ops, inputs_[0], x);
+  }
+
+  // It writes by the coefficients of the last Read.
+  void Advance(Ops& ops, const Sublayer::Result& result, int next, const Matrix& x) const override {
+    ops.WriteStreams({streams_.Rows(0, x.rows), ops.SublayerResult(result.dense, result.routed, x),
+                      coefficients_.Rows(0, x.rows)});
+    Read(ops, inputs_[next], x);
+  }
+
+ private:
+  struct Input {
+    int coefficients;
+    const float *projection, *scale, *base, *norm;
+    float epsilon;
+  };
+
+  // The projection comes before the division by the RMS, which saves an fp32 copy of the streams.
+  void Read(Ops& ops, const Input& input, const Matrix& x) const {
+    const Matrix streams = streams_.Rows(0, x.rows);
+    const Matrix logits = coefficients_.Rows(0, x.rows).Cols(0, input.coefficients);
+    ops.RouterLogits({.x = streams, .weight = input.projection, .out = logits});
+    ops.ReadStreams({streams, logits, input.scale, input.base, input.epsilon, rule_, x});
+    ops.RmsNorm({x, input.norm, x.cols, input.epsilon, false, x});
+  }
+
+  const HyperConnectionRule rule_;
+  Matrix embeddings_, streams_, coefficients_;
+  std::vector<Input> inputs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Residual> MakeHyperConnections(const HyperConnectionRule& rule) {
+  return std::make_unique<HyperConnections>(rule);
 }
 
 }  // namespace lockstep

@@ -1,10 +1,11 @@
-// Latent attention: DeepSeek-V3, and with an indexer GLM-5.
+// Multi-head latent attention (MLA), and with an indexer DeepSeek sparse attention (DSA).
 //
 // The cache holds one low-rank latent and one rotary key a token. The matrices that would expand
 // the latent to each head's key and value are absorbed: the first is applied to the query, and the
 // second to the output. So every head attends to the cached row itself, in prefill as in decode.
-
-#include "runtime/models/attention.h"
+#include "runtime/models/layers/indexer.h"
+#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/sublayer.h"
 
 namespace lockstep {
 namespace {
@@ -14,135 +15,169 @@ Matrix ByHead(const Matrix& x, int heads) {
   return Matrix::Dense(x.data, x.dtype, x.rows * heads, x.cols / heads);
 }
 
-class LatentAttention final : public Attention {
+class MlaLayer final : public Sublayer {
  public:
-  using Attention::Attention;
+  explicit MlaLayer(const Mla& spec) : spec_(spec) {}
 
-  void LayOut(Arena& arena, int tokens, int positions) override {
-    const IndexerConfig& indexer = config_.indexer;
-    const auto rows = [&](int cols) { return arena.Rows(tokens, cols, precision_.dtype); };
-    down_ = rows(q_down_width() + config_.latent_width() + indexer.dim + indexer.heads).data;
-    low_q_ = rows(config_.q_rank);
-    q_ = rows(config_.q_width());
-    absorbed_q_ = rows(config_.heads * config_.latent_width());
-    attended_ = rows(config_.heads * config_.latent.kv_rank);
-    values_ = rows(config_.heads * config_.latent.value_dim);
-    index_q_ = rows(indexer.heads * indexer.dim);
-    selected_ = arena.Array<int32_t>(int64_t{tokens} * std::min(indexer.top_k, positions));
+  void Declare(Builder& builder, int index) override {
+    TableBuilder& add = builder.tensors;
+    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const Extent q{spec_.heads * spec_.qk_head_dim(),
+                   "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)"};
+    const Extent q_rank = builder.Width({spec_.q_lora_rank, "q_lora_rank"});
+    const Extent kv_rank =
+        builder.Width({spec_.kv_lora_rank, "kv_lora_rank"}, &ShapeLimits::max_value_dim);
+    builder.Width({spec_.qk_nope_head_dim, "qk_nope_head_dim"});
+    builder.Width({spec_.v_head_dim, "v_head_dim"});
+    const Extent key =
+        builder.Width({key_dim(), "kv_lora_rank + qk_rope_head_dim"}, &ShapeLimits::max_key_dim);
+
+    Linear::Parts down = {{prefix + "q_proj", q}, {prefix + "kv_a_proj_with_mqa", key}};
+    if (q_rank.size > 0) {
+      down[0] = {prefix + "q_a_proj", q_rank};
+      q_norm_ = add.Norm(prefix + "q_a_layernorm", q_rank);
+      q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank);
+    }
+    if (spec_.indexer) DeclareIndexer(builder, index, *spec_.indexer, q_rank, down);
+    down_proj_ = Linear(builder, down, builder.hidden);
+    kv_norm_ = add.Norm(prefix + "kv_a_layernorm", kv_rank);
+    DeclareKvUp(builder, prefix + "kv_b_proj.weight", kv_rank);
+    const Extent values{spec_.heads * spec_.v_head_dim, "num_attention_heads * v_head_dim"};
+    o_proj_ = Linear(builder, {{prefix + "o_proj", builder.hidden}}, values);
+
+    const RoundingPlan& rounding = builder.rounding;
+    high_precision_norm_ = rounding.qk_norm_high_precision;
+    q_rotary_ = Rotary(builder, index, spec_.qk_head_dim(), spec_.qk_nope_head_dim,
+                       spec_.interleaved_rope, rounding.rope);
+    key_rotary_ =
+        Rotary(builder, index, key.size, kv_rank.size, spec_.interleaved_rope, rounding.rope);
+    keys_ = builder.declared.cache.Add(FullAttention(), {key.size, rounding.activations});
+    down_ = builder.Rows(down_proj_.outputs());
+    low_q_ = builder.Rows(q_rank.size);
+    q_ = builder.Rows(q.size);
+    absorbed_q_ = builder.Rows(spec_.heads * key.size);
+    attended_ = builder.Rows(spec_.heads * kv_rank.size);
+    values_ = builder.Rows(values.size);
+    if (spec_.top_k > 0) {
+      selected_ = builder.Carried("selection", SelectionSize(builder.capacity, spec_.top_k));
+    }
   }
 
-  void Run(const Turn& turn, const Matrix& x, const Matrix& out) override {
-    const LatentWeights& weights = turn.weights.latent;
-    const int rank = config_.latent.kv_rank;
-    const Matrix down = Matrix::Dense(down_, x.dtype, x.rows, weights.down.rows);
-    ops_.MatMul({.x = x, .weight = weights.down, .out = down});
+  Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
+    Ops& ops = pass.ops;
+    const int rank = spec_.kv_lora_rank;
+    const int q_cols = spec_.q_lora_rank > 0 ? spec_.q_lora_rank : q_.cols;
+    const Matrix down = down_proj_.Run(ops, x, down_);
+    const Matrix q = Query(pass, down.Cols(0, q_cols));
 
-    const Matrix q = Query(turn, down.Cols(0, q_down_width()));
-    const Matrix key = down.Cols(q_down_width(), config_.latent_width());
-    Normalize(key.Cols(0, rank), weights.kv_norm, key.Cols(0, rank));
-    Rotate(turn, key, key.cols, rank);
-    Cache(turn.batch, key, turn.cache.k);
+    const Matrix key = down.Cols(q_cols, key_dim());
+    Normalize(ops, key.Cols(0, rank), kv_norm_, key.Cols(0, rank));
+    key_rotary_.Run(ops, key, pass.batch.positions.data, key);
+    pass.Store(keys_, key);
 
     // While no query has more keys than top_k, a selection would take them all.
-    const bool sparse =
-        config_.indexer.top_k > 0 && turn.batch.attention.max_keys > config_.indexer.top_k;
-    if (config_.reach[turn.layer].indexes) {
-      const int first = q_down_width() + key.cols;
-      Index(turn, down.Cols(first, down.cols - first), sparse);
+    const bool sparse = spec_.top_k > 0 && pass.batch.max_keys > spec_.top_k;
+    if (spec_.indexer) {
+      const int first = q_cols + key.cols;
+      Index(pass, *spec_.indexer, down.Cols(first, down.cols - first), sparse);
     }
-
     const Matrix attended = attended_.Rows(0, x.rows);
-    ops_.SparseAttention({.q = q,
-                          .key_dim = key.cols,
-                          .value_dim = rank,
-                          .scale = config_.attention_scale,
-                          .places = turn.batch.places(),
-                          .distant = {turn.cache.k, turn.batch.attention.block_table},
-                          .selected = sparse ? selected_ : nullptr,
-                          .top_k = config_.indexer.top_k,
-                          .out = attended});
-    const Matrix values = values_.Rows(0, x.rows);
-    ops_.BlockMatMul({attended, rank, weights.value_up, values, config_.latent.value_dim});
-    ops_.MatMul({.x = values, .weight = weights.output, .out = out});
+    ops.SparseAttention({.q = q,
+                         .key_dim = key.cols,
+                         .value_dim = rank,
+                         .scale = spec_.scale,
+                         .places = pass.batch.places(),
+                         .distant = pass.Paged(keys_),
+                         .selected = sparse ? selected_ : nullptr,
+                         .top_k = spec_.top_k,
+                         .out = attended});
+    return {o_proj_.Run(ops, value_up_.RunBlocks(ops, attended, values_), out)};
   }
 
  private:
-  int q_down_width() const { return config_.q_rank > 0 ? config_.q_rank : config_.q_width(); }
+  int key_dim() const { return spec_.kv_lora_rank + spec_.qk_rope_head_dim; }
+
+  // Its key and its heads' weights join `down`.
+  void DeclareIndexer(Builder& builder, int index, const IndexerSpec& spec, const Extent& q_rank,
+                      Linear::Parts& down) {
+    const std::string prefix = LayerPrefix(index) + "self_attn.indexer.";
+    const RoundingPlan& rounding = builder.rounding;
+    const IndexerExtents extents(builder, spec);
+    down.push_back({prefix + "wk", extents.key});
+    down.push_back({prefix + "weights_proj", extents.heads});
+    indexer_ = {
+        .q_proj = Linear(builder, {{prefix + "wq_b", extents.q}}, q_rank),
+        .rotary = Rotary(builder, index, spec.dim, 0, spec.interleaved_rope, rounding.rope),
+        .q = builder.Rows(extents.q.size),
+        .keys = builder.declared.cache.Add(FullAttention(), {spec.dim, rounding.activations})};
+    index_norm_ = builder.tensors.Norm(prefix + "k_norm", extents.key);
+    index_bias_ = builder.tensors.Bias(prefix + "k_norm", extents.key);
+  }
+
+  // One tensor holds each head's two matrices. The key's is kept transposed, since it is applied to
+  // the query.
+  void DeclareKvUp(Builder& builder, const std::string& name, const Extent& kv_rank) {
+    TableBuilder& add = builder.tensors;
+    const Weight key_up = add.NewWeight(spec_.heads, kv_rank.size, spec_.qk_nope_head_dim);
+    const Weight value_up = add.NewWeight(spec_.heads, spec_.v_head_dim, kv_rank.size);
+    const Extent rows{spec_.heads * (spec_.qk_nope_head_dim + spec_.v_head_dim),
+                      "num_attention_heads * (qk_nope_head_dim + v_head_dim)"};
+    Slot slot = TableBuilder::MatrixSlot(name, value_up, 0, 0, rows.size);
+    slot.transposed = key_up;
+    add.Add({rows, kv_rank}, slot);
+    key_up_ = Linear(builder, key_up, nullptr, {GemmShape::Kind::kBlockDiagonal});
+    value_up_ = Linear(builder, value_up, nullptr, {GemmShape::Kind::kBlockDiagonal});
+  }
 
   // Each head gets the shape of a cached row.
-  Matrix Query(const Turn& turn, const Matrix& down) {
-    const LatentWeights& weights = turn.weights.latent;
+  Matrix Query(const Pass& pass, const Matrix& down) const {
+    Ops& ops = pass.ops;
     const Matrix q = q_.Rows(0, down.rows);
-    if (config_.q_rank > 0) {
-      Normalize(down, weights.q_norm, low_q_.Rows(0, q.rows));
-      ops_.MatMul({.x = low_q_.Rows(0, q.rows), .weight = weights.q_up, .out = q});
+    if (spec_.q_lora_rank > 0) {
+      Normalize(ops, down, q_norm_, low_q_.Rows(0, q.rows));
+      q_up_.Run(ops, low_q_.Rows(0, q.rows), q);
     } else {
-      ops_.CopyRows({.count = q.rows, .from = down, .to = q});
+      ops.CopyRows({.count = q.rows, .from = down, .to = q});
     }
-    const int plain = config_.latent.plain_dim;
-    const int rotary = config_.rope.rotary_dim();
-    Rotate(turn, q, config_.head_dim, plain);
-
-    const Matrix absorbed = absorbed_q_.Rows(0, q.rows);
-    ops_.BlockMatMul({q, config_.head_dim, weights.key_up, absorbed, config_.latent_width()});
-    ops_.CopyRows({.count = q.rows * config_.heads,
-                   .from = ByHead(q, config_.heads).Cols(plain, rotary),
-                   .to = ByHead(absorbed, config_.heads).Cols(config_.latent.kv_rank, rotary)});
+    q_rotary_.Run(ops, q, pass.batch.positions.data, q);
+    const Matrix absorbed = key_up_.RunBlocks(ops, q, absorbed_q_);
+    const int rotary = spec_.qk_rope_head_dim;
+    ops.CopyRows({.count = q.rows * spec_.heads,
+                  .from = ByHead(q, spec_.heads).Cols(spec_.qk_nope_head_dim, rotary),
+                  .to = ByHead(absorbed, spec_.heads).Cols(spec_.kv_lora_rank, rotary)});
     return absorbed;
   }
 
   // `down` is the indexer's key and its heads' weights.
-  void Index(const Turn& turn, const Matrix& down, bool select) {
-    const LatentWeights& weights = turn.weights.latent;
-    const IndexerConfig& indexer = config_.indexer;
-    const Matrix key = down.Cols(0, indexer.dim);
-    ops_.LayerNorm({key, weights.index_norm, weights.index_bias, LatentConfig::kNormEpsilon, key});
-    Rotate(turn, key, indexer.dim, 0);
-    Cache(turn.batch, key, turn.cache.index_keys);
+  void Index(const Pass& pass, const IndexerSpec& spec, const Matrix& down, bool select) const {
+    const Matrix key = down.Cols(0, spec.dim);
+    pass.ops.LayerNorm({key, index_norm_, index_bias_, Mla::kNormEpsilon, key});
+    indexer_.rotary.Run(pass.ops, key, pass.batch.positions.data, key);
+    pass.Store(indexer_.keys, key);
     if (!select) return;
-
-    const Matrix q = index_q_.Rows(0, down.rows);
-    ops_.MatMul({.x = low_q_.Rows(0, q.rows), .weight = weights.index_q, .out = q});
-    Rotate(turn, q, indexer.dim, 0);
-    ops_.Select({.q = q,
-                 .weights = down.Cols(indexer.dim, indexer.heads),
-                 .keys = {turn.cache.index_keys, turn.batch.attention.block_table},
-                 .places = turn.batch.places(),
-                 .top_k = indexer.top_k,
-                 .selected = selected_});
+    indexer_.Select(pass, low_q_.Rows(0, down.rows), down.Cols(spec.dim, spec.heads), spec.top_k,
+                    selected_);
   }
 
-  void Normalize(const Matrix& x, const float* weight, const Matrix& out) {
-    ops_.RmsNorm(
-        {x, weight, x.cols, LatentConfig::kNormEpsilon, precision_.high_precision_norm, out});
+  void Normalize(Ops& ops, const Matrix& x, const float* weight, const Matrix& out) const {
+    ops.RmsNorm({x, weight, x.cols, Mla::kNormEpsilon, high_precision_norm_, out});
   }
 
-  void Rotate(const Turn& turn, const Matrix& x, int head_dim, int first) {
-    ops_.Rope({x,
-               head_dim,
-               config_.rope.rotary_dim(),
-               turn.batch.positions,
-               turn.rope_table,
-               precision_.rope_fp32,
-               x,
-               {.first = first, .interleaved = config_.latent.adjacent_rope}});
-  }
-
-  void Cache(const TokenBatch& batch, const Matrix& rows, const Matrix& cache) {
-    ops_.CopyRows({.count = rows.rows, .from = rows, .to = cache, .to_rows = batch.cache_rows});
-    batch.CopyWithin(ops_, cache);
-  }
-
-  void* down_ = nullptr;  // Its width depends on the layer.
-  Matrix low_q_, q_, absorbed_q_, attended_, values_, index_q_;
+  const Mla spec_;
+  Linear down_proj_;  // to q, the latent and the rotary key, and any indexer's key and weights
+  Linear q_up_, key_up_, value_up_, o_proj_;
+  const float *q_norm_ = nullptr, *kv_norm_ = nullptr;
+  bool high_precision_norm_ = false;
+  Rotary q_rotary_, key_rotary_;
+  ColumnId keys_;
+  Indexer indexer_;
+  const float *index_norm_ = nullptr, *index_bias_ = nullptr;
   int32_t* selected_ = nullptr;
+  Matrix down_, low_q_, q_, absorbed_q_, attended_, values_;
 };
 
 }  // namespace
 
-std::unique_ptr<Attention> MakeLatentAttention(Ops& ops, const ModelConfig& config,
-                                               Precision precision) {
-  return std::make_unique<LatentAttention>(ops, config, precision);
-}
+std::unique_ptr<Sublayer> MakeSublayer(const Mla& spec) { return std::make_unique<MlaLayer>(spec); }
 
 }  // namespace lockstep

@@ -1,0 +1,35 @@
+// What is known of a served model once it has loaded. It never changes, so any thread may read it.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "loaders/tokenizer/tokenizer.h"
+#include "runtime/cache/cache_spec.h"
+#include "runtime/parallel/layout.h"
+#include "runtime/spec/rounding_plan.h"
+#include "runtime/weights/mapping.h"
+#include "runtime/weights/weight_identity.h"
+
+namespace lockstep {
+
+struct ModelInfo {
+  ModelSpec spec;
+  Precision precision;  // the flags that gave `rounding`
+  RoundingPlan rounding;
+  std::unique_ptr<Tokenizer> tokenizer;  // may be null
+  std::unique_ptr<Mapping> mapping;      // may be null
+  ParallelLayout layout;
+  std::string device;  // for people
+
+  CacheSpec cache;
+  int max_model_len = 0;
+  SchedulingLimits scheduling;
+  std::shared_ptr<const WeightIdentity> identity;  // as loaded; Controller knows of updates
+};
+
+// For an update: fails if the folder has a config.json that describes another function.
+absl::Status CheckFolderConfig(const ModelInfo& model, const std::filesystem::path& folder);
+
+}  // namespace lockstep

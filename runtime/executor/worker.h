@@ -1,0 +1,99 @@
+// One rank's device state: its weights, its KV cache and its runner.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "kernels/backend.h"
+#include "runtime/executor/commands.h"
+#include "runtime/executor/model_files.h"
+#include "runtime/executor/runner.h"
+#include "runtime/weights/load.h"
+
+namespace lockstep {
+
+// Rank 0's last word on a write that nothing else has refused.
+using AdmitPlan = std::function<absl::Status(const LoadPlan&)>;
+
+struct WriteRules {
+  bool partial = false;     // tensors may be missing, and keep their values
+  TensorProblems problems;  // that the caller has found, to be listed with the others
+  AdmitPlan admit;          // may be null
+};
+
+// Every rank of the group makes the same calls in the same order: rank 0 through its Executor, and
+// the others in Follow. But for the steps, each call has the same outcome on all. One thread at a
+// time may use a worker.
+class Worker {
+ public:
+  static absl::StatusOr<std::unique_ptr<Worker>> Load(
+      ModelFiles files, std::unique_ptr<Backend> backend, const ModelOptions& options,
+      const LoadProgress& progress, std::shared_ptr<Group> group = std::make_shared<Group>());
+
+  const ModelInfo& model() const { return model_; }
+  Group& group() const { return *group_; }
+  Backend& backend() const { return *backend_; }
+  const TensorTable& table() const { return weights_->table(); }
+  bool asleep() const { return runner_ == nullptr; }
+  // Rises when the keys in the cache become useless.
+  int64_t cache_epoch() const { return cache_epoch_; }
+  // Of the NCCL group that was joined last.
+  const std::string& trainer_id() const { return trainer_id_; }
+
+  // As Runner's. A rank takes part in a step's exchanges even with no rows of its own.
+  void Start(Step& step);
+  absl::Status Finish(const Step& step);
+
+  // These write in place. The cache's epoch rises if any rank may have changed a weight, even in a
+  // write that fails. `source` is null on all ranks but 0.
+  absl::Status WriteRelayed(const TensorSource* source, const WriteRules& rules);
+  absl::Status WriteFromDisk(const std::string& folder, const WriteRules& rules);
+  absl::Status WriteBroadcast(const command::UpdateByBroadcast& update, const WriteRules& rules);
+
+  // As WeightStore::Hash. Every slot must hold a whole tensor.
+  absl::StatusOr<std::string> HashWeights() { return weights_->Hash(*group_); }
+  // `give_up` is as in NcclOptions.
+  absl::Status JoinBroadcast(const command::JoinBroadcast& join, std::function<bool()> give_up);
+
+  // Frees the KV cache and the activations, and offloads the weights to the host or drops them.
+  absl::Status Sleep(bool discard_weights);
+  // After a failure it still sleeps, and may be woken again.
+  absl::Status Wake();
+
+ private:
+  Worker(std::unique_ptr<Backend> backend, std::shared_ptr<Group> group)
+      : group_(std::move(group)), backend_(std::move(backend)) {}
+
+  Device& device() const { return backend_->device(); }
+
+  // The parts of Load, in order.
+  absl::Status MakeWeights();
+  absl::Status MakeRunner();
+  absl::Status SizeCache(const ModelOptions& options);
+  absl::Status MakeCache();
+  absl::Status FillWeights(const ModelFiles& files, const LoadProgress& progress);
+  absl::Status Tune(TuningRequest request);
+  void LogLoaded(int wanted_length) const;
+
+  // Unless the source is sequential, call it inside Group::Watched.
+  absl::Status CheckUpdate(const TensorSource& given, const WriteRules& rules, bool will_relay,
+                           PlannedSource& checked);
+  // No rank writes unless all have `checked`, and it fails on all unless all have written.
+  absl::Status WriteOnAllRanks(const absl::Status& checked,
+                               const std::function<absl::Status()>& write);
+
+  // In the order of their dependence.
+  ModelInfo model_;
+  const std::shared_ptr<Group> group_;
+  const std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Collectives> collectives_;  // null unless the group exchanges
+  std::unique_ptr<NcclGroup> trainer_;        // null unless one may broadcast
+  std::string trainer_id_;
+  std::unique_ptr<WeightStore> weights_;
+  std::unique_ptr<Runner> runner_;
+  KvCache cache_;
+  int64_t cache_epoch_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,79 @@
+// Every GEMM of a model is issued here, and is made known to the tuner when it is declared.
+#pragma once
+
+#include <climits>
+#include <string>
+#include <vector>
+
+#include "runtime/models/layers/builder.h"
+
+namespace lockstep {
+
+// What the tuner needs to know of a GEMM, beside its weights.
+struct GemmUse {
+  GemmShape::Kind kind = GemmShape::Kind::kDense;
+  int rows_per_token = 1;
+  int max_tokens = INT_MAX;  // in one call, if that is less than a step's
+  bool dense_bf16_out = true;
+  int head_dim = 0;  // These two are for the projection of ProjectQkv.
+  int kv_heads = 0;
+};
+
+class Linear {
+ public:
+  using Parts = std::vector<TableBuilder::Part>;
+
+  Linear() = default;
+  // Declares the weights of modules that share their input, so that one GEMM serves them all.
+  Linear(Builder& builder, const Parts& parts, const Extent& inputs, bool bias = false,
+         const GemmUse& use = {});
+  // Over tensors that the caller has declared.
+  Linear(Builder& builder, const Weight& weight, const float* bias, const GemmUse& use);
+
+  int outputs() const { return weight_.rows; }
+
+  MatMulArgs Args(const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const {
+    return {x, weight_, bias_, groups, out};
+  }
+  // Returns the rows of `room` that it has written: one for each of x.
+  Matrix Run(Ops& ops, const Matrix& x, const Matrix& room, const RowGroups& groups = {}) const {
+    const Matrix out = room.Rows(0, x.rows);
+    ops.MatMul(Args(x, out, groups));
+    return out;
+  }
+  // The same for a block-diagonal weight. Its blocks are spread evenly over the columns of both.
+  Matrix RunBlocks(Ops& ops, const Matrix& x, const Matrix& room) const {
+    const Matrix out = room.Rows(0, x.rows);
+    ops.BlockMatMul({x, x.cols / weight_.groups, weight_, out, out.cols / weight_.groups});
+    return out;
+  }
+
+ private:
+  Weight weight_;
+  const float* bias_ = nullptr;
+};
+
+// down(SwiGLU(gate(x), up(x))), for a dense MLP or for all of a rank's experts.
+class FeedForward {
+ public:
+  struct Tensors {
+    Weight gate, up, down;
+    const float *gate_bias = nullptr, *up_bias = nullptr, *down_bias = nullptr;
+  };
+
+  FeedForward() = default;
+  // Declares a dense one, whose modules' names start with `prefix`.
+  FeedForward(Builder& builder, const std::string& prefix, const Extent& width, bool bias,
+              float swiglu_limit);
+  // Over tensors that the caller has declared, for up to `max_rows` rows of output.
+  FeedForward(Builder& builder, const Tensors& tensors, float swiglu_limit, const GemmUse& use,
+              int max_rows);
+
+  Matrix Run(Ops& ops, const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const;
+
+ private:
+  GatedMatMulArgs gated_;  // Its `out` is scratch, with room for the most rows.
+  Linear down_;
+};
+
+}  // namespace lockstep

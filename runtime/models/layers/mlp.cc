@@ -1,0 +1,31 @@
+// A dense SwiGLU network.
+#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/sublayer.h"
+
+namespace lockstep {
+namespace {
+
+class MlpLayer final : public Sublayer {
+ public:
+  explicit MlpLayer(const Mlp& spec) : spec_(spec) {}
+
+  void Declare(Builder& builder, int index) override {
+    network_ = FeedForward(builder, LayerPrefix(index) + "mlp.",
+                           builder.Width({spec_.width, "intermediate_size"}), spec_.bias,
+                           spec_.swiglu_limit);
+  }
+
+  Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
+    return {network_.Run(pass.ops, x, out)};
+  }
+
+ private:
+  const Mlp spec_;
+  FeedForward network_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> MakeSublayer(const Mlp& spec) { return std::make_unique<MlpLayer>(spec); }
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#include "runtime/models/layers/residual.h"
+
+#include <vector>
+
+namespace lockstep {
+namespace {
+
+class ResidualSum final : public Residual {
+ public:
+  void Declare(Builder& builder) override {
+    stream_ = builder.memory.activations.Rows(builder.capacity.tokens, builder.hidden.size,
+                                              builder.rounding.activations);
+    multiplier_ = builder.spec.residual_multiplier;
+    norms_.clear();
+  }
+
+  void DeclareInput(Builder& builder, const std::string& norm, NormSpec spec,
+                    const std::string& /*connection*/) override {
+    norms_.push_back({builder.tensors.Norm(norm, builder.hidden), spec.epsilon});
+  }
+
+  Matrix embeddings(int tokens) const override { return stream_.Rows(0, tokens); }
+
+  void Begin(Ops& ops, const Matrix& x) const override {
+    ops.RmsNorm({stream_.Rows(0, x.rows), norms_[0].weight, x.cols, norms_[0].epsilon, false, x});
+  }
+
+  void Advance(Ops& ops, const Sublayer::Result& result, int next, const Matrix& x) const override {
+    ops.AddNorm({stream_.Rows(0, x.rows), result.dense, result.routed, multiplier_,
+                 norms_[next].weight, norms_[next].epsilon, x});
+  }
+
+ private:
+  struct Norm {
+    const float* weight;
+    float epsilon;
+  };
+
+  Matrix stream_;
+  float multiplier_ = 1;
+  std::vector<Norm> norms_;
+};
+
+}  // namespace
+
+std::unique_ptr<Residual> MakeResidualSum() { return std::make_unique<ResidualSum>(); }
+
+}  // namespace lockstep

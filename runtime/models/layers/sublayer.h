@@ -1,0 +1,70 @@
+// The mixer or the FFN of one layer. Each type in LayerSpec has an implementation in this folder.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/cache/batch.h"
+#include "runtime/cache/kv_cache.h"
+#include "runtime/models/layers/builder.h"
+#include "runtime/parallel/expert_exchange.h"
+
+namespace lockstep {
+
+// What one step runs with. Its methods take a column that some layer has declared.
+struct Pass {
+  Ops& ops;
+  const DeviceBatch& batch;
+  const KvCache& cache;
+  ExpertExchange* exchange = nullptr;  // null if all experts are on this rank
+
+  const DeviceBatch::Group& inputs(ColumnId id) const { return batch.groups[id.group]; }
+
+  PagedRows Paged(ColumnId id) const {
+    const KvCache::Column& column = cache[id];
+    return {column.rows, inputs(id).block_table.data, column.ratio, column.tokens_per_row};
+  }
+
+  // Writes a row for each token, and then makes the batch's copies.
+  void Store(ColumnId id, const Matrix& rows) const {
+    ops.CopyRows(
+        {.count = rows.rows, .from = rows, .to = cache[id].rows, .to_rows = inputs(id).slots.data});
+    CopyBlocks(id);
+  }
+
+  void CopyBlocks(ColumnId id) const {
+    const auto& [from, to] = std::tie(inputs(id).copy_from, inputs(id).copy_to);
+    if (to.size > 0) ops.CopyRows({to.size, cache[id].rows, from.data, cache[id].rows, to.data});
+  }
+};
+
+class Sublayer {
+ public:
+  // What it adds to the residual stream, as in AddNormArgs. It may lie in scratch.
+  struct Result {
+    Matrix dense;
+    CombineArgs routed;
+  };
+
+  virtual ~Sublayer() = default;
+
+  // Takes the tensors, cache columns and memory of layer `index`, in place of any that it had.
+  virtual void Declare(Builder& builder, int index) = 0;
+
+  // Layers run in order. `out` has the shape of `x`, and is room for a dense result. A mixer writes
+  // new keys to the cache and reads them from there, so where a chunk begins cannot matter.
+  virtual Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const = 0;
+};
+
+std::unique_ptr<Sublayer> MakeSublayer(const Gqa& spec);
+std::unique_ptr<Sublayer> MakeSublayer(const Mla& spec);
+std::unique_ptr<Sublayer> MakeSublayer(const CompressedAttention& spec);
+std::unique_ptr<Sublayer> MakeSublayer(const Mlp& spec);
+std::unique_ptr<Sublayer> MakeSublayer(const Moe& spec);
+
+// Of the names of a layer's tensors.
+inline std::string LayerPrefix(int index) { return absl::StrCat("model.layers.", index, "."); }
+
+}  // namespace lockstep

@@ -1,0 +1,137 @@
+#include "runtime/spec/read_spec.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "base/check.h"
+#include "base/status.h"
+#include "runtime/spec/family.h"
+
+namespace lockstep {
+
+// The build writes family_list.inc, with LS_FAMILY(NAME) for each file in families/.
+#define LS_FAMILY(name)        \
+  namespace families::name {   \
+  extern const Family kFamily; \
+  }
+#include "family_list.inc"
+#undef LS_FAMILY
+
+namespace {
+
+struct NamedFamily {
+  std::string_view name;
+  const Family* family;
+};
+
+#define LS_FAMILY(name) {#name, &families::name::kFamily},
+constexpr NamedFamily kFamilies[] = {
+#include "family_list.inc"  // NOLINT(readability-duplicate-include)
+};
+#undef LS_FAMILY
+
+// Null, with an error in the Config's status, for a model that is not served.
+const Family* FindFamily(const Config& json, const std::string& name) {
+  const auto* found = std::ranges::find(kFamilies, name, &NamedFamily::name);
+  if (found == std::end(kFamilies)) {
+    const auto append = [](std::string* out, const NamedFamily& one) { out->append(one.name); };
+    json.Refuse("model_type", "the supported ones are " + absl::StrJoin(kFamilies, ", ", append));
+    return nullptr;
+  }
+  const char* architecture = found->family->architecture;
+  const std::vector<std::string> given = json.Texts("architectures");
+  if (!given.empty() && std::ranges::count(given, architecture) == 0) {
+    json.Refuse("architectures", absl::StrCat(name, " is served as ", architecture));
+    return nullptr;
+  }
+  return found->family;
+}
+
+void CheckMoe(const Config& json, const ModelSpec& spec, const Moe& moe) {
+  if (moe.experts > kMaxExperts) {
+    json.Refuse(moe.experts_key, absl::StrCat("the limit is ", kMaxExperts, " a layer"));
+  }
+  if (moe.rule.top_k > moe.experts) {
+    json.Refuse("num_experts_per_tok", absl::StrCat("there are only ", moe.experts, " experts"));
+  }
+  if (spec.quantization.experts.encoding == Encoding::kE2m1 &&
+      (spec.hidden_size % kMxBlock != 0 || moe.width % kMxBlock != 0)) {
+    json.Refuse("expert_dtype", absl::StrCat("MXFP4 needs hidden_size and ", moe.width_key,
+                                             " to be multiples of ", kMxBlock));
+  }
+}
+
+// About a sublayer's parameters over hidden_size. In a double, absurd sizes cannot wrap around to
+// plausible ones.
+double Breadth(const Gqa& gqa) { return 4.0 * gqa.heads * gqa.head_dim; }
+double Breadth(const Mla& mla) { return 4.0 * mla.heads * (mla.qk_head_dim() + mla.v_head_dim); }
+double Breadth(const CompressedAttention& mixer) { return 4.0 * mixer.heads * mixer.head_dim; }
+double Breadth(const Mlp& mlp) { return 3.0 * mlp.width; }
+double Breadth(const Moe& moe) { return 3.0 * moe.shared_width + 3.0 * moe.experts * moe.width; }
+
+void CheckLimits(const Config& json, const ModelSpec& spec) {
+  if (spec.vocab_size > kMaxVocabulary) {
+    json.Refuse("vocab_size", absl::StrCat("the limit is ", kMaxVocabulary));
+  }
+  const RoutesShape routes = spec.routes();
+  const auto breadth = [](const auto& part) { return Breadth(part); };
+  double parameters = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    parameters +=
+        (std::visit(breadth, layer.mixer) + std::visit(breadth, layer.ffn)) * spec.hidden_size;
+    if (const Moe* moe = layer.Find<Moe>()) {
+      LS_CHECK(moe->experts == routes.experts && moe->rule.top_k == routes.top_k);
+      CheckMoe(json, spec, *moe);
+    }
+  }
+  if (parameters > 1e13 || static_cast<double>(routes.experts) * spec.num_layers() > 1e6) {
+    json.Refuse("num_hidden_layers",
+                "with these sizes the model passes the limit of 10^13 parameters or 10^6 experts");
+  }
+}
+
+absl::Status AddEosTokens(const Config& json, ModelSpec& spec) {
+  for (const int32_t id : json.Counts("eos_token_id")) {
+    // An id beyond the vocabulary is never sampled. Small test models often keep one.
+    if (id < spec.vocab_size && std::ranges::count(spec.eos_token_ids, id) == 0) {
+      spec.eos_token_ids.push_back(id);
+    }
+  }
+  return json.status();
+}
+
+}  // namespace
+
+absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json) {
+  const std::string name = json.Text("model_type");
+  const Family* family = FindFamily(json, name);
+  const std::string activation = json.Text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") {
+    json.Refuse("hidden_act", "only \"silu\" is supported");
+  }
+  LS_RETURN_IF_ERROR(json.status());
+  ModelSpec spec = family->read(json);
+  spec.model_type = name;
+  spec.architecture = family->architecture;
+  spec.quantization = ReadQuantizationConfig(json);
+  spec.mtp_layers = json.Count(json.Spelling({"num_nextn_predict_layers", "num_mtp_layers"}), 0);
+  LS_RETURN_IF_ERROR(json.status());
+  CheckLimits(json, spec);
+  LS_RETURN_IF_ERROR(AddEosTokens(json, spec));
+  return spec;
+}
+
+absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
+  LS_ASSIGN_OR_RETURN(const Config json, Config::Read(folder / "config.json"));
+  LS_ASSIGN_OR_RETURN(ModelSpec spec, ParseModelSpec(json));
+  // A broken link is an error, or samples would silently run past the tokens that end them.
+  if (const auto path = folder / "generation_config.json"; exists(symlink_status(path))) {
+    LS_ASSIGN_OR_RETURN(const Config generation, Config::Read(path));
+    LS_RETURN_IF_ERROR(AddEosTokens(generation, spec));
+  }
+  return spec;
+}
+
+}  // namespace lockstep

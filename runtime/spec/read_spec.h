@@ -1,0 +1,17 @@
+// From config.json to a checked ModelSpec, through the model's family.
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "loaders/config.h"
+#include "runtime/spec/model_spec.h"
+
+namespace lockstep {
+
+absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json);
+
+// Reads config.json, and the end-of-sequence ids of generation_config.json if there is one.
+absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder);
+
+}  // namespace lockstep

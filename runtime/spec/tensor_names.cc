@@ -1,0 +1,22 @@
+#include "runtime/spec/tensor_names.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+
+namespace lockstep {
+
+std::string TensorNames::Original(const std::string& name) const {
+  return absl::StrReplaceAll(name, absl::StrContains(name, "experts.") ? expert_renames : renames);
+}
+
+std::vector<std::string> TensorNames::Aliases(const std::string& name) const {
+  const std::string original = Original(name);
+  std::vector<std::string> aliases;
+  for (const std::string& alias : {original, absl::StrReplaceAll(original, saved_renames)}) {
+    aliases.push_back(alias);
+    if (alias.starts_with("layers.")) aliases.push_back("model." + alias);
+  }
+  return aliases;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+// How a family's checkpoints spell their tensors, where families differ.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+struct TensorNames {
+  // Replacements, made in one pass. Where two match, the earlier match wins, and then the longer.
+  using Renames = std::vector<std::pair<std::string, std::string>>;
+
+  // Each accepted spelling under "model.layers.N.", from the usual one in files to the one that
+  // transformers has in memory.
+  std::vector<std::string> router = {"mlp.gate.weight"};
+  std::vector<std::string> gate_up = {"mlp.experts.gate_up_proj"};  // [experts, 2 width, hidden]
+  std::vector<std::string> down = {"mlp.experts.down_proj"};        // [experts, hidden, width]
+  bool per_expert = true;  // also "mlp.experts.E.gate_proj.weight" and so on
+
+  // From transformers' names to those of the model's makers, if they have their own.
+  Renames renames;
+  Renames expert_renames;  // in their place, for a routed or shared expert
+  Renames saved_renames;   // from the makers' names to those that save_pretrained writes
+
+  // The name in the makers' checkpoints.
+  std::string Original(const std::string& name) const;
+  // That, and the other names under which the tensor is saved.
+  std::vector<std::string> Aliases(const std::string& name) const;
+};
+
+}  // namespace lockstep
