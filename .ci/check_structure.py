@@ -50,7 +50,7 @@ ONLY = {
     "clients/cli/": ("base/", "loaders/"),
 }
 MUTEX_HEADER = "base/mutex.h"
-KNOW_FAMILIES = ("runtime/spec/family.cc", "runtime/spec/families/")
+KNOW_FAMILIES = ("runtime/spec/read_spec.cc", "runtime/spec/families/")
 
 CPP_SUFFIXES = (".h", ".cc", ".cuh", ".cu")
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<](.+?)[">]', re.MULTILINE)

@@ -15,18 +15,13 @@ using nlohmann::json;
 
 // The generic class takes tokenizer.json as it is. The other two keep its vocabulary, its merges
 // and its template, and supply the rest.
-constexpr char kGeneric[] = "TokenizersBackend";
+constexpr const char* kGeneric = kGenericTokenizer.name;
 constexpr char kQwen2[] = "Qwen2Tokenizer";
 constexpr char kGpt2[] = "GPT2Tokenizer";
 
 constexpr char kQwen2Pattern[] =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
     R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-// The families for which transformers registers a class.
-constexpr std::pair<std::string_view, std::string_view> kRegisteredClasses[] = {
-    {"deepseek_v3", kGeneric}, {"deepseek_v4", kGeneric}, {"glm4_moe", kGeneric},
-    {"granitemoe", kGeneric},  {"qwen3", kQwen2},         {"qwen3_moe", kQwen2}};
 
 absl::StatusOr<json> ReadIfPresent(const fs::path& path) {
   return IsPresent(path) ? ReadJsonFile(path) : json::object();
@@ -36,21 +31,15 @@ std::string TextOrEmpty(const json& object, const char* key) {
   return JsonField(object, "")[key].String().value_or("");
 }
 
-std::string ChooseClass(const json& config, const json& settings) {
+std::string ChooseClass(const json& config, const json& settings, RegisteredClass registered) {
   std::string named = TextOrEmpty(settings, "tokenizer_class");
   if (named.empty()) named = TextOrEmpty(config, "tokenizer_class");
   named = std::string(absl::StripSuffix(named, "Fast"));
-  if (named == "PreTrainedTokenizer" || named == "PythonBackend") return kGeneric;
-
-  const std::string model_type = TextOrEmpty(config, "model_type");
-  std::string registered;
-  for (const auto& [family, name] : kRegisteredClasses) {
-    if (family == model_type) registered = name;
-  }
-  if (named.empty()) return registered.empty() ? kGeneric : registered;
   const json code = settings.value("auto_map", json());
   const bool has_remote_code = code.is_array() || code.contains("AutoTokenizer");
-  return registered == kGeneric && !has_remote_code ? kGeneric : named;
+  if (named.empty() || (registered.overrides && !has_remote_code)) named = registered.name;
+  const bool generic = named.empty() || named == "PreTrainedTokenizer" || named == "PythonBackend";
+  return generic ? kGeneric : named;
 }
 
 json DefaultTokensOf(const std::string& name) {
@@ -146,13 +135,14 @@ std::string ExplainClass(const fs::path& settings_path, const std::string& name)
 
 }  // namespace
 
-absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder) {
+absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
+                                                  RegisteredClass registered) {
   const fs::path settings_path = folder / "tokenizer_config.json";
   LS_ASSIGN_OR_RETURN(const json config, ReadIfPresent(folder / "config.json"));
   LS_ASSIGN_OR_RETURN(const json settings, ReadIfPresent(settings_path));
   const auto on = TokenizerSwitches::Read({settings, ""});
   LS_RETURN_IF_ERROR(WithContext(on.status(), ShownPath(settings_path)));
-  const std::string name = ChooseClass(config, settings);
+  const std::string name = ChooseClass(config, settings, registered);
   const bool rebuilds = name == kQwen2 || name == kGpt2;
 
   const fs::path path = folder / "tokenizer.json";

@@ -7,12 +7,14 @@
 #include "base/status.h"
 #include "loaders/config.h"
 #include "loaders/tokenizer/auto_tokenizer.h"
+#include "runtime/spec/read_spec.h"
 
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::filesystem::path& folder,
                                                          ModelSpec& spec) {
-  LS_ASSIGN_OR_RETURN(AutoTokenizer loaded, AutoTokenizer::Load(folder));
+  LS_ASSIGN_OR_RETURN(AutoTokenizer loaded,
+                      AutoTokenizer::Load(folder, TokenizerClassOf(spec.model_type)));
   if (!loaded.warning.empty()) LogWarning("%s", loaded.warning);
   const std::optional<int32_t> eos = loaded.eos_token_id;
   if (eos && *eos < spec.vocab_size && std::ranges::count(spec.eos_token_ids, *eos) == 0) {

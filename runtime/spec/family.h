@@ -6,6 +6,7 @@
 #pragma once
 
 #include "loaders/config.h"
+#include "loaders/tokenizer/registered_class.h"
 #include "runtime/spec/model_spec.h"
 
 namespace lockstep {
@@ -14,6 +15,7 @@ struct Family {
   const char* architecture;
   // Leaves any error in the Config's status.
   ModelSpec (*read)(const Config& json);
+  RegisteredClass tokenizer;
 };
 
 }  // namespace lockstep

@@ -134,4 +134,9 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
   return spec;
 }
 
+RegisteredClass TokenizerClassOf(const std::string& model_type) {
+  const auto* found = std::ranges::find(kFamilies, model_type, &NamedFamily::name);
+  return found != std::end(kFamilies) ? found->family->tokenizer : RegisteredClass();
+}
+
 }  // namespace lockstep

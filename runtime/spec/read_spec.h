@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "loaders/config.h"
+#include "loaders/tokenizer/registered_class.h"
 #include "runtime/spec/model_spec.h"
 
 namespace lockstep {
@@ -13,5 +14,8 @@ absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json);
 
 // Reads config.json, and the end-of-sequence ids of generation_config.json if there is one.
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder);
+
+// Family::tokenizer, or none for a model that is not served.
+RegisteredClass TokenizerClassOf(const std::string& model_type);
 
 }  // namespace lockstep

@@ -4,4 +4,4 @@ lockstep_test(loaders_test
 
 # For test_tokenizer_oracle.py.
 add_executable(tokenizer_driver tokenizer_driver.cc)
-target_link_libraries(tokenizer_driver PRIVATE lockstep_loaders)
+target_link_libraries(tokenizer_driver PRIVATE lockstep_loaders lockstep_spec)

@@ -22,6 +22,7 @@
 #include "loaders/tokenizer/auto_tokenizer.h"
 #include "loaders/tokenizer/detokenizer.h"
 #include "loaders/tokenizer/tokenizer.h"
+#include "runtime/spec/read_spec.h"
 
 namespace lockstep {
 namespace {
@@ -52,7 +53,10 @@ absl::StatusOr<std::string> Answer(const AutoTokenizer& loaded, const std::strin
 absl::Status Serve(const char* path) {
   AutoTokenizer loaded;
   if (std::filesystem::is_directory(path)) {
-    LS_ASSIGN_OR_RETURN(loaded, AutoTokenizer::Load(path));
+    LS_ASSIGN_OR_RETURN(const Config config,
+                        Config::Read(std::filesystem::path(path) / "config.json"));
+    LS_ASSIGN_OR_RETURN(loaded,
+                        AutoTokenizer::Load(path, TokenizerClassOf(config.Text("model_type"))));
   } else {
     LS_ASSIGN_OR_RETURN(loaded.tokenizer, Tokenizer::Load(path));
   }

@@ -19,6 +19,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"DeepseekV3ForCausalLM", Read};
+extern const Family kFamily = {"DeepseekV3ForCausalLM", Read, kGenericTokenizer};
 
 }  // namespace lockstep::families::deepseek_v3

@@ -157,6 +157,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"DeepseekV4ForCausalLM", Read};
+extern const Family kFamily = {"DeepseekV4ForCausalLM", Read, kGenericTokenizer};
 
 }  // namespace lockstep::families::deepseek_v4

@@ -18,6 +18,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"Glm4MoeForCausalLM", Read};
+extern const Family kFamily = {"Glm4MoeForCausalLM", Read, kGenericTokenizer};
 
 }  // namespace lockstep::families::glm4_moe

@@ -26,6 +26,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"GraniteMoeForCausalLM", Read};
+extern const Family kFamily = {"GraniteMoeForCausalLM", Read, kGenericTokenizer};
 
 }  // namespace lockstep::families::granitemoe

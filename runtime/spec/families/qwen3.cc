@@ -17,6 +17,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"Qwen3ForCausalLM", Read};
+extern const Family kFamily = {"Qwen3ForCausalLM", Read, {"Qwen2Tokenizer"}};
 
 }  // namespace lockstep::families::qwen3

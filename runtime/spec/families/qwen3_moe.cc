@@ -29,6 +29,6 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {"Qwen3MoeForCausalLM", Read};
+extern const Family kFamily = {"Qwen3MoeForCausalLM", Read, {"Qwen2Tokenizer"}};
 
 }  // namespace lockstep::families::qwen3_moe
