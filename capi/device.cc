@@ -5,9 +5,12 @@
 #include "kernels/check/self_check.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/gpu.h"
 
 namespace lockstep::capi {
 namespace {
+
+static_assert(LOCKSTEP_IPC_HANDLE_BYTES == cuda::kIpcHandleBytes);
 
 thread_local std::string last_error;
 

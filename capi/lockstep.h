@@ -103,6 +103,10 @@ typedef struct lockstep_device lockstep_device;
 /* Of this thread's last failure. */
 const char* lockstep_error(void);
 int32_t lockstep_numerics_version(void);
+/* The `model_type` of every family that the daemon serves, with ", " between them. */
+const char* lockstep_model_types(void);
+/* Whether the daemon samples greedily at that temperature, and so gives log-probs at 1. */
+int32_t lockstep_is_greedy(float temperature);
 
 int lockstep_read_config(const char* json, lockstep_model* model);
 /* As JSON, every layer's constants, the tensors' names, and where that precision rounds. The text

@@ -5,6 +5,7 @@
 #include "runtime/spec/numerics.h"
 #include "runtime/spec/read_spec.h"
 #include "runtime/spec/spec_json.h"
+#include "runtime/spec/temperature.h"
 
 namespace lockstep::capi {
 namespace {
@@ -69,6 +70,13 @@ void FillModel(const Moe& moe, lockstep_model& model) {
 }  // namespace
 
 extern "C" {
+
+const char* lockstep_model_types() {
+  static const std::string kTypes = ModelTypes();
+  return kTypes.c_str();
+}
+
+int32_t lockstep_is_greedy(float temperature) { return IsGreedy(temperature) ? 1 : 0; }
 
 int lockstep_read_config(const char* json, lockstep_model* model) {
   return Guard([&]() -> absl::Status {

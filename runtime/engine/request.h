@@ -11,9 +11,6 @@
 
 namespace lockstep {
 
-// Dividing by a smaller temperature could overflow a finite logit.
-constexpr bool IsGreedy(float temperature) { return temperature < 1e-6f; }
-
 struct SamplingParams {
   std::optional<int> max_tokens;  // nothing: until the context is full
   int min_tokens = 0;

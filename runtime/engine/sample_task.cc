@@ -11,6 +11,7 @@
 #include "runtime/engine/sample_text.h"
 #include "runtime/engine/scorer.h"
 #include "runtime/engine/task.h"
+#include "runtime/spec/temperature.h"
 
 namespace lockstep {
 namespace {

@@ -10,6 +10,7 @@
 #include "loaders/tokenizer/tokenizer.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/route_store.h"
+#include "runtime/spec/temperature.h"
 
 namespace lockstep {
 

@@ -36,8 +36,7 @@ constexpr NamedFamily kFamilies[] = {
 const Family* FindFamily(const Config& json, const std::string& name) {
   const auto* found = std::ranges::find(kFamilies, name, &NamedFamily::name);
   if (found == std::end(kFamilies)) {
-    const auto append = [](std::string* out, const NamedFamily& one) { out->append(one.name); };
-    json.Refuse("model_type", "the supported ones are " + absl::StrJoin(kFamilies, ", ", append));
+    json.Refuse("model_type", "the supported ones are " + ModelTypes());
     return nullptr;
   }
   const char* architecture = found->family->architecture;
@@ -103,6 +102,11 @@ absl::Status AddEosTokens(const Config& json, ModelSpec& spec) {
 }
 
 }  // namespace
+
+std::string ModelTypes() {
+  const auto append = [](std::string* out, const NamedFamily& one) { out->append(one.name); };
+  return absl::StrJoin(kFamilies, ", ", append);
+}
 
 absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json) {
   const std::string name = json.Text("model_type");

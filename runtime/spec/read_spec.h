@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "loaders/config.h"
@@ -9,6 +10,9 @@
 #include "runtime/spec/model_spec.h"
 
 namespace lockstep {
+
+// Of every family, with commas and spaces between them.
+std::string ModelTypes();
 
 absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json);
 

@@ -81,9 +81,17 @@ Json JsonOf(const Moe& moe) {
 }
 
 Json JsonOf(const TensorNames& names) {
-  return {{"router", names.router},   {"gate_up", names.gate_up},
-          {"down", names.down},       {"per_expert", names.per_expert},
-          {"renames", names.renames}, {"expert_renames", names.expert_renames}};
+  return {{"canonical",
+           {{"router", TensorNames::kRouter},
+            {"experts", TensorNames::kExperts},
+            {"gate_up", Json::array({TensorNames::kGate, TensorNames::kUp})},
+            {"down", Json::array({TensorNames::kDown})}}},
+          {"router", names.router},
+          {"gate_up", names.gate_up},
+          {"down", names.down},
+          {"per_expert", names.per_expert},
+          {"renames", names.renames},
+          {"expert_renames", names.expert_renames}};
 }
 
 Json JsonOf(RoundingPlan::Rope rope) {
@@ -113,6 +121,7 @@ std::string SpecJson(const ModelSpec& spec, const RoundingPlan& rounding) {
                {"embedding_multiplier", spec.embedding_multiplier},
                {"residual_multiplier", spec.residual_multiplier},
                {"logits_divisor", spec.logits_divisor},
+               {"has_qk_norm", spec.has_qk_norm()},
                {"hyper_connections", nullptr},
                {"names", JsonOf(spec.names)},
                {"rounding", JsonOf(rounding)}};

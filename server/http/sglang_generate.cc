@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/status.h"
+#include "runtime/spec/temperature.h"
 #include "server/http/batch.h"
 #include "server/http/routed_experts.h"
 #include "server/http/routes.h"

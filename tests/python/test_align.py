@@ -120,7 +120,7 @@ def test_a_gate_that_the_daemon_has_as_it_stands_is_only_upcast(fp32_gates, serv
 
 
 def test_a_cast_after_align_is_noticed(checkpoint):
-    with pytest.raises(TypeError, match="narrowed from fp32"):
+    with pytest.raises(TypeError, match="downcast from fp32"):
         align(load(checkpoint("qwen3_moe"))).bfloat16()(IDS)
 
 
@@ -152,7 +152,7 @@ def test_any_of_those_that_is_downcast_or_cut_after_align_is_noticed(name):
     parameter = model.model.get_parameter(name)
     whole = parameter.data
     parameter.data = whole.bfloat16()
-    with pytest.raises(TypeError, match="narrowed from fp32"):
+    with pytest.raises(TypeError, match="downcast from fp32"):
         model(IDS)
     parameter.data = whole[..., 1:]
     with pytest.raises(ValueError, match="shape"):

@@ -4,11 +4,14 @@ import dataclasses
 import re
 import subprocess
 import typing
+from pathlib import Path
 
 import pytest
 
 import lockstep
 from lockstep import _api, _native, _requests
+from lockstep.torch._plan import model_types
+from tests.families import FAMILIES
 from tests.harness.daemon import BIN
 
 pytestmark = pytest.mark.quick
@@ -40,3 +43,10 @@ def test_the_default_address_has_the_daemons_default_port():
     usage = subprocess.check_output([BIN / "lockstepd", "--help"], text=True)
     [port] = re.findall(r"The gRPC port \((\d+)\)", usage)
     assert _api.DEFAULT_ADDRESS.endswith(f":{port}")
+
+
+def test_the_package_takes_the_families_from_the_library_and_names_none():
+    assert set(model_types()) == set(FAMILIES)
+    for path in Path(lockstep.__file__).resolve().parent.rglob("*.py"):
+        words = path.read_text().lower().replace("_", "")
+        assert not [each for each in model_types() if each.replace("_", "") in words], path

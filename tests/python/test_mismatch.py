@@ -34,6 +34,10 @@ def test_replay_forces_the_experts_and_trains_the_router(checkpoint, family, lay
     with replay_routes(model, routes):
         torch.testing.assert_close(own_routes(model, inputs)[1], logits)
 
+    # In another order they are overridden, so their weights are computed by the spec's rule.
+    with replay_routes(model, [each[..., ::-1].copy() for each in routes]):
+        torch.testing.assert_close(own_routes(model, inputs)[1], logits, atol=1e-4, rtol=1e-4)
+
     others = [np.zeros_like(each) + np.arange(each.shape[2]) for each in routes]
     with replay_routes(model, others):
         used, changed = own_routes(model, inputs)

@@ -101,7 +101,7 @@ def test_a_key_that_is_left_out_is_missed_or_has_the_default_of_transformers(fam
     def outcome(config):
         try:
             return numerics(config).decode()
-        except RuntimeError as error:
+        except ValueError as error:
             return "missed" if re.search("is missing|is not given", str(error)) else "refused"
 
     for key in FAMILIES[family].config:

@@ -6,7 +6,6 @@ Exits with 1 if the aligned trainer differs in any bit or setting, and with 2 if
 import argparse
 import contextlib
 import dataclasses
-import json
 import os
 import random
 import sys
@@ -21,7 +20,7 @@ from lockstep._api import DEFAULT_ADDRESS
 from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
-from lockstep.torch._roles import Role, find
+from lockstep.torch._roles import Role
 
 PROMPTS = [
     "The proof proceeds by induction on",
@@ -90,15 +89,15 @@ def compare(
 
 
 def routes_are_comparable(plan: Plan, info: ServerInfo) -> bool:
-    own, served = json.loads(plan.numerics()), json.loads(info.numerics or "{}")
-    keys = ("mlp_layer_types", "num_experts", "num_experts_per_tok")
-    return info.moe_layers > 0 and all(own.get(key) == served.get(key) for key in keys)
+    moes = [layer.ffn for layer in plan.spec.layers if layer.ffn.type == "moe"]
+    served = [(info.num_experts, info.experts_per_token)] * info.moe_layers
+    return bool(moes) and [(moe.experts, moe.rule.top_k) for moe in moes] == served
 
 
-def differences(model: Any, plan: Plan, info: ServerInfo) -> list[str]:
+def differences(model: Any, plan: Plan, dtype: torch.dtype, info: ServerInfo) -> list[str]:
     found = [
         numerics_difference(plan, info),
-        arithmetic_difference(info.arithmetic, model.device, DTYPES[plan.precision.dtype]),
+        arithmetic_difference(info.arithmetic, model.device, dtype),
         *_results.differences(info, weight_hash=weight_hash(model, info.precision)),
     ]
     return [each for each in found if each]
@@ -112,13 +111,13 @@ def check(args: argparse.Namespace) -> bool:
         samples = roll_out(client, info, args)
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
     model.to(args.device)
-    for _, norm in find(model, Role.NORM):
-        norm.to(DTYPES[args.dtype])  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
     for name in ("model_type", "vocab_size"):
         if (own := getattr(model.config, name)) != getattr(info, name):
             raise ValueError(f"{name} is {own} in --model and {getattr(info, name)} on the server")
 
     plan = Plan.make(model.config, precision, info.arithmetic)
+    for _, norm in plan.roles.find(model, Role.NORM):
+        norm.to(DTYPES[args.dtype])  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
     routed = routes_are_comparable(plan, info)
     results = {"stock": compare(model, samples, args.temperature, routed=routed)}
     if routed:
@@ -127,7 +126,7 @@ def check(args: argparse.Namespace) -> bool:
     results["aligned"] = aligned = compare(model, samples, args.temperature, routed=routed)
 
     print(mismatch.table(results), end="\n\n")
-    found = differences(model, plan, info)
+    found = differences(model, plan, DTYPES[args.dtype], info)
     for difference in found:
         print(f"Differs: {difference}")
     print(f"{(aligned.gaps != 0).sum()} of {aligned.gaps.size} aligned log-probs differ.")

@@ -77,7 +77,7 @@ class MoeLayer final : public Sublayer {
     const Extent experts{spec_.experts, spec_.experts_key};
     Slot router = add.ArraySlot(prefix + names[0], Slot::Role::kRouter, {experts, builder.hidden},
                                 builder.rounding.router_logits);
-    router.canonical_name = prefix + "mlp.gate.weight";
+    router.canonical_name = prefix + TensorNames::kRouter;
     add.Name(prefix, names, {{experts, builder.hidden}, {add.Keep(router)}});
     router_ = static_cast<float*>(router.array);
 
@@ -116,18 +116,20 @@ class MoeLayer final : public Sublayer {
     for (int expert = 0; expert < experts.size; ++expert) {
       const auto slot = [&](const char* name, const std::string& fused_name, const Weight& weight,
                             const std::vector<Extent>& shape) {
-        Slot own = TableBuilder::MatrixSlot(
-            absl::StrCat(prefix, "mlp.experts.", expert, ".", name, ".weight"), weight,
-            expert - shard.first, 0, weight.rows);
+        Slot own =
+            TableBuilder::MatrixSlot(absl::StrCat(prefix, TensorNames::kExperts, expert, ".", name),
+                                     weight, expert - shard.first, 0, weight.rows);
         own.is_expert = true;
         own.rank = builder.layout.OwnerOf(expert, experts.size);
         if (names.per_expert) return add.Add(shape, own);
         own.name = prefix + fused_name;
         return add.Keep(own);
       };
-      gate_up.slots.push_back(slot("gate_proj", names.gate_up[0], tensors.gate, {width, hidden}));
-      gate_up.slots.push_back(slot("up_proj", names.gate_up[0], tensors.up, {width, hidden}));
-      down.slots.push_back(slot("down_proj", names.down[0], tensors.down, {hidden, width}));
+      gate_up.slots.push_back(
+          slot(TensorNames::kGate, names.gate_up[0], tensors.gate, {width, hidden}));
+      gate_up.slots.push_back(
+          slot(TensorNames::kUp, names.gate_up[0], tensors.up, {width, hidden}));
+      down.slots.push_back(slot(TensorNames::kDown, names.down[0], tensors.down, {hidden, width}));
     }
     add.Name(prefix, names.gate_up, gate_up);
     add.Name(prefix, names.down, down);

@@ -3,7 +3,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -14,40 +14,55 @@ from lockstep._results import Precision, ServerInfo, differences
 from lockstep._tensors import is_sharded
 from lockstep.torch import _compressed_attention, _forwards, _hyper_connections, _mla
 from lockstep.torch._agreement import check_config, live_settings, numerics_difference
-from lockstep.torch._fp32 import widen
+from lockstep.torch._experts import has_logits_first
+from lockstep.torch._fp32 import upcast
 from lockstep.torch._hash import weight_hash
-from lockstep.torch._plan import DTYPES, Plan
-from lockstep.torch._roles import FAMILIES, Role, class_name, find, plain_name, role_of
+from lockstep.torch._plan import DTYPES, Plan, is_served, model_types
+from lockstep.torch._roles import Role, Roles, class_name, plain_name, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FORWARDS: dict[Role, Callable[..., Any]] = {
+_Forwards = dict[Role, Callable[..., Any]]
+
+_FORWARDS: _Forwards = {
     Role.DECODER: _forwards.decoder,
-    Role.LAYER: _forwards.layer,
+    Role.LAYER: _forwards.decoder_layer,
     Role.EMBEDDING: _forwards.embedding,
     Role.ROTARY: _forwards.rotary,
-    Role.ATTENTION: _forwards.attention,
     Role.NORM: _forwards.norm,
     Role.LINEAR: _forwards.linear,
     Role.MLP: _forwards.mlp,
     Role.ROUTER: _forwards.router,
     Role.EXPERTS: _forwards.experts,
-    Role.LATENT_ATTENTION: _mla.attention,
-    Role.LATENT_INDEXER: _mla.indexer,
+}
+_GQA_FORWARDS: _Forwards = {Role.ATTENTION: _forwards.gqa}
+_MLA_FORWARDS: _Forwards = {
+    Role.ATTENTION: _mla.attention,
+    Role.INDEXER: _mla.indexer,
     Role.LAYER_NORM: _mla.layer_norm,
-    Role.WINDOWED_ATTENTION: _compressed_attention.attention,
+}
+_COMPRESSED_FORWARDS: _Forwards = {
+    Role.ATTENTION: _compressed_attention.attention,
     Role.COMPRESSOR: _compressed_attention.compressor,
-    Role.COMPRESSED_INDEXER: _compressed_attention.indexer,
+    Role.INDEXER: _compressed_attention.indexer,
     Role.SCORER: _compressed_attention.scorer,
     Role.BLOCK_LINEAR: _compressed_attention.block_linear,
-    Role.STREAM_LAYER: _hyper_connections.layer,
-    Role.STREAM_READER: _hyper_connections.reader,
-    Role.STREAM_HEAD: _hyper_connections.head,
 }
+_FORWARDS_BY_MIXER = {
+    "gqa": _GQA_FORWARDS,
+    "mla": _MLA_FORWARDS,
+    "compressed": _COMPRESSED_FORWARDS,
+}
+_HYPER_FORWARDS: _Forwards = {
+    Role.LAYER: _hyper_connections.decoder_layer,
+    Role.HYPER_CONNECTION: _hyper_connections.connection,
+    Role.HYPER_HEAD: _hyper_connections.head,
+}
+_KEEP_THEIR_FORWARD = (Role.CAUSAL_LM, Role.CONTAINER)
 
 
 class _Forward:
-    """A module's forward method. It runs eagerly under torch.compile, and so does all it calls."""
+    """A module's forward method or hook. Under torch.compile it runs eagerly, with all it calls."""
 
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._bound = functools.partial(function, *args, **kwargs)
@@ -79,10 +94,10 @@ def align(
     """Makes a transformers model compute its forward pass with the daemon's kernels, in place.
 
     With a `client`, or its info, the precision is the server's, and anything that would keep the
-    bits from agreeing is an error. Without one the defaults are RL mode's, an fp32 gate and fp32
-    RoPE, and `dtype` follows autocast, or else the weights.
+    bits from agreeing is an error. Without one the defaults are RL mode's, an fp32 router and
+    fp32 RoPE, and `dtype` follows autocast, or else the weights.
 
-    What the daemon keeps in fp32, such as an fp32 gate, becomes an fp32 parameter. If loading
+    What the daemon keeps in fp32, such as a router, becomes an fp32 parameter. If loading
     rounded it, it is read again from `checkpoint`, which defaults to where the model came from.
     If it is not there, that is an error, unless the server has the model's weights as they stand.
     Indexers, which get no gradient, are frozen. Call this after casting the model, and before
@@ -106,43 +121,55 @@ def align(
     )
 
     # Nothing changes until everything has been checked.
-    _check_modules(model)
+    if not is_served(model):
+        _refuse(model)
     plan = Plan.make(model.config, precision, server.arithmetic if server else None)
+    _check_modules(model, plan.roles)
     check_config(model)
-    if precision.high_precision_norm and not plan.model.qk_norm:
+    if precision.high_precision_norm and not plan.spec.has_qk_norm:
         raise ValueError("high_precision_norm: this model has no q/k RMSNorm for it to act on")
     if server:
-        _check_server(model, plan, server)
-    is_served = functools.partial(_is_served, model, server) if server else None
-    widen(model, precision.moe_gate_fp32, checkpoint, is_served)
-    for _, indexer in find(model, Role.LATENT_INDEXER, Role.COMPRESSED_INDEXER):
+        _check_server(model, plan, server, DTYPES[precision.dtype])
+    forwards = {
+        module: forward
+        for name, module in model.named_modules()
+        if (forward := _forward_of(plan, model.config, plain_name(name), module))
+    }
+    on_server = functools.partial(_is_on_server, model, server) if server else None
+    upcast(model, plan, checkpoint, on_server)
+
+    for _, indexer in plan.roles.find(model, Role.INDEXER):
         indexer.requires_grad_(False)  # DDP would wait for their gradients.
-    for name, module in model.named_modules():
-        if forward := _forward_of(plan, plain_name(name), module):
-            module.forward = forward
+    for module, forward in forwards.items():
+        module.forward = forward
     # No hook runs for model.forward(), which adapters call, and losses call the decoder alone.
-    for _, decoder in find(model, Role.DECODER):
+    for _, decoder in plan.roles.find(model, Role.DECODER):
         decoder.forward.check = functools.partial(
-            _check_decoder, model, decoder, live_settings(decoder)
+            _check_decoder, plan.roles, model, decoder, live_settings(decoder)
         )
-    if _check_still_aligned not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_check_still_aligned)
+    hooks = model._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+        del hooks[key]
+    model.register_forward_pre_hook(_Forward(_check_still_aligned, plan.roles))
     return model
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _check_still_aligned(model: nn.Module, _: Any) -> None:
+def _check_still_aligned(roles: Roles, model: nn.Module, _: Any) -> None:
     """A resized vocabulary, an adapter or a kernel patch brings in other arithmetic."""
-    whole = role_of(model) is Role.DECODER
+    whole = roles.of(model) is Role.DECODER
     for name, module in model.named_modules():
-        role, forward = role_of(module), vars(module).get("forward")
-        foreign = role is None or ((forward or role in _FORWARDS) and not _is_ours(forward))
+        role, forward = roles.of(module), vars(module).get("forward")
+        foreign = role is None or (
+            (forward or role not in _KEEP_THEIR_FORWARD) and not _is_ours(forward)
+        )
         if foreign and (whole or name.startswith(("model.", "lm_head"))):
             raise TypeError(f"{name} has been replaced since align; call align again")
 
 
-def _check_decoder(model: nn.Module, decoder: nn.Module, aligned: dict[str, Any]) -> None:
-    _check_still_aligned(model, ())
+def _check_decoder(
+    roles: Roles, model: nn.Module, decoder: nn.Module, aligned: dict[str, Any]
+) -> None:
+    _check_still_aligned(roles, model, ())
     for name, value in live_settings(decoder).items():
         if value != aligned.get(name):
             raise ValueError(
@@ -154,24 +181,40 @@ def _is_ours(forward: Any) -> bool:
     return isinstance(forward, _Forward)
 
 
-def _forward_of(plan: Plan, name: str, module: nn.Module) -> Callable[..., Any] | None:
-    role = role_of(module)
-    if role is Role.CAUSAL_LM and plan.model.logits_divisor != 1:
-        return _Forward(_forwards.scaled_causal_lm, plan, module)
-    if role not in _FORWARDS:
+def _forward_of(plan: Plan, config: Any, name: str, module: nn.Module) -> _Forward | None:
+    role, layer = plan.roles.of(module), plan.layer_of(name)
+    if role is Role.CAUSAL_LM and plan.spec.logits_divisor != 1:
+        return _Forward(_forwards.scaled_causal_lm, plan, layer, module)
+    if role is None or role in _KEEP_THEIR_FORWARD:
         return None
-    options = {"wide": plan.precision.lm_head_fp32} if name == "lm_head" else {}
-    return _Forward(_FORWARDS[role], plan, module, **options)
+    forwards = _FORWARDS | (_HYPER_FORWARDS if plan.spec.hyper_connections else {})
+    forwards |= _FORWARDS_BY_MIXER[layer.mixer.type] if layer else {}
+    forward = _forwards.lm_head if name == "lm_head" else forwards[role]
+    if role is Role.ROUTER:
+        logits_first = has_logits_first(_stock_output(module, config, layer.ffn.hashed))
+        return _Forward(forward, plan, layer, module, logits_first=logits_first)
+    return _Forward(forward, plan, layer, module)
 
 
-def _check_modules(model: nn.Module) -> None:
-    if role_of(model) not in (Role.CAUSAL_LM, Role.DECODER):
-        raise TypeError(
-            f"align takes a transformers model of {', '.join(FAMILIES)}, before any wrapper such "
-            f"as DDP, and got {class_name(model)}"
-        )
+def _stock_output(router: nn.Module, config: Any, takes_token_ids: bool) -> Any:
+    """Its MoE block unpacks a router's output in an order that no signature tells."""
+    with torch.device("meta"):
+        token_ids = [torch.zeros(1, dtype=torch.long)] if takes_token_ids else []
+        return stock_class(router)(config).forward(torch.empty(1, config.hidden_size), *token_ids)
+
+
+def _refuse(model: nn.Module) -> NoReturn:
+    raise TypeError(
+        f"align takes a transformers model of {', '.join(model_types())}, before any wrapper such "
+        f"as DDP, and got {class_name(model)}"
+    )
+
+
+def _check_modules(model: nn.Module, roles: Roles) -> None:
+    if roles.of(model) not in (Role.CAUSAL_LM, Role.DECODER):
+        _refuse(model)
     for name, module in model.named_modules():
-        role = role_of(module)
+        role = roles.of(module)
         if role is None or (role is Role.LAYER_NORM and ".indexer." not in name):
             raise TypeError(
                 f"{name} is a {class_name(module)}, whose arithmetic align does not know"
@@ -184,10 +227,10 @@ def _check_modules(model: nn.Module) -> None:
             )
 
 
-def _check_server(model: Any, plan: Plan, server: ServerInfo) -> None:
+def _check_server(model: Any, plan: Plan, server: ServerInfo, dtype: torch.dtype) -> None:
     problems = differences(
         server,
-        model_type=model.config.model_type,
+        model_type=plan.spec.model_type,
         numerics_version=_native.library().lockstep_numerics_version(),
     )
     if problem := "; ".join(problems) or numerics_difference(plan, server):
@@ -195,10 +238,10 @@ def _check_server(model: Any, plan: Plan, server: ServerInfo) -> None:
     # A model that may yet move to a GPU is checked when it runs, as every model is.
     device = next(model.parameters()).device
     if device.type == "cuda" or (device.type == "cpu" and not torch.cuda.is_available()):
-        plan.check_arithmetic(device, DTYPES[plan.precision.dtype])
+        plan.check_arithmetic(device, dtype)
 
 
-def _is_served(model: nn.Module, server: ServerInfo) -> bool:
+def _is_on_server(model: nn.Module, server: ServerInfo) -> bool:
     """Whether the server has these very weights. A model that is not all here cannot tell."""
     if any(each.is_meta or is_sharded(each) for each in model.parameters()):
         return False

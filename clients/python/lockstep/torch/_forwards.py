@@ -2,8 +2,11 @@
 
 Decoder layers and MoE blocks run their own, which only add and scale: torch rounds those as we do.
 Modules still call their children, so hooks, FSDP and checkpointing see what they always saw.
+
+Each method takes the plan, the spec of its module's layer (None outside the layers) and the module.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,18 +14,18 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
-from lockstep._native import RopeForm
+from lockstep._native import RoutingRule
 from lockstep.torch._attention import attend
 from lockstep.torch._experts import Experts, Route, RouterLogits, are_experts
-from lockstep.torch._fp32 import require_wide
+from lockstep.torch._fp32 import require_fp32
 from lockstep.torch._functions import Divide, Linear, RmsNorm, Rope, SwiGlu
 from lockstep.torch._layout import Layout
 from lockstep.torch._plan import Plan
-from lockstep.torch._roles import router_output
 
 
 def decoder(
     plan: Plan,
+    _: None,
     module: Any,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -60,6 +63,7 @@ def decoder(
 
 def scaled_causal_lm(
     plan: Plan,
+    _: None,
     module: Any,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -68,12 +72,12 @@ def scaled_causal_lm(
     logits_to_keep: int | Tensor = 0,
     **kwargs: Any,
 ) -> Any:
-    """For Granite, whose own method divides the logits."""
+    """For a model with a `logits_divisor`, whose own method would divide in torch."""
     as_tuple = kwargs.pop("return_dict", None) is False
     body = module.model(input_ids, attention_mask, position_ids, return_dict=True, **kwargs)
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
     logits = module.lm_head(body.last_hidden_state[:, kept])
-    logits = Divide.apply(logits, plan.model.logits_divisor)
+    logits = Divide.apply(logits, plan.spec.logits_divisor)
     loss = None
     if labels is not None:
         loss = module.loss_function(logits, labels, vocab_size=logits.shape[-1], **kwargs)
@@ -81,12 +85,12 @@ def scaled_causal_lm(
     return out.to_tuple() if as_tuple else out
 
 
-def layer(_: Plan, module: Any, *args: Any, **kwargs: Any) -> Any:
+def decoder_layer(_: Plan, __: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """The stock method. Being ours keeps it from torch.compile, which would fuse its roundings."""
     return type(module).forward(module, *args, **kwargs)
 
 
-def embedding(plan: Plan, module: Any, token_ids: Tensor) -> Tensor:
+def embedding(plan: Plan, _: None, module: Any, token_ids: Tensor) -> Tensor:
     rows = functional.embedding(token_ids, module.weight, module.padding_idx)
     return rows.to(plan.activations(module.weight))
 
@@ -96,58 +100,76 @@ def rotary(*_: Any, **__: Any) -> tuple[None, None]:
     return None, None
 
 
-def attention(
-    plan: Plan, module: Any, hidden_states: Tensor, *, lockstep_layout: Layout, **_: Any
+def gqa(
+    plan: Plan, layer: Any, module: Any, hidden_states: Tensor, *, lockstep_layout: Layout, **_: Any
 ) -> tuple[Tensor, None]:
-    x, layout = hidden_states, lockstep_layout
+    x, layout, mixer = hidden_states, lockstep_layout, layer.mixer
     plan.check_attention(module, x)
+    rounding = plan.rounding(x.dtype)
     q, k, v = (
-        projection(x).flatten(0, 1).unflatten(1, (-1, plan.model.head_dim))
+        projection(x).flatten(0, 1).unflatten(1, (-1, mixer.head_dim))
         for projection in (module.q_proj, module.k_proj, module.v_proj)
     )
-    precise, fp32 = plan.precision.high_precision_norm, plan.precision.rope_fp32
-    if hasattr(module, "q_norm"):
-        q, k = module.q_norm(q, precise=precise), module.k_norm(k, precise=precise, wide=precise)
-    table = plan.rope_table(max(layout.lengths, default=1), x.device)
-    q = Rope.apply(q, layout.positions, table, fp32, RopeForm(), x.dtype)
-    k = Rope.apply(k, layout.positions, table, fp32 or precise, RopeForm(), x.dtype)
-    attended = attend(q, k, v, plan.model.attention_scale, layout)
+    if mixer.qk_norm:
+        high_precision = rounding.qk_norm_high_precision
+        q = module.q_norm(q, high_precision=high_precision)
+        k = module.k_norm(k, high_precision=high_precision, out_dtype=rounding.unrotated_key)
+    table = plan.rope_table(layer, max(layout.lengths, default=1), x.device)
+    q = Rope.apply(q, layout.positions, table, rounding.rope, x.dtype)
+    k = Rope.apply(k, layout.positions, table, rounding.key_rope, x.dtype)
+    attended = attend(q, k, v, mixer.scale, layout)
     return module.o_proj(attended.flatten(1).unflatten(0, x.shape[:2])), None
 
 
 def norm(
     plan: Plan,
+    layer: Any,
     module: Any,
     x: Tensor,
     *,
-    precise: bool = False,
-    wide: bool = False,
+    high_precision: bool = False,
     epsilon: float | None = None,
     dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """`dtype` is that of the activations, for an x that is wider."""
-    weight, epsilon = getattr(module, "weight", None), epsilon or plan.model.norm_epsilon
-    return RmsNorm.apply(x, weight, epsilon, precise, dtype or x.dtype, wide)
+    """`dtype` is that of the activations, for an x that has been kept in fp32."""
+    weight, dtype = getattr(module, "weight", None), dtype or x.dtype
+    epsilon = epsilon or (layer or plan.spec).norm_epsilon
+    return RmsNorm.apply(x, weight, epsilon, high_precision, dtype, out_dtype or dtype)
 
 
-def linear(_: Plan, module: Any, x: Tensor, *, wide: bool = False) -> Any:
-    return Linear.apply(x, module.weight, module.bias, torch.float32 if wide else x.dtype)
+def linear(
+    _: Plan, __: Any, module: Any, x: Tensor, *, out_dtype: torch.dtype | None = None
+) -> Any:
+    return Linear.apply(x, module.weight, module.bias, out_dtype or x.dtype)
 
 
-def mlp(plan: Plan, module: Any, x: Tensor) -> Any:
-    inner = SwiGlu.apply(module.gate_proj(x), module.up_proj(x), plan.model.swiglu_limit)
-    return module.down_proj(inner)
+def lm_head(plan: Plan, _: None, module: Any, x: Tensor) -> Any:
+    return Linear.apply(x, module.weight, module.bias, plan.rounding(x.dtype).logits)
 
 
-def router(plan: Plan, module: Any, x: Tensor, input_ids: Tensor | None = None) -> Any:
-    bias = getattr(module, "e_score_correction_bias", None)
-    require_wide("a router", bias, module.weight if plan.precision.moe_gate_fp32 else None)
-    given = _hashed_experts(module, input_ids) if hasattr(module, "tid2eid") else None
-    dtype = torch.float32 if plan.precision.moe_gate_fp32 else x.dtype
-    logits = RouterLogits.apply(x.reshape(-1, x.shape[-1]), module.weight, dtype)
-    rounding = torch.float32 if plan.model.router_is_fp32 else dtype
-    routes = Route.apply(logits, bias, given, plan.model.rule, rounding)
-    return router_output(module, logits, *routes)
+def mlp(_: Plan, layer: Any, module: Any, x: Tensor) -> Any:
+    limit = layer.ffn.swiglu_limit or math.inf
+    return module.down_proj(SwiGlu.apply(module.gate_proj(x), module.up_proj(x), limit))
+
+
+def router(
+    plan: Plan,
+    layer: Any,
+    module: Any,
+    x: Tensor,
+    input_ids: Tensor | None = None,
+    *,
+    logits_first: bool,
+) -> Any:
+    moe, rounding = layer.ffn, plan.rounding(x.dtype)
+    bias = module.e_score_correction_bias if moe.router_bias else None
+    require_fp32("a router", bias, module.weight if plan.router_weight_is_fp32 else None)
+    given = _hashed_experts(module, input_ids) if moe.hashed else None
+    logits = RouterLogits.apply(x.reshape(-1, x.shape[-1]), module.weight, rounding.router_logits)
+    rule = RoutingRule(**vars(moe.rule))
+    weights, chosen = Route.apply(logits, bias, given, rule, rounding.routing_weights)
+    return (logits, weights, chosen) if logits_first else (chosen, weights, logits)
 
 
 def _hashed_experts(module: Any, input_ids: Tensor | None) -> Tensor:
@@ -161,6 +183,6 @@ def _hashed_experts(module: Any, input_ids: Tensor | None) -> Tensor:
     return chosen
 
 
-def experts(plan: Plan, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+def experts(_: Plan, layer: Any, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
     matrices = module.gate_up_proj, module.down_proj
-    return Experts.apply(x, chosen, weights, *matrices, plan.model.swiglu_limit)
+    return Experts.apply(x, chosen, weights, *matrices, layer.ffn.swiglu_limit or math.inf)

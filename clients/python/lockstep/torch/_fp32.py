@@ -1,4 +1,4 @@
-"""The tensors that the daemon keeps in fp32, and that loading or casting a model may narrow."""
+"""The tensors that the daemon keeps in fp32, and that loading or casting a model may downcast."""
 
 import json
 import os
@@ -13,63 +13,52 @@ from torch import Tensor, nn
 from transformers.utils.hub import cached_file
 
 from lockstep._tensors import is_sharded
-from lockstep.torch._roles import Role, find, plain_name
+from lockstep.torch._plan import Plan
+from lockstep.torch._roles import Role, plain_name
 
 Source = str | os.PathLike[str]
 
-_NARROW = (torch.bfloat16, torch.float16)
-# These modules' own tensors are all wide, but for a gate, which is so by the precision.
+_HALF_TYPES = (torch.bfloat16, torch.float16)
+# These modules' own tensors are all fp32, but for a router's weight, which the spec decides.
 OWNERS = (
     Role.ROUTER,
-    Role.WINDOWED_ATTENTION,
+    Role.ATTENTION,
     Role.COMPRESSOR,
-    Role.COMPRESSED_INDEXER,
-    Role.STREAM_READER,
-    Role.STREAM_HEAD,
+    Role.INDEXER,
+    Role.HYPER_CONNECTION,
+    Role.HYPER_HEAD,
 )
-# From their names in Granite's and DeepSeek-V4's files to those in memory.
-_RENAMES = {
-    r"\.router\.layer\.": ".router.",
-    r"\.attn\.": ".self_attn.",
-    r"\.ffn\.": ".mlp.",
-    r"\.indexer\.compressor\.": ".compressor.indexer.",
-    r"\.hc_(attn|ffn)_": r".\1_hc.",
-    r"hc_head_": "hc_head.hc_",
-    r"\.attn_sink$": ".sinks",
-    r"\.ape$": ".position_bias",
-    r"\.gate\.bias$": ".gate.e_score_correction_bias",
-}
 
 
-def wide_tensors(model: nn.Module, gates_too: bool) -> dict[str, Tensor]:
+def fp32_tensors(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
     """By their names in the state_dict."""
     return {
         plain_name(f"{module_name}.{name}"): tensor
-        for module_name, owner in find(model, *OWNERS)
+        for module_name, owner in plan.roles.find(model, *OWNERS)
         for tensors in (owner.named_parameters, owner.named_buffers)
         for name, tensor in tensors(recurse=False)
-        if tensor.is_floating_point() and (gates_too or name != "weight")
+        if tensor.is_floating_point() and (plan.router_weight_is_fp32 or name != "weight")
     }
 
 
-def require_wide(what: str, *tensors: Tensor | None) -> None:
+def require_fp32(what: str, *tensors: Tensor | None) -> None:
     if any(tensor is not None and tensor.dtype != torch.float32 for tensor in tensors):
         raise TypeError(
-            f"{what} has been narrowed from fp32 since align. Cast the model before align, and "
+            f"{what} has been downcast from fp32 since align. Cast the model before align, and "
             "shard it with lockstep.torch.fully_shard, which gives it a group of its own"
         )
 
 
-def widen(
-    model: Any, gates_too: bool, checkpoint: Source | None, is_served: Callable[[], bool] | None
+def upcast(
+    model: Any, plan: Plan, checkpoint: Source | None, is_on_server: Callable[[], bool] | None
 ) -> None:
     """In place, so that an optimizer that holds the parameters already goes on working.
 
-    `is_served` tells whether the server has the weights as they stand. If so, they stay so.
+    `is_on_server` tells whether the server has the weights as they stand. If so, they stay so.
     """
     suspects = {
         name.removeprefix("model."): tensor
-        for name, tensor in wide_tensors(model, gates_too).items()
+        for name, tensor in fp32_tensors(model, plan).items()
         if _may_be_rounded(tensor)
     }
     if sharded := [name for name, tensor in suspects.items() if is_sharded(tensor)]:
@@ -77,7 +66,7 @@ def widen(
     loaded = {name: tensor for name, tensor in suspects.items() if not tensor.is_meta}
     source = model.name_or_path if checkpoint is None else os.fspath(checkpoint)
     revision = getattr(model.config, "_commit_hash", None) if checkpoint is None else None
-    originals, reason = _originals(loaded, source, revision)
+    originals, reason = _originals(plan, loaded, source, revision)
 
     # An fp32 tensor may hold 16-bit values by chance, unless it has been through a cast.
     was_cast = _was_cast_to_fp32(model)
@@ -91,9 +80,9 @@ def widen(
         for name, original in originals.items()
         if not torch.equal(original.float(), loaded[name].float())
     }
-    if (lost or restored) and is_served and is_served():
+    if (lost or restored) and is_on_server and is_on_server():
         restored = {}
-    elif lost and (source or is_served):  # With neither, there is nothing to differ from.
+    elif lost and (source or is_on_server):  # With neither, there is nothing to differ from.
         raise ValueError(
             f"{lost[0]} must be fp32 but has been held in 16 bits, and cannot be read again: "
             f"{reason}. Give align checkpoint=FOLDER with the weights that the model holds, or "
@@ -113,25 +102,25 @@ def _may_be_rounded(tensor: Tensor) -> bool:
 
 
 def _rounds_to(original: Tensor, tensor: Tensor) -> bool:
-    """An fp32 `tensor` may have been through either narrow type."""
-    dtypes = _NARROW if tensor.dtype == torch.float32 else [tensor.dtype]
+    """An fp32 `tensor` may have been through either 16-bit type."""
+    dtypes = _HALF_TYPES if tensor.dtype == torch.float32 else [tensor.dtype]
     return any(torch.equal(original.to(dtype).float(), tensor.float()) for dtype in dtypes)
 
 
 def _was_cast_to_fp32(model: Any) -> bool:
     """The config keeps the type that the model was loaded in."""
-    loaded_narrow = model.config.dtype in _NARROW
-    return loaded_narrow and model.get_input_embeddings().weight.dtype == torch.float32
+    loaded_in_half = model.config.dtype in _HALF_TYPES
+    return loaded_in_half and model.get_input_embeddings().weight.dtype == torch.float32
 
 
 def _originals(
-    tensors: dict[str, Tensor], source: str, revision: str | None
+    plan: Plan, tensors: dict[str, Tensor], source: str, revision: str | None
 ) -> tuple[dict[str, Tensor], str]:
     """Those saved tensors that round to the model's, and why any others are not to be had."""
     if not tensors or not source:
         return {}, "the model came from no checkpoint"
     try:
-        saved = _read(source, revision, list(tensors))
+        saved = _read(plan, source, revision, list(tensors))
     except (OSError, ValueError):  # ValueError: a path that is gone is taken for a hub name.
         return {}, f"{source!r} has no safetensors file that holds it"
     originals = {}
@@ -142,7 +131,7 @@ def _originals(
     return originals, f"{source!r} holds other values"
 
 
-def _read(source: str, revision: str | None, names: list[str]) -> dict[str, Tensor]:
+def _read(plan: Plan, source: str, revision: str | None, names: list[str]) -> dict[str, Tensor]:
     def locate(file: str) -> str:
         path = cached_file(source, file, revision=revision, local_files_only=True)
         return str(path)
@@ -152,18 +141,23 @@ def _read(source: str, revision: str | None, names: list[str]) -> dict[str, Tens
     except OSError:
         index = json.loads(Path(locate("model.safetensors.index.json")).read_bytes())
         shards = [locate(file) for file in set(index["weight_map"].values())]
+    wanted = {each: name for name in names for each in _spellings(plan.spec.names, name)}
     saved = {}
     for shard in shards:
         with safe_open(shard, "pt") as file:
             for stored in file.keys():  # noqa: SIM118
-                if (name := _in_memory(stored)) in names:
+                if name := wanted.get(stored.removeprefix("model.")):
                     saved[name] = file.get_tensor(stored)
     if missing := set(names) - saved.keys():
         raise FileNotFoundError(f"{source} holds no {min(missing)}")
     return saved
 
 
-def _in_memory(name: str) -> str:
-    for pattern, replacement in _RENAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name.removeprefix("model.")
+def _spellings(names: Any, name: str) -> set[str]:
+    """The names that a decoder's tensor may have in a file, without "model."."""
+    renames = dict(names.renames)
+    longest_first = "|".join(map(re.escape, sorted(renames, key=len, reverse=True)))
+    found = {name, re.sub(longest_first, lambda old: renames.get(old[0], ""), name)}
+    if name.endswith(router := names.router[-1]):
+        found |= {name.removesuffix(router) + each for each in names.router}
+    return found

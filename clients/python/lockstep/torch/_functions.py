@@ -112,7 +112,7 @@ class BlockLinear(Op):
 
 
 class RmsNorm(Op):
-    """The weight, if there is one, is rounded to `dtype`. So is the result, unless `wide`."""
+    """The weight, if there is one, is rounded to `dtype`, and the result to `out_dtype`."""
 
     @staticmethod
     def forward(
@@ -120,14 +120,14 @@ class RmsNorm(Op):
         x: Tensor,
         weight: Tensor | None,
         epsilon: float,
-        precise: bool,
+        high_precision: bool,
         dtype: torch.dtype,
-        wide: bool,
+        out_dtype: torch.dtype,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
         rounded = None if weight is None else weight.to(dtype)
-        return _kernels.rms_norm(x, rounded, epsilon, precise, torch.float32 if wide else dtype)
+        return _kernels.rms_norm(x, rounded, epsilon, high_precision, out_dtype)
 
     @staticmethod
     @differentiates
@@ -142,26 +142,31 @@ class RmsNorm(Op):
 
 
 class Rope(Op):
+    """x is [tokens, heads, head_dim], and `rounding` is the spec's `rope` or `key_rope`."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         positions: Tensor,
         table: Tensor,
-        fp32: bool,
-        form: Any,
+        rounding: Any,
         dtype: torch.dtype,
+        first: int = 0,
+        interleaved: bool = False,
+        inverse: bool = False,
     ) -> Tensor:
         ctx.angles = positions, table
-        ctx.back = RopeForm(form.first, form.adjacent, inverse=not form.inverse)
-        return _kernels.rope(x, positions, table, fp32, form, dtype)
+        ctx.back = RopeForm(first, interleaved, False, not inverse)
+        form = RopeForm(first, interleaved, rounding.downcast_table, inverse)
+        return _kernels.rope(x, positions, table, rounding.fp32, form, dtype)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
         positions, table = ctx.angles
         turned_back = _kernels.rope(grad.float(), positions, table, True, ctx.back, torch.float32)
-        return turned_back, None, None, None, None, None
+        return turned_back, None, None, None, None, None, None, None
 
 
 class SwiGlu(Op):

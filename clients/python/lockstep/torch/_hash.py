@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lockstep import _tensors
 from lockstep._results import Precision
-from lockstep.torch._fp32 import wide_tensors
-from lockstep.torch._plan import DTYPES
+from lockstep.torch._fp32 import fp32_tensors
+from lockstep.torch._plan import DTYPES, Plan
 
 
 def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa: B008
@@ -17,30 +17,32 @@ def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa:
     If the model is sharded, every rank must call this.
     """
     digests = {}
-    kept_wide = wide_tensors(model, precision.moe_gate_fp32)
+    plan = Plan.make(model.config, precision)
+    kept_fp32 = fp32_tensors(model, plan)
     for full_name, tensor in model.state_dict().items():
-        if full_name == "lm_head.weight" and model.config.tie_word_embeddings:
+        if full_name == "lm_head.weight" and plan.spec.tied_embeddings:
             continue
-        wide = full_name in kept_wide or not tensor.is_floating_point()
-        for name, part in _canonical(full_name, _tensors.whole(tensor)):
+        fp32 = full_name in kept_fp32 or not tensor.is_floating_point()
+        for name, part in _canonical(plan.spec.names, full_name, _tensors.whole(tensor)):
             digest = xxhash.xxh3_128()
             for piece in _tensors.pieces(
-                part.to(torch.float32 if wide else DTYPES[precision.dtype])
+                part.to(torch.float32 if fp32 else DTYPES[precision.dtype])
             ):
                 digest.update(piece)
             digests[name.encode()] = digest.digest()
     return xxhash.xxh3_128_hexdigest(b"".join(name + digests[name] for name in sorted(digests)))
 
 
-def _canonical(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    name = name.replace("block_sparse_moe.router.", "mlp.gate.").replace(
-        "block_sparse_moe.", "mlp."
-    )
-    stem, _, last = name.rpartition(".")
-    if not stem.endswith(".experts"):
-        yield name, tensor
+def _canonical(names: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Under the names that the hash has for every family. Each expert's projection is a tensor."""
+    canonical = names.canonical
+    if name.endswith(router := names.router[-1]):
+        yield name.removesuffix(router) + canonical.router, tensor
         return
-    projections = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}[last]
-    for expert, matrices in enumerate(tensor):
-        for projection, part in zip(projections, matrices.chunk(len(projections)), strict=True):
-            yield f"{stem}.{expert}.{projection}.weight", part
+    for fused, parts in (names.gate_up[-1], canonical.gate_up), (names.down[-1], canonical.down):
+        if name.endswith(fused):
+            for expert, matrices in enumerate(tensor):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    yield f"{name.removesuffix(fused)}{canonical.experts}{expert}.{part}", matrix
+            return
+    yield name, tensor

@@ -1,6 +1,6 @@
 """The forward methods of hyper-connections. They follow runtime/models/layers/hyper_connections.cc.
 
-Between layers the streams are [rows, columns, streams, width], as in transformers.
+Between layers the residual streams are [rows, columns, streams, width], as in transformers.
 """
 
 import functools
@@ -9,15 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._native import StreamRule
 from lockstep.torch import _kernels
 from lockstep.torch._experts import RouterLogits
-from lockstep.torch._fp32 import require_wide
+from lockstep.torch._fp32 import require_fp32
 from lockstep.torch._functions import Formula
 from lockstep.torch._plan import Plan
 
 
-def layer(
-    _: Plan, module: Any, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any
+def decoder_layer(
+    _: Plan,
+    __: Any,
+    module: Any,
+    hidden_states: Tensor,
+    input_ids: Tensor | None = None,
+    **kwargs: Any,
 ) -> Tensor:
     x, coefficients = module.attn_hc(hidden_states)
     delta = module.self_attn(module.input_layernorm(x), **kwargs)[0]
@@ -27,24 +33,31 @@ def layer(
     return _write(streams, delta, coefficients)
 
 
-def reader(plan: Plan, module: Any, streams: Tensor) -> tuple[Tensor, Tensor]:
-    return _read(plan, streams, module.fn, module.scale, module.base)
+def connection(plan: Plan, layer: Any, module: Any, streams: Tensor) -> tuple[Tensor, Tensor]:
+    return _read(plan, layer.norm_epsilon, streams, module.fn, module.scale, module.base)
 
 
-def head(plan: Plan, module: Any, streams: Tensor) -> Tensor:
-    return _read(plan, streams, module.hc_fn, module.hc_scale, module.hc_base)[0]
+def head(plan: Plan, _: None, module: Any, streams: Tensor) -> Tensor:
+    parameters = module.hc_fn, module.hc_scale, module.hc_base
+    return _read(plan, plan.spec.norm_epsilon, streams, *parameters)[0]
 
 
 def _read(
-    plan: Plan, streams: Tensor, projection: Tensor, scale: Tensor, base: Tensor
+    plan: Plan,
+    norm_epsilon: float,
+    streams: Tensor,
+    projection: Tensor,
+    scale: Tensor,
+    base: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """A sublayer's input, and each token's coefficients."""
-    require_wide("a hyper-connection", projection, scale, base)
+    require_fp32("a hyper-connection", projection, scale, base)
     # The view adds this module's two gradients first, as FSDP would, so that sharding moves no bit.
     streams = streams.view_as(streams)
     logits = RouterLogits.apply(streams.flatten(2).flatten(0, 1), projection, torch.float32)
+    rule = StreamRule(**vars(plan.spec.hyper_connections))
     kernel, formula = (
-        functools.partial(each, norm_epsilon=plan.model.norm_epsilon, rule=plan.model.streams)
+        functools.partial(each, norm_epsilon=norm_epsilon, rule=rule)
         for each in (_kernels.read_streams, _read_formula)
     )
     logits = logits.unflatten(0, streams.shape[:2])

@@ -11,7 +11,7 @@ from lockstep._native import constants, ffi, pointer
 from lockstep.torch import _devices
 from lockstep.torch._layout import KeySets, Runs
 
-DTYPES: dict[torch.dtype, int] = {
+_DTYPES: dict[torch.dtype, int] = {
     torch.bfloat16: constants.LOCKSTEP_BF16,
     torch.float32: constants.LOCKSTEP_F32,
 }
@@ -27,7 +27,7 @@ class _Rows:
 
     def convert(self) -> Any:
         rows = self.tensor
-        return _native.Matrix(_address(rows), _code(rows.dtype), *rows.shape, rows.stride(0))
+        return _native.Matrix(_address(rows), dtype_code(rows.dtype), *rows.shape, rows.stride(0))
 
 
 class _Weight:
@@ -37,7 +37,9 @@ class _Weight:
         self.tensor = _dense(tensor).view(-1, *tensor.shape[-2:])
 
     def convert(self) -> Any:
-        return _native.Weight(_address(self.tensor), _code(self.tensor.dtype), *self.tensor.shape)
+        return _native.Weight(
+            _address(self.tensor), dtype_code(self.tensor.dtype), *self.tensor.shape
+        )
 
 
 class _Entries:
@@ -63,10 +65,10 @@ def _places(runs: Runs) -> Any:
     return _native.Places(_address(runs.positions), _address(runs.sequences), runs.longest)
 
 
-def _code(dtype: torch.dtype) -> int:
-    if dtype not in DTYPES:
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
         raise TypeError(f"Lockstep computes in bfloat16 or float32, and this is {dtype}")
-    return DTYPES[dtype]
+    return _DTYPES[dtype]
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -304,7 +306,7 @@ def route(
         _require_shapes("route", (given, experts.shape))
         table = given.int().contiguous()
         rows = torch.arange(len(table), dtype=torch.int32, device=table.device)
-    _run("route", _Rows(logits), bias, rule, _code(rounding), table, rows, experts, weights)
+    _run("route", _Rows(logits), bias, rule, dtype_code(rounding), table, rows, experts, weights)
     return experts, weights
 
 

@@ -2,10 +2,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep import _native
 from lockstep.torch import _kernels
 from lockstep.torch._functions import Op, differentiates
 from lockstep.torch._kept import KeptSets, padded_sets, truncated
@@ -14,8 +14,8 @@ _BLOCK_LOGITS = 1 << 24  # that backward holds in fp32
 
 
 def logprob_temperature(temperature: float) -> float:
-    """A greedy rollout reports its log-probs at 1. The daemon makes this comparison in fp32."""
-    return 1.0 if np.float32(temperature) < np.float32(1e-6) else temperature
+    """A greedy rollout reports its log-probs at 1."""
+    return 1.0 if _native.library().lockstep_is_greedy(temperature) else temperature
 
 
 def token_logprobs(

@@ -1,11 +1,10 @@
-"""The forward methods of latent attention. They follow runtime/models/layers/mla.cc."""
+"""The forward methods of MLA and its DSA indexer. They follow runtime/models/layers/mla.cc."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep._native import RopeForm
 from lockstep.torch import _kernels
 from lockstep.torch._functions import BlockLinear, Rope
 from lockstep.torch._layout import KeySets, Layout
@@ -15,56 +14,58 @@ from lockstep.torch._sparse_attention import SparseAttention, select
 
 def attention(
     plan: Plan,
+    layer: Any,
     module: Any,
     hidden_states: Tensor,
     *,
     lockstep_layout: Layout,
-    prev_topk_indices: Tensor | None = None,
-    **_: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
-    """In a family with indexers, the decoder hands each layer's selection on to the next."""
-    model, layout = plan.model, lockstep_layout
+    """A decoder that passes `prev_topk_indices` takes this layer's selection on to the next."""
+    mla, layout = layer.mixer, lockstep_layout
     plan.check_attention(module, hidden_states)
-    x = layout.pack(hidden_states)
-    norm = {"precise": plan.precision.high_precision_norm, "epsilon": model.latent_epsilon}
+    x, tokens = layout.pack(hidden_states), layout.runs()
+    rounding = plan.rounding(x.dtype)
+    norm = {"high_precision": rounding.qk_norm_high_precision, "epsilon": mla.norm_epsilon}
+    angles = tokens.positions, plan.rope_table(layer, tokens.longest, x.device)
+    nope_dim, rope_dim, rank = mla.qk_nope_head_dim, mla.qk_rope_head_dim, mla.kv_lora_rank
 
-    low_q = module.q_a_layernorm(module.q_a_proj(x), **norm) if module.q_proj is None else None
+    low_q = module.q_a_layernorm(module.q_a_proj(x), **norm) if mla.q_lora_rank else None
     q = module.q_proj(x) if low_q is None else module.q_b_proj(low_q)
-    q = _rotate(plan, layout, q.unflatten(1, (-1, model.head_dim)), model.plain_dim)
+    q = q.unflatten(1, (-1, nope_dim + rope_dim))
+    q = Rope.apply(q, *angles, rounding.rope, x.dtype, nope_dim, mla.interleaved_rope)
     up = module.kv_b_proj.weight.unflatten(0, (q.shape[1], -1))
-    key_up, value_up = up[:, : model.plain_dim].mT, up[:, model.plain_dim :]
-    plain, rotary = q.split([model.plain_dim, model.rotary_dim], 2)
-    q = torch.cat([BlockLinear.apply(plain, key_up), rotary], 2)
+    key_up, value_up = up[:, :nope_dim].mT, up[:, nope_dim:]
+    q_nope, q_rope = q.split([nope_dim, rope_dim], 2)
+    q = torch.cat([BlockLinear.apply(q_nope, key_up), q_rope], 2)
 
-    latent, rotary = module.kv_a_proj_with_mqa(x).split([model.kv_rank, model.rotary_dim], 1)
-    key = torch.cat([module.kv_a_layernorm(latent, **norm), rotary], 1)
-    key = _rotate(plan, layout, key[:, None], model.kv_rank).squeeze(1)
+    latent, k_rope = module.kv_a_proj_with_mqa(x).split([rank, rope_dim], 1)
+    key = torch.cat([module.kv_a_layernorm(latent, **norm), k_rope], 1)[:, None]
+    key = Rope.apply(key, *angles, rounding.rope, x.dtype, rank, mla.interleaved_rope).squeeze(1)
 
-    chooser = getattr(module, "indexer", None)
-    selected = prev_topk_indices if chooser is None else chooser(x, low_q, layout)
-    key_sets = KeySets(layout.runs(), layout.runs(), selected)
-    attended = SparseAttention.apply(
-        q, key, None, None, key_sets, model.attention_scale, model.kv_rank
-    )
+    if mla.indexer:
+        selected = module.indexer(x, low_q, layout)
+    else:
+        selected = kwargs["prev_topk_indices"] if mla.top_k else None
+    key_sets = KeySets(tokens, tokens, selected)
+    attended = SparseAttention.apply(q, key, None, None, key_sets, mla.scale, rank)
     out = layout.unpack(module.o_proj(BlockLinear.apply(attended, value_up).flatten(1)))
-    return (out, None, selected) if model.index_top_k else (out, None)
+    return (out, None, selected) if "prev_topk_indices" in kwargs else (out, None)
 
 
-def indexer(plan: Plan, module: Any, x: Tensor, low_q: Tensor, layout: Layout) -> Tensor | None:
+def indexer(
+    plan: Plan, layer: Any, module: Any, x: Tensor, low_q: Tensor, layout: Layout
+) -> Tensor | None:
     """It calls its children for any batch, since FSDP needs every rank to call the same."""
+    spec, tokens = layer.mixer.indexer, layout.runs()
+    angles = tokens.positions, plan.rope_table(layer, tokens.longest, x.device)
+    rope = *angles, plan.rounding(x.dtype).rope, x.dtype, 0, spec.interleaved_rope
     with torch.no_grad():
-        keys = _rotate(plan, layout, module.k_norm(module.wk(x))[:, None], 0).squeeze(1)
-        q = _rotate(plan, layout, module.wq_b(low_q).unflatten(1, (-1, plan.model.index_dim)), 0)
-        return select(q, module.weights_proj(x), keys, layout, 1, plan.model.index_top_k)
+        keys = Rope.apply(module.k_norm(module.wk(x))[:, None], *rope).squeeze(1)
+        q = Rope.apply(module.wq_b(low_q).unflatten(1, (-1, spec.dim)), *rope)
+        return select(q, module.weights_proj(x), keys, layout, 1, spec.top_k)
 
 
-def layer_norm(plan: Plan, module: Any, x: Tensor) -> Tensor:
+def layer_norm(_: Plan, layer: Any, module: Any, x: Tensor) -> Tensor:
     """Only an indexer has one, so it needs no gradient."""
-    return _kernels.layer_norm(x, module.weight, module.bias, plan.model.latent_epsilon)
-
-
-def _rotate(plan: Plan, layout: Layout, x: Tensor, first: int) -> Any:
-    tokens = layout.runs()
-    table = plan.rope_table(tokens.longest, x.device)
-    form = RopeForm(first, plan.model.adjacent_rope)
-    return Rope.apply(x, tokens.positions, table, plan.precision.rope_fp32, form, x.dtype)
+    return _kernels.layer_norm(x, module.weight, module.bias, layer.mixer.norm_epsilon)

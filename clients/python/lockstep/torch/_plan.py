@@ -1,14 +1,20 @@
+"""A model as the daemon's own code describes it. runtime/spec/spec_json.cc has the fields."""
+
 import dataclasses
 import json
+import re
 import types
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lockstep import _native
 from lockstep._results import Precision
 from lockstep.torch import _devices, _kernels
+from lockstep.torch._roles import Roles
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -24,46 +30,65 @@ def arithmetic_difference(server: str, device: torch.device, dtype: torch.dtype)
     )
 
 
-@dataclasses.dataclass(eq=False)
+def model_types() -> list[str]:
+    return _native.text(_native.library().lockstep_model_types()).split(", ")
+
+
+def is_served(module: nn.Module) -> bool:
+    """Whether it is a transformers model of a family that the daemon has."""
+    return isinstance(module, PreTrainedModel) and module.config.model_type in model_types()
+
+
+def decoders_in(model: nn.Module) -> list[Any]:
+    """The served models without their heads, under any wrappers."""
+    return [each for each in model.modules() if is_served(each) and each.base_model is each]
+
+
 class Plan:
     """What the modules of an aligned model share. It survives deepcopy and pickle."""
 
-    config: bytes
-    precision: Precision  # whose dtype is empty if the weights and autocast decide
-    arithmetic: str | None  # the server's
-    model: Any = None
-    tables: dict[tuple[torch.device, bool], Tensor] = dataclasses.field(default_factory=dict)
+    def __init__(self, config: bytes, precision: Precision, arithmetic: str | None) -> None:
+        """`precision.dtype` is empty if the weights and autocast decide."""
+        self._config, self._precision, self._arithmetic = config, precision, arithmetic
+        self._tables: dict[tuple[torch.device, int], Tensor] = {}
+        self._roundings = {}
+        for dtype in DTYPES.values():  # Only the rounding depends on it.
+            self.spec = _parse(self._describe("model", dtype))
+            self._roundings[_kernels.dtype_code(dtype)] = vars(self.spec).pop("rounding")
+        self.roles = Roles(self.spec)
 
     @classmethod
-    def make(cls, config: Any, precision: Precision, arithmetic: str | None) -> "Plan":
+    def make(
+        cls, config: Any, precision: Precision | None = None, arithmetic: str | None = None
+    ) -> "Plan":
         fields = json.loads(config.to_json_string(use_diff=False)) | {"architectures": None}
-        plan = cls(json.dumps(fields).encode(), precision, arithmetic)
-        model = _native.ffi.new("lockstep_model*")
-        try:
-            _native.library().lockstep_read_config(plan.config, model)
-        except RuntimeError as error:
-            raise ValueError(str(error)) from None
-        plan.model = types.SimpleNamespace(**{key: getattr(model, key) for key in dir(model)})
-        for key, kind in (("rule", _native.RoutingRule), ("streams", _native.StreamRule)):
-            setattr(plan.model, key, kind(*(getattr(getattr(model, key), f) for f in kind._fields)))
-        return plan
+        return cls(json.dumps(fields).encode(), precision or Precision(), arithmetic)
 
     def numerics(self) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""
-        dtype = _kernels.DTYPES[DTYPES[self.precision.dtype]]
-        precision = _native.Precision(**dataclasses.asdict(self.precision) | {"dtype": dtype})
-        text = _native.ffi.new("const char**")
-        _native.library().lockstep_describe_numerics(self.config, precision, text)
-        return _native.text(text[0]).encode()
+        return self._describe("numerics", DTYPES[self._precision.dtype]).encode()
+
+    def layer_of(self, name: str) -> Any:
+        """The spec of the layer that holds the module of that name, or None."""
+        found = re.search(r"\blayers\.(\d+)", name)
+        return found and self.spec.layers[int(found[1])]
 
     def activations(self, weight: Tensor) -> torch.dtype:
-        if self.precision.dtype:
-            return DTYPES[self.precision.dtype]
+        if self._precision.dtype:
+            return DTYPES[self._precision.dtype]
         kind = weight.device.type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 
+    def rounding(self, activations: torch.dtype) -> Any:
+        return self._roundings[_kernels.dtype_code(activations)]
+
+    @property
+    def router_weight_is_fp32(self) -> bool:
+        """Whatever type the activations have."""
+        return bool(self.rounding(torch.bfloat16).router_logits == torch.float32)
+
     def check_arithmetic(self, device: torch.device, dtype: torch.dtype) -> None:
-        if self.arithmetic and (problem := arithmetic_difference(self.arithmetic, device, dtype)):
+        if self._arithmetic and (problem := arithmetic_difference(self._arithmetic, device, dtype)):
             raise RuntimeError(problem)
 
     def check_attention(self, module: Any, x: Tensor) -> None:
@@ -71,14 +96,34 @@ class Plan:
             raise ValueError("attention_dropout must be 0, since the daemon drops nothing")
         self.check_arithmetic(x.device, x.dtype)
 
-    def rope_table(self, positions: int, device: torch.device, compressed: bool = False) -> Tensor:
-        key = device, compressed
-        if key not in self.tables or len(self.tables[key]) < positions:
-            rows = 1 << positions.bit_length()
+    def rope_table(self, layer: Any, positions: int, device: torch.device) -> Tensor:
+        index = layer.rope_index
+        table = self._tables.get((device, index))
+        if table is None or len(table) < positions:
+            shape = 1 << positions.bit_length(), self.spec.ropes[index].rotary_dim
             with torch.inference_mode(False):
-                table = torch.empty(rows, self.model.rotary_dim, dtype=torch.float32, device="cpu")
-                _native.library().lockstep_rope_table(
-                    self.config, compressed, rows, _native.pointer(table.data_ptr())
-                )
-                self.tables[key] = table.to(device)
-        return self.tables[key]
+                table = torch.empty(shape, dtype=torch.float32, device="cpu")
+                data = _native.pointer(table.data_ptr())
+                _native.library().lockstep_rope_table(self._config, index, len(table), data)
+                table = self._tables[device, index] = table.to(device)
+        return table
+
+    def _describe(self, what: str, dtype: torch.dtype) -> str:
+        switches = dataclasses.asdict(self._precision) | {"dtype": _kernels.dtype_code(dtype)}
+        text = _native.ffi.new("const char**")
+        describe = getattr(_native.library(), f"lockstep_describe_{what}")
+        try:
+            describe(self._config, _native.Precision(**switches), text)
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+        return _native.text(text[0])
+
+
+def _parse(text: str) -> Any:
+    """With attributes for keys, torch's types for their names, and the daemon's very floats."""
+
+    def record(fields: dict[str, Any]) -> Any:
+        dtypes = {k: DTYPES[v] for k, v in fields.items() if isinstance(v, str) and v in DTYPES}
+        return types.SimpleNamespace(**fields | dtypes)
+
+    return json.loads(text, object_hook=record, parse_float=lambda x: float(np.float32(x)))

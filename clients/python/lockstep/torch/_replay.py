@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from lockstep._native import constants
-from lockstep.torch._experts import are_experts, routing_weights
+from lockstep.torch._experts import are_experts, has_logits_first, routing_weights
 from lockstep.torch._layout import Layout
-from lockstep.torch._roles import Role, class_name, find, router_output
+from lockstep.torch._plan import Plan, decoders_in
+from lockstep.torch._roles import Role, class_name
 
 
 @contextlib.contextmanager
@@ -25,7 +25,8 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
     inside the block too.
     """
     decoder, routers = _parts(model)
-    top_k, count = routers[0].top_k, routers[0].num_experts
+    moes = list(routers.values())
+    top_k, count = moes[0].rule.top_k, moes[0].experts
     given = [_checked(i, each, (len(routers), top_k), count) for i, each in enumerate(routes)]
     rows = forced = torch.empty(0)
 
@@ -39,15 +40,16 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
         rows = torch.cat([indices[:-1] for indices in layout.indices()])
         forced = torch.cat(given).to(rows.device)
 
-    def on_route(layer: int, router: Any, _: Any, output: Any) -> Any:
-        logits, own_weights, own = router_output(router, *output)
+    def on_route(layer: int, _: Any, __: Any, output: Any) -> Any:
+        step = 1 if has_logits_first(output) else -1
+        logits, own_weights, own = output[::step]
         experts = own.index_put((rows.to(own.device),), forced[:, layer].to(own.device))
-        normalize = getattr(router, "norm_topk_prob", True)
-        weights = routing_weights(logits, experts, _scoring(router), normalize)
-        weights = (weights * getattr(router, "routed_scaling_factor", 1)).to(own_weights.dtype)
+        rule = moes[layer].rule
+        weights = routing_weights(logits, experts, rule.scoring, rule.normalize)
+        weights = (weights * rule.scale).to(own_weights.dtype)
         # Where nothing is overridden the router's own weights stand, and so do its bits.
         weights = own_weights.where((experts == own).all(1, keepdim=True), weights)
-        return router_output(router, logits, weights, experts)
+        return (logits, weights, experts)[::step]
 
     def guard_backward(_: Any, __: Any, output: Any) -> None:
         if decoder.gradient_checkpointing and decoder.training and output[0].requires_grad:
@@ -59,7 +61,10 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
 
     over = False
     try:
-        with _hooks(model, on_batch, on_route), decoder.register_forward_hook(guard_backward):
+        with (
+            _hooks(decoder, routers, on_batch, on_route),
+            decoder.register_forward_hook(guard_backward),
+        ):
             yield
     finally:
         over = True
@@ -68,39 +73,30 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
 @contextlib.contextmanager
 def record_routes(model: nn.Module) -> Iterator[list[NDArray[np.int32]]]:
     """Gives a list. Each forward pass adds its sequences' routes, shaped as the daemon's are."""
-    decoder, _ = _parts(model)
+    decoder, routers = _parts(model)
     recorded: list[NDArray[np.int32]] = []
     layouts: list[Layout] = []
     layers: dict[int, Tensor] = {}
 
-    def on_route(layer: int, router: nn.Module, _: Any, output: Any) -> None:
-        layers[layer] = router_output(router, *output)[2]
+    def on_route(layer: int, _: Any, __: Any, output: Any) -> None:
+        layers[layer] = output[-1 if has_logits_first(output) else 0]
 
     def on_end(*_: Any) -> None:
         chosen = torch.stack([layers[layer] for layer in sorted(layers)], 1).int()
         recorded.extend(chosen[rows[:-1]].cpu().numpy() for rows in layouts.pop().indices())
 
-    with _hooks(model, layouts.append, on_route), decoder.register_forward_hook(on_end):
+    with _hooks(decoder, routers, layouts.append, on_route), decoder.register_forward_hook(on_end):
         yield recorded
 
 
-def _parts(model: nn.Module) -> tuple[Any, list[Any]]:
-    decoders = [module for _, module in find(model, Role.DECODER)]
-    routers = [module for _, module in find(model, Role.ROUTER)]
-    if len(decoders) != 1 or not routers:
-        raise TypeError(f"{class_name(model)} holds no MoE model that Lockstep serves")
-    return decoders[0], routers
-
-
-def _scoring(router: nn.Module) -> Any:
-    if not hasattr(router, "score_fn"):
-        biased = hasattr(router, "e_score_correction_bias")
-        return constants.LOCKSTEP_SIGMOID if biased else constants.LOCKSTEP_SOFTMAX
-    if not (name := class_name(router.get_submodule("score_fn"))).endswith(
-        "SqrtSoftplusActivation"
-    ):
-        raise TypeError(f"the router scores with {name}, which Lockstep does not serve")
-    return constants.LOCKSTEP_SQRT_SOFTPLUS
+def _parts(model: nn.Module) -> tuple[Any, dict[nn.Module, Any]]:
+    """The decoder, and each router with the spec of its MoE layer."""
+    if len(decoders := decoders_in(model)) == 1:
+        plan = Plan.make(decoders[0].config)
+        found = plan.roles.find(decoders[0], Role.ROUTER)
+        if routers := {router: plan.layer_of(name).ffn for name, router in found}:
+            return decoders[0], routers
+    raise TypeError(f"{class_name(model)} holds no MoE model that Lockstep serves")
 
 
 def _checked(index: int, routes: Any, shape: tuple[int, int], count: int) -> Tensor:
@@ -119,10 +115,11 @@ def _checked(index: int, routes: Any, shape: tuple[int, int], count: int) -> Ten
 
 @contextlib.contextmanager
 def _hooks(
-    model: nn.Module, on_batch: Callable[[Layout], None], on_route: Callable[..., Any]
+    decoder: Any,
+    routers: Iterable[nn.Module],
+    on_batch: Callable[[Layout], None],
+    on_route: Callable[..., Any],
 ) -> Iterator[None]:
-    decoder, routers = _parts(model)
-
     def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         named = (
             dict(zip(["input_ids", "attention_mask", "position_ids"], args, strict=False)) | kwargs
