@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer
 
 from tests.e2e import checkpoints
+from tests.families import FAMILIES
 from tests.harness.daemon import Daemon
 from tests.loaders.test_tokenizer_oracle import DRIVER, GRANITE, SMOLLM2, TEXTS, our_ids, our_texts
 
@@ -18,8 +19,6 @@ SIZE = 600  # of the vocabulary, which END, TURN and THINK follow
 MARKED = [
     f"a {token} b{token}{token}c  {token}\n" for token in (END, TURN, THINK, NEW, "<x>", "ing")
 ]
-FAMILIES = ["qwen3_moe", "qwen3", "glm4_moe", "glm_moe_dsa", "deepseek_v3", "deepseek_v4"]
-FAMILIES += ["granitemoe", "llama"]
 
 
 def token(content, **options):
