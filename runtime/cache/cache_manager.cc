@@ -103,8 +103,9 @@ void CacheManager::Describe(const CachedSequence& sequence, int first, int end,
       {static_cast<int32_t>(batch.positions.size()), end - first, end, first_block});
   batch.first_blocks.insert(batch.first_blocks.end(), end - first, first_block);
   for (int position = first; position < end; ++position) batch.positions.push_back(position);
-  for (int i = 0; i < num_groups(); ++i)
+  for (int i = 0; i < num_groups(); ++i) {
     groups_[i]->Describe(sequence, first, end, batch.groups[i]);
+  }
 }
 
 void CacheManager::DescribeCopies(Batch& batch) const {

@@ -22,6 +22,7 @@ std::string HolderName(const std::string& holder) {
 
 std::vector<std::string> SlotNames(const TensorTable& table) {
   std::vector<std::string> names;
+  names.reserve(table.slots.size());
   for (const Slot& slot : table.slots) names.push_back(slot.name);
   return names;
 }

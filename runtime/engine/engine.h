@@ -1,5 +1,5 @@
-// The engine's thread and its door. That thread owns the batch and the device. Every public method
-// may be called from any other, and only those that say so wait for a step.
+// The engine's thread, and how others reach it. That thread owns the batch and the device. Every
+// public method may be called from any other, and only those that say so wait for a step.
 #pragma once
 
 #include <atomic>

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "runtime/executor/model_info.h"
+#include "runtime/executor/step.h"
 
 namespace lockstep {
 namespace {

@@ -19,11 +19,15 @@ int MostSequences(const SchedulingLimits& limits) {
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
                                                      const Resources& resources) {
   const SchedulingLimits& limits = model.scheduling;
+  const RoutesShape routes = model.spec.routes();
+  if (int64_t{limits.max_tokens} * routes.top_k > 1 << 30) {
+    return Invalid("--max-num-batched-tokens is %d, which with %d experts a token passes 2^30 rows",
+                   limits.max_tokens, routes.top_k);
+  }
   std::unique_ptr<Runner> runner(new Runner(model, resources.ops, resources.device));
   Capacity capacity{limits.max_tokens, std::min(limits.max_tokens, kLogitRows),
                     model.max_model_len};
   if (resources.collectives != nullptr) {
-    const RoutesShape routes = model.spec.routes();
     const ExpertExchange::Shape shape{
         .hidden = model.spec.hidden_size,
         .experts = routes.experts,
@@ -42,11 +46,15 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
 }
 
 absl::Status Runner::MakeActivations(const Resources& resources, const Capacity& capacity) {
-  size_t scratch_bytes = 0;  // It is known once the first call has measured it.
+  const auto declare = [&](Arena& activations, Arena& scratch) {
+    Arena weights(resources.weights);
+    return decoder_.Declare(resources.packer, capacity, {weights, activations, scratch});
+  };
+  Arena measured, measured_scratch;
+  declare(measured, measured_scratch);
   const auto lay_out = [&](Arena& arena) {
-    Arena weights(resources.weights), scratch(arena.Bytes(scratch_bytes));
-    Declaration declared = decoder_.Declare(resources.packer, capacity, {weights, arena, scratch});
-    arena.Bytes(scratch.size() - std::exchange(scratch_bytes, scratch.size()));
+    Arena scratch(arena.Bytes(measured_scratch.size()));
+    Declaration declared = declare(arena, scratch);
     gemms_ = std::move(declared.gemms);
     planned_heads_ = declared.planned_heads;
   };
@@ -61,10 +69,12 @@ absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity
   batch_.block_size = model.scheduling.block_size;
   batch_.groups.resize(model.cache.groups.size());
   const int64_t blocks = int64_t{sequences} * (capacity.positions / batch_.block_size + 1);
-  const int64_t counts[] = {capacity.tokens, sequences, blocks, kMaxCopiedRows};  // by Per
+  const std::map<Per, int64_t> counts = {{Per::kToken, capacity.tokens},
+                                         {Per::kSequence, sequences},
+                                         {Per::kBlock, blocks},
+                                         {Per::kCopy, kMaxCopiedRows}};
   const auto lay_out = [&](Arena& arena) {
-    ForEachArray([&](Per per, auto& array) { LayOut(arena, counts[static_cast<int>(per)], array); },
-                 batch_);
+    ForEachArray([&](Per per, auto& array) { LayOut(arena, counts.at(per), array); }, batch_);
     sampler_.LayOutArrays(arena, capacity.logit_rows, sequences, model.spec.vocab_size);
   };
   LS_ASSIGN_OR_RETURN(inputs_,

@@ -56,19 +56,21 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Load(ModelFiles files,
 }
 
 absl::Status Worker::MakeWeights() {
-  const auto declare = [this](Arena& arena) {
-    return DeclareModel(model_.spec, model_.rounding, model_.layout, backend_->packer(), arena);
+  const auto declare = [this](Arena& arena, bool lists_tensors) {
+    return DeclareModel(model_.spec, model_.rounding, model_.layout, backend_->packer(), arena,
+                        lists_tensors);
   };
   Arena nowhere;
-  const Declaration declared = declare(nowhere);
+  const Declaration declared = declare(nowhere, false);
   LS_RETURN_IF_ERROR(declared.CheckShapes(device()));
   model_.cache = declared.cache;
   if (group_->exchanges()) {
     LS_ASSIGN_OR_RETURN(collectives_, Connect(*group_, *backend_));
   }
-  LS_ASSIGN_OR_RETURN(
-      weights_, WeightStore::Make(device(), backend_->packer(), group_->rank(),
-                                  [declare](Arena& arena) { return declare(arena).tensors; }));
+  LS_ASSIGN_OR_RETURN(weights_, WeightStore::Make(device(), backend_->packer(), group_->rank(),
+                                                  [declare](Arena& arena) {
+                                                    return declare(arena, true).tensors;
+                                                  }));
   return absl::OkStatus();
 }
 

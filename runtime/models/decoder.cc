@@ -25,8 +25,9 @@ Decoder::Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLa
 
 // The order of the tensors is that of their slots, which seed dummy weights.
 Declaration Decoder::Declare(const WeightPacker& packer, const Capacity& capacity,
-                             const Builder::Memory& memory) {
+                             const Builder::Memory& memory, bool lists_tensors) {
   Builder builder(spec_, rounding_, layout_, packer, capacity, memory);
+  builder.lists_tensors = lists_tensors;
   Arena& activations = memory.activations;
   builder.Width(builder.hidden);
   x_ = activations.Rows(capacity.tokens, spec_.hidden_size, rounding_.activations);
@@ -63,7 +64,7 @@ void Decoder::DeclareHead(Builder& builder) {
   builder.memory.scratch.Rewind();
   logits_ = builder.memory.scratch.Rows(rows, padded, rounding_.logits).Cols(0, spec_.vocab_size);
   const GemmUse use{.max_tokens = rows,
-                    .dense_bf16_out = logits_.dtype == DType::kBf16 && padded == logits_.cols};
+                    .library_may_run = logits_.dtype == DType::kBf16 && padded == logits_.cols};
   if (spec_.tied_embeddings) {
     builder.tensors.Tie("lm_head.weight", "model.embed_tokens.weight");
     lm_head_ = Linear(builder, embedding_, nullptr, use);
@@ -109,14 +110,16 @@ Matrix Decoder::Logits(Ops& ops, const int32_t* rows, int count) const {
 }
 
 Declaration DeclareModel(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout,
-                         const WeightPacker& packer, Arena& weights) {
+                         const WeightPacker& packer, Arena& weights, bool lists_tensors) {
   Arena activations, scratch;
-  return Decoder(spec, rounding, layout).Declare(packer, {}, {weights, activations, scratch});
+  return Decoder(spec, rounding, layout)
+      .Declare(packer, {}, {weights, activations, scratch}, lists_tensors);
 }
 
 absl::Status CheckShapes(const ModelSpec& spec, Backend& backend) {
   Arena nowhere;
-  return DeclareModel(spec, {}, {}, backend.packer(), nowhere).CheckShapes(backend.device());
+  return DeclareModel(spec, {}, {}, backend.packer(), nowhere, /*lists_tensors=*/false)
+      .CheckShapes(backend.device());
 }
 
 }  // namespace lockstep

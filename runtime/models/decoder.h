@@ -16,9 +16,10 @@ class Decoder {
   // The references must outlive it.
   Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout);
 
-  // Gives every layer its places in `memory`. Equal arguments give equal places.
+  // Gives every layer its places in `memory`. Equal arguments give equal places. The table of
+  // tensors is whole only with `lists_tensors`.
   Declaration Declare(const WeightPacker& packer, const Capacity& capacity,
-                      const Builder::Memory& memory);
+                      const Builder::Memory& memory, bool lists_tensors = false);
 
   // Once it has real memory.
   void UploadRopeTables(Device& device) const;
@@ -48,9 +49,9 @@ class Decoder {
   const int32_t* routes_ = nullptr;
 };
 
-// What a model declares, without memory for any step. `weights` may only be measuring.
+// What a model declares, without memory for any step. `weights` need have none either.
 Declaration DeclareModel(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout,
-                         const WeightPacker& packer, Arena& weights);
+                         const WeightPacker& packer, Arena& weights, bool lists_tensors = true);
 
 // Refuses, by its key in config.json, a size that the backend's ops do not take.
 absl::Status CheckShapes(const ModelSpec& spec, Backend& backend);

@@ -68,10 +68,10 @@ class Group {
   }
   absl::StatusOr<Message> Next(int peer);
 
-  // From rank 0 to all. On the others it does nothing, so that they can run the same function.
+  // From rank 0 to all.
   template <typename... Values>
   void Tell(const Values&... values) {
-    for (int peer = 1; leads() && peer < size(); ++peer) Send(peer, values...);
+    for (int peer = 1; peer < size(); ++peer) Send(peer, values...);
   }
 
   // Every rank calls the rest, in one order.

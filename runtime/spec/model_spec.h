@@ -49,7 +49,7 @@ struct Mla {
   float scale = 0;
   bool interleaved_rope = true;
   // With DSA, the keys that a query attends to. A layer with no indexer of its own takes the
-  // selection of the last layer that has one.
+  // selection of the last layer that has one, and must have its top_k.
   int top_k = 0;
   std::optional<IndexerSpec> indexer;
 
@@ -140,7 +140,6 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   int mtp_layers = 0;  // that may follow those in a checkpoint, and are not served
   std::vector<RopeSpec> ropes;
-  bool rope_is_fp32 = false;  // transformers rotates in fp32, by a table of the model's type
   NormSpec final_norm;
   std::optional<HyperConnectionRule> hyper_connections;  // in place of the residual sum
   float embedding_multiplier = 1;

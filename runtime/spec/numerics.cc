@@ -107,6 +107,9 @@ Fields Describe(const Moe& moe) {
                    {"scoring_func", kScorings[static_cast<int>(rule.scoring)]},
                    {"norm_topk_prob", rule.normalize},
                    {"routed_scaling_factor", AsWritten(rule.scale)}};
+  if (moe.shared_width % moe.width != 0) {
+    fields["shared_expert_intermediate_size"] = moe.shared_width;
+  }
   if (rule.top_groups < rule.num_groups) {  // Keeping every group is having none.
     fields["n_group"] = rule.num_groups;
     fields["topk_group"] = rule.top_groups;
@@ -125,12 +128,17 @@ void MergeParts(const ModelSpec& spec, Find find, Fields& fields) {
 }
 
 void DescribeRopes(const ModelSpec& spec, Fields& fields) {
-  if (spec.First<CompressedAttention>() != nullptr) {  // A layer's ratio implies its table.
-    fields["compress_ratios"] = ByLayer(spec, [](const LayerSpec& layer) {
-      const auto* mixer = layer.Find<CompressedAttention>();
-      return mixer != nullptr ? Fields(mixer->ratio) : Fields();
-    });
-  } else if (spec.ropes.size() > 1) {
+  const auto ratio = [](const LayerSpec& layer) {
+    const auto* mixer = layer.Find<CompressedAttention>();
+    return mixer != nullptr ? mixer->ratio : 0;
+  };
+  if (spec.First<CompressedAttention>() != nullptr)
+    fields["compress_ratios"] = ByLayer(spec, ratio);
+  // Usually the layers that compress have the last table, and the others the first.
+  const auto is_usual = [&](const LayerSpec& layer) {
+    return layer.rope_index == (ratio(layer) > 0 ? std::ssize(spec.ropes) - 1 : 0);
+  };
+  if (!std::ranges::all_of(spec.layers, is_usual)) {
     fields["rope_layer_types"] =
         ByLayer(spec, [&](const LayerSpec& layer) { return spec.ropes[layer.rope_index].name; });
   }

@@ -146,10 +146,14 @@ std::vector<int> MoeLayersFrom(int first, const ModelSpec& spec) {
   return is_moe;
 }
 
-std::vector<int> ReadMoeLayers(const Config& json, int first, const ModelSpec& spec) {
+std::vector<int> ReadMlpLayerTypes(const Config& json, const ModelSpec& spec) {
+  return KindsOfLayers(json, "mlp_layer_types", {"dense", "sparse"}, spec);
+}
+
+std::vector<int> ReadMoeLayers(const Config& json, int default_dense, const ModelSpec& spec) {
   return json.Has("mlp_layer_types")
-             ? KindsOfLayers(json, "mlp_layer_types", {"dense", "sparse"}, spec)
-             : MoeLayersFrom(first, spec);
+             ? ReadMlpLayerTypes(json, spec)
+             : MoeLayersFrom(json.Count("first_k_dense_replace", default_dense), spec);
 }
 
 void ReadFfns(const Config& json, const std::vector<int>& is_moe,

@@ -76,9 +76,11 @@ Moe ReadMoe(const Config& json, const std::string& width_key);
 // With DeepSeek-V3's router and shared experts. `defaults` has the groups and the scale.
 Moe ReadSigmoidMoe(const Config& json, const RoutingRule& defaults);
 
-// Whether each layer is an MoE layer: all from `first` on. The second prefers mlp_layer_types.
+// Whether each layer is an MoE layer: all from `first` on, or as mlp_layer_types lists them.
 std::vector<int> MoeLayersFrom(int first, const ModelSpec& spec);
-std::vector<int> ReadMoeLayers(const Config& json, int first, const ModelSpec& spec);
+std::vector<int> ReadMlpLayerTypes(const Config& json, const ModelSpec& spec);
+// By that list if there is one, and otherwise from first_k_dense_replace on.
+std::vector<int> ReadMoeLayers(const Config& json, int default_dense, const ModelSpec& spec);
 
 // Gives each layer an MLP or the result of `read_moe`. Keys that no layer needs may be absent.
 void ReadFfns(const Config& json, const std::vector<int>& is_moe,

@@ -64,22 +64,28 @@ void CheckMoe(const Config& json, const ModelSpec& spec, const Moe& moe) {
 
 // About a sublayer's parameters over hidden_size. In a double, absurd sizes cannot wrap around to
 // plausible ones.
-double Breadth(const Gqa& gqa) { return 4.0 * gqa.heads * gqa.head_dim; }
-double Breadth(const Mla& mla) { return 4.0 * mla.heads * (mla.qk_head_dim() + mla.v_head_dim); }
-double Breadth(const CompressedAttention& mixer) { return 4.0 * mixer.heads * mixer.head_dim; }
-double Breadth(const Mlp& mlp) { return 3.0 * mlp.width; }
-double Breadth(const Moe& moe) { return 3.0 * moe.shared_width + 3.0 * moe.experts * moe.width; }
+double ParametersPerChannel(const Gqa& gqa) { return 4.0 * gqa.heads * gqa.head_dim; }
+double ParametersPerChannel(const Mla& mla) {
+  return 4.0 * mla.heads * (mla.qk_head_dim() + mla.v_head_dim);
+}
+double ParametersPerChannel(const CompressedAttention& mixer) {
+  return 4.0 * mixer.heads * mixer.head_dim;
+}
+double ParametersPerChannel(const Mlp& mlp) { return 3.0 * mlp.width; }
+double ParametersPerChannel(const Moe& moe) {
+  return 3.0 * moe.shared_width + 3.0 * moe.experts * moe.width;
+}
 
 void CheckLimits(const Config& json, const ModelSpec& spec) {
   if (spec.vocab_size > kMaxVocabulary) {
     json.Refuse("vocab_size", absl::StrCat("the limit is ", kMaxVocabulary));
   }
   const RoutesShape routes = spec.routes();
-  const auto breadth = [](const auto& part) { return Breadth(part); };
+  const auto per_channel = [](const auto& part) { return ParametersPerChannel(part); };
   double parameters = 0;
   for (const LayerSpec& layer : spec.layers) {
-    parameters +=
-        (std::visit(breadth, layer.mixer) + std::visit(breadth, layer.ffn)) * spec.hidden_size;
+    parameters += (std::visit(per_channel, layer.mixer) + std::visit(per_channel, layer.ffn)) *
+                  spec.hidden_size;
     if (const Moe* moe = layer.Find<Moe>()) {
       LS_CHECK(moe->experts == routes.experts && moe->rule.top_k == routes.top_k);
       CheckMoe(json, spec, *moe);

@@ -16,8 +16,8 @@ struct RopeSpec {
   float table_factor = 1;                  // multiplies cos and sin
   double score_factor = 1;                 // multiplies the scale of MLA
   int extended_positions = 0;              // the context that YaRN stretches to, or 0
+  std::string name;  // of its section in config.json, if the model has several tables
   // What the frequencies were computed from, with defaults filled in, by their keys in config.json.
-  std::string name;  // of its section there, if the model has several tables
   std::string type;
   std::vector<std::pair<std::string, double>> parameters;
 

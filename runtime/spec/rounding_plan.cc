@@ -4,8 +4,10 @@ namespace lockstep {
 
 RoundingPlan ResolveRounding(const ModelSpec& spec, Precision precision) {
   const auto dtype = [&](bool fp32) { return fp32 ? DType::kF32 : precision.dtype; };
+  // DeepSeek-V4 always rotates in fp32, and only its table has a choice.
+  const bool always_fp32 = std::ranges::all_of(spec.layers, &LayerSpec::Find<CompressedAttention>);
   const auto rope = [&](bool fp32) {
-    return RoundingPlan::Rope{fp32 || spec.rope_is_fp32, !fp32 && spec.rope_is_fp32};
+    return RoundingPlan::Rope{fp32 || always_fp32, !fp32 && always_fp32};
   };
   const Moe* moe = spec.First<Moe>();
   // MLA's rotary key passes through no norm.

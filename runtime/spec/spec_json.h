@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// Keys are the structs' fields. An absent value and an infinite limit are null.
+// An absent value and an infinite limit are null.
 std::string SpecJson(const ModelSpec& spec, const RoundingPlan& rounding);
 
 }  // namespace lockstep

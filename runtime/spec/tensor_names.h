@@ -26,12 +26,12 @@ struct TensorNames {
   std::vector<std::string> down = {"mlp.experts.down_proj"};        // [experts, hidden, width]
   bool per_expert = true;  // also "mlp.experts.E.gate_proj.weight" and so on
 
-  // From transformers' names to those of the model's makers, if they have their own.
+  // From transformers' names to those of the original release, if it has its own.
   Renames renames;
   Renames expert_renames;  // in their place, for a routed or shared expert
-  Renames saved_renames;   // from the makers' names to those that save_pretrained writes
+  Renames saved_renames;   // from those to the ones that save_pretrained writes
 
-  // The name in the makers' checkpoints.
+  // The name in the original release.
   std::string Original(const std::string& name) const;
   // That, and the other names under which the tensor is saved.
   std::vector<std::string> Aliases(const std::string& name) const;

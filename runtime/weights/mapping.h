@@ -1,6 +1,7 @@
 // Puts --aoa-config between a source and the model.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 
 #include "loaders/aoa/program.h"

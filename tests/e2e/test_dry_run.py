@@ -106,7 +106,7 @@ def test_deepseek_v4_flash(tmp_path):
     assert "layers.41.attn.indexer.wq_b.weight" not in shapes(text)
     assert len(text.splitlines()) < 70
     assert "No weights were checked" in text
-    parts = ["weights", "activations", "KV pool", "window pool"]
+    parts = ["weights", "activations", "KV cache", "sliding windows"]
     assert sum(gigabytes(text, p) for p in parts) == pytest.approx(
         gigabytes(text, "total"), abs=0.01
     )
@@ -133,7 +133,7 @@ def test_the_figures_are_those_of_a_daemon(serve, checkpoint, tmp_path):
     text, log = report(folder, *flags), serve(folder, *flags).daemon.log
     weights, pools = re.findall(r"([\d.]+) GB of weights; .* \(([\d.]+) GB\)", log)[0]
     assert gigabytes(text, "weights") == pytest.approx(float(weights), abs=0.006)
-    both = gigabytes(text, "KV pool") + gigabytes(text, "window pool")
+    both = gigabytes(text, "KV cache") + gigabytes(text, "sliding windows")
     assert both == pytest.approx(float(pools), abs=0.007)
 
 

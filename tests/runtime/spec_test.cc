@@ -4,6 +4,7 @@
 #include <set>
 
 #include "kernels/reference/reference.h"
+#include "runtime/executor/footprint.h"
 #include "runtime/models/decoder.h"
 #include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
@@ -50,6 +51,7 @@ TEST(Fingerprint, ChangesWithAnyFieldOfAnyOneLayer) {
                     &spec.vocab_size, &spec.hidden_size}) {
     CHANGE(*size *= 2);
   }
+  CHANGE(moe.shared_width = moe.width / 2);
   CHANGE(moe.shared_width = moe.width);
   CHANGE(moe.rule.scoring = Scoring::kSigmoid);
   for (bool* flag : {&mlp.bias, &moe.hashed, &moe.rule.normalize, &spec.tied_embeddings}) {
@@ -61,6 +63,11 @@ TEST(Fingerprint, ChangesWithAnyFieldOfAnyOneLayer) {
         &spec.residual_multiplier, &spec.logits_divisor, &spec.ropes[0].table_factor}) {
     CHANGE(*value = 0.125f);
   }
+  spec.ropes.push_back(spec.ropes[0]);
+  spec.ropes[0].name = "first";
+  spec.ropes[1].name = "second";
+  CHANGE(spec.layers[0].rope_index = 1);
+  CHANGE(spec.layers[3].rope_index = 1);
   CHANGE((spec.hyper_connections = {2, 3, 1e-6f}));
 #undef CHANGE
 }
@@ -108,6 +115,18 @@ TEST(Decoder, NeedsNoMoreScratchForMoreLayers) {
   }
   EXPECT_GT(largest, 0);
   EXPECT_EQ(scratch_bytes(hybrid), largest);
+}
+
+TEST(Runner, RefusesAStepWhoseExpertRowsWouldOverflow) {
+  ModelSpec spec = SpecOf(kTinyConfig);
+  for (LayerSpec& layer : spec.layers) {
+    Moe& moe = std::get<Moe>(layer.ffn);
+    moe.experts = moe.rule.top_k = 1 << 13;
+  }
+  ReferenceBackend backend(Arithmetic::kFma);
+  EXPECT_THAT(
+      MeasureFootprint(spec, {.max_num_batched_tokens = 1 << 18}, {}, backend).status().message(),
+      testing::HasSubstr("with 8192 experts a token passes 2^30 rows"));
 }
 
 }  // namespace

@@ -26,9 +26,11 @@ absl::Status Declaration::CheckShapes(const Device& device) const {
   return absl::OkStatus();
 }
 
-int32_t* Builder::Carried(const std::string& name, int64_t count) {
-  if (!carried_.contains(name)) carried_[name] = {memory.activations.Array<int32_t>(count), count};
-  const auto& [array, size] = carried_.at(name);
+int32_t* Builder::SharedArray(const std::string& name, int64_t count) {
+  if (!shared_arrays_.contains(name)) {
+    shared_arrays_[name] = {memory.activations.Array<int32_t>(count), count};
+  }
+  const auto& [array, size] = shared_arrays_.at(name);
   LS_CHECK(count <= size);
   return array;
 }

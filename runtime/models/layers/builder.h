@@ -43,13 +43,13 @@ struct Declaration {
   absl::Status CheckShapes(const Device& device) const;
 };
 
-// Memory comes from three arenas, any of which may only be measuring.
+// Memory comes from three arenas, of which any may have none and just measure.
 class Builder {
  public:
   struct Memory {
     Arena& weights;
     Arena& activations;  // They last through a step.
-    Arena& scratch;      // Every sublayer has the same, so it lasts until the next one runs.
+    Arena& scratch;      // Sublayers overlay it, so it lasts until the next one runs.
   };
 
   // The references must outlive it.
@@ -67,10 +67,10 @@ class Builder {
   Matrix Rows(int cols, DType dtype) { return memory.scratch.Rows(capacity.tokens, cols, dtype); }
 
   // An array that several layers share through a step. The first to name it gives its size.
-  int32_t* Carried(const std::string& name, int64_t count);
+  int32_t* SharedArray(const std::string& name, int64_t count);
   // The experts that a batch chooses: [MoE layers, its tokens, top_k].
   int32_t* Routes() {
-    return Carried("routes", int64_t{capacity.tokens} * spec.routes().per_token());
+    return SharedArray("routes", int64_t{capacity.tokens} * spec.routes().per_token());
   }
 
   // It must be a multiple of ShapeLimits::width_multiple, and within `most` if that is given.
@@ -85,11 +85,13 @@ class Builder {
   const Extent vocab{spec.vocab_size, "vocab_size"};
 
   TableBuilder tensors;
+  // Whether anyone reads the table. If not, the many slots of the experts are left out of it.
+  bool lists_tensors = false;
   std::vector<float*> rope_tables;  // as in ModelSpec::ropes
   Declaration declared;             // but for its tensors
 
  private:
-  std::map<std::string, std::pair<int32_t*, int64_t>> carried_;
+  std::map<std::string, std::pair<int32_t*, int64_t>> shared_arrays_;
 };
 
 }  // namespace lockstep

@@ -114,16 +114,17 @@ class CompressedAttentionLayer final : public Sublayer {
   }
 
   // The last channels of a head rotate.
-  static Rotary RotaryOf(const Builder& builder, int index, int dim, RoundingPlan::Rope rounding) {
+  static Rotary RotaryOf(const Builder& builder, int index, int dim, RoundingPlan::Rope rounding,
+                         bool interleaved = true) {
     const int rotary = builder.spec.ropes[builder.spec.layers[index].rope_index].rotary_dim();
-    return {builder, index, dim, dim - rotary, /*interleaved=*/true, rounding};
+    return {builder, index, dim, dim - rotary, interleaved, rounding};
   }
 
   static Key DeclareKey(Builder& builder, int index, const std::string& prefix, const Extent& dim,
-                        const CacheGroupSpec::Kind& kind, int ratio) {
+                        const CacheGroupSpec::Kind& kind, int ratio, bool interleaved = true) {
     const RoundingPlan& rounding = builder.rounding;
     return {.norm = builder.tensors.Norm(prefix + "kv_norm", dim),
-            .rotary = RotaryOf(builder, index, dim.size, rounding.key_rope),
+            .rotary = RotaryOf(builder, index, dim.size, rounding.key_rope, interleaved),
             .column = builder.declared.cache.Add(kind, {dim.size, rounding.activations, ratio}),
             .normed = builder.Rows(dim.size, rounding.unrotated_key),
             .rotated = builder.Rows(dim.size)};
@@ -134,24 +135,26 @@ class CompressedAttentionLayer final : public Sublayer {
   void DeclareCompressors(Builder& builder, int index, const Extent& head, const Extent& q_rank,
                           Linear::Parts& down) {
     Linear::Parts projections;
-    const auto declare = [&](const std::string& prefix, const Extent& key) {
+    const auto declare = [&](const std::string& prefix, const Extent& key, bool interleaved) {
       const Extent width = spec_.indexer ? Extent{2 * key.size, "2 * " + key.origin} : key;
       projections.push_back({prefix + "kv_proj", width});
       projections.push_back({prefix + "gate_proj", width});
       compressors_.push_back(
           {builder.tensors.Fp32(prefix + "position_bias", {{spec_.ratio, "compress_rates"}, width}),
-           DeclareKey(builder, index, prefix, key, FullAttention(), spec_.ratio)});
+           DeclareKey(builder, index, prefix, key, FullAttention(), spec_.ratio, interleaved)});
     };
     const std::string prefix = LayerPrefix(index) + "self_attn.compressor.";
     Arena& scratch = builder.memory.scratch;
-    declare(prefix, head);
+    declare(prefix, head, /*interleaved=*/true);
     if (spec_.indexer) {
       const IndexerExtents extents(builder, *spec_.indexer);
-      declare(prefix + "indexer.", extents.key);
-      indexer_ = {.q_proj = Linear(builder, {{prefix + "indexer.q_b_proj", extents.q}}, q_rank),
-                  .rotary = RotaryOf(builder, index, extents.key.size, builder.rounding.rope),
-                  .q = builder.Rows(extents.q.size),
-                  .keys = compressors_.back().key.column};
+      const bool interleaved = spec_.indexer->interleaved_rope;
+      declare(prefix + "indexer.", extents.key, interleaved);
+      indexer_ = {
+          .q_proj = Linear(builder, {{prefix + "indexer.q_b_proj", extents.q}}, q_rank),
+          .rotary = RotaryOf(builder, index, extents.key.size, builder.rounding.rope, interleaved),
+          .q = builder.Rows(extents.q.size),
+          .keys = compressors_.back().key.column};
       down.push_back({prefix + "indexer.scorer.weights_proj", extents.heads});
       selected_ = scratch.Array<int32_t>(SelectionSize(builder.capacity, spec_.indexer->top_k));
     }

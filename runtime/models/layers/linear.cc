@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-// With several ranks, all ranks' tokens meet a share of the experts, so the rows stay as many.
+// With N ranks an expert GEMM has N times the tokens and 1/N of the experts, and so as many rows.
 void AddGemm(Builder& builder, const ModelGemms::Layer& layer, bool has_bias, const GemmUse& use) {
   if (layer.weight.dtype != DType::kBf16) return;
   ModelGemms& gemms =
@@ -13,7 +13,7 @@ void AddGemm(Builder& builder, const ModelGemms::Layer& layer, bool has_bias, co
   // Block-diagonal weights of one shape may differ in their blocks, and a trial has one number.
   if (!gemms.layers.empty() && gemms.layers[0].weight.groups != layer.weight.groups) return;
   gemms.layers.push_back(layer);
-  gemms.plain |= !has_bias && use.dense_bf16_out;
+  gemms.plain |= !has_bias && use.library_may_run;
   gemms.rows_per_token = use.rows_per_token;
   gemms.max_tokens = std::max(gemms.max_tokens, std::min(use.max_tokens, builder.capacity.tokens));
   if (use.head_dim == 0) return;

@@ -1,4 +1,5 @@
-// Every GEMM of a model is issued here, and is made known to the tuner when it is declared.
+// A model's GEMMs. Each owns its weight and bias, and is made known to the tuner when it is
+// declared.
 #pragma once
 
 #include <climits>
@@ -13,9 +14,9 @@ namespace lockstep {
 struct GemmUse {
   GemmShape::Kind kind = GemmShape::Kind::kDense;
   int rows_per_token = 1;
-  int max_tokens = INT_MAX;  // in one call, if that is less than a step's
-  bool dense_bf16_out = true;
-  int head_dim = 0;  // These two are for the projection of ProjectQkv.
+  int max_tokens = INT_MAX;     // in one call, if that is less than a step's
+  bool library_may_run = true;  // as far as its output goes; see ModelGemms::plain
+  int head_dim = 0;             // These two are for the projection of ProjectQkv.
   int kv_heads = 0;
 };
 

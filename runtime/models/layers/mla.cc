@@ -59,7 +59,8 @@ class MlaLayer final : public Sublayer {
     attended_ = builder.Rows(spec_.heads * kv_rank.size);
     values_ = builder.Rows(values.size);
     if (spec_.top_k > 0) {
-      selected_ = builder.Carried("selection", SelectionSize(builder.capacity, spec_.top_k));
+      selected_ = builder.SharedArray(absl::StrCat("a selection of ", spec_.top_k),
+                                      SelectionSize(builder.capacity, spec_.top_k));
     }
   }
 

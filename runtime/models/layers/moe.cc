@@ -110,6 +110,7 @@ class MoeLayer final : public Sublayer {
     const FeedForward::Tensors tensors{.gate = matrices(width.size, hidden.size),
                                        .up = matrices(width.size, hidden.size),
                                        .down = matrices(hidden.size, width.size)};
+    if (!builder.lists_tensors) return tensors;
 
     TensorEntry gate_up{.shape = {experts, {2 * width.size, "2 * " + width.origin}, hidden}};
     TensorEntry down{.shape = {experts, hidden, width}};

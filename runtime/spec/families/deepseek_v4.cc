@@ -36,7 +36,6 @@ void ReadRopes(const Config& json, int head_dim, ModelSpec& spec) {
   if (spec.ropes[0].rotary_dim() != spec.ropes[1].rotary_dim()) {
     json.Refuse(key, "main and compress must rotate as many channels");
   }
-  spec.rope_is_fp32 = true;
 }
 
 constexpr const char* kCsa = "compressed_sparse_attention";

@@ -39,7 +39,7 @@ ModelSpec Read(const Config& json) {
   if (full[0] == 0) json.Refuse("indexer_types", "the first layer has no selection to share");
 
   const auto read_moe = [&] { return ReadSigmoidMoe(json, {.scale = 2.5}); };
-  ReadFfns(json, ReadMoeLayers(json, json.Count("first_k_dense_replace", 3), spec), read_moe, spec);
+  ReadFfns(json, ReadMoeLayers(json, 3, spec), read_moe, spec);
   return spec;
 }
 
