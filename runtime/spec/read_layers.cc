@@ -106,8 +106,9 @@ IndexerSpec& ReadDsa(const Config& json, Mla& mla) {
 
 Mlp ReadMlp(const Config& json) { return {.width = json.Size("intermediate_size")}; }
 
-Moe ReadMoe(const Config& json, const std::string& width_key) {
-  Moe moe{.experts_key = json.Spelling({"num_experts", "num_local_experts", "n_routed_experts"}),
+Moe ReadMoe(const Config& json, const std::string& experts_key, const std::string& width_key) {
+  Moe moe{.experts_key =
+              json.Spelling({experts_key, "num_experts", "num_local_experts", "n_routed_experts"}),
           .width_key = width_key};
   moe.experts = json.Size(moe.experts_key);
   moe.width = json.Size(width_key);
@@ -116,7 +117,7 @@ Moe ReadMoe(const Config& json, const std::string& width_key) {
 }
 
 Moe ReadSigmoidMoe(const Config& json, const RoutingRule& defaults) {
-  Moe moe = ReadMoe(json, "moe_intermediate_size");
+  Moe moe = ReadMoe(json, "n_routed_experts", "moe_intermediate_size");
   moe.router_is_fp32 = true;
   const int64_t shared_width = int64_t{moe.width} * json.Count("n_shared_experts", 1);
   if (shared_width > Config::kLargestSize) json.Refuse("n_shared_experts", "that is too many");

@@ -71,8 +71,9 @@ IndexerSpec ReadIndexer(const Config& json, int default_top_k, int rotary_dim);
 IndexerSpec& ReadDsa(const Config& json, Mla& mla);
 
 Mlp ReadMlp(const Config& json);
-// With a softmax router, and no shared expert.
-Moe ReadMoe(const Config& json, const std::string& width_key);
+// With a softmax router, and no shared expert. `experts_key` is the family's own of three
+// spellings.
+Moe ReadMoe(const Config& json, const std::string& experts_key, const std::string& width_key);
 // With DeepSeek-V3's router and shared experts. `defaults` has the groups and the scale.
 Moe ReadSigmoidMoe(const Config& json, const RoutingRule& defaults);
 

@@ -32,5 +32,6 @@ FAMILY = Family(
     refused=[
         ({"attention_bias": True}, "attention_bias is true"),
         ({"qk_rope_head_dim": 7}, "qk_rope_head_dim is 7; it must be even"),
+        ({"n_routed_experts": ...}, "n_routed_experts is missing"),
     ],
 )

@@ -84,7 +84,7 @@ void ReadMixers(const Config& json, ModelSpec& spec) {
 }
 
 void ReadMoes(const Config& json, ModelSpec& spec) {
-  Moe moe = ReadMoe(json, "moe_intermediate_size");
+  Moe moe = ReadMoe(json, "n_routed_experts", "moe_intermediate_size");
   moe.swiglu_limit = json.Positive("swiglu_limit", 10);
   if (json.Flag("mlp_bias", false)) json.Refuse("mlp_bias", "this family is served without");
   if (json.Text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus") {

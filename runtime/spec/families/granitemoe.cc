@@ -8,7 +8,7 @@ namespace {
 ModelSpec Read(const Config& json) {
   ModelSpec spec = ReadTrunk(json, {});
   Gqa gqa = ReadGqa(json, {}, spec);
-  Moe moe = ReadMoe(json, "intermediate_size");
+  Moe moe = ReadMoe(json, "num_local_experts", "intermediate_size");
   moe.rule.normalize = true;
   gqa.scale = json.Positive("attention_multiplier", 1);
   SetMixers(gqa, spec);

@@ -19,7 +19,7 @@ ModelSpec Read(const Config& json) {
     if (layer < spec.num_layers()) is_moe[layer] = 0;
   }
   const auto read_moe = [&] {
-    Moe moe = ReadMoe(json, "moe_intermediate_size");
+    Moe moe = ReadMoe(json, "num_experts", "moe_intermediate_size");
     moe.rule.normalize = json.Flag("norm_topk_prob", false);
     return moe;
   };
