@@ -18,13 +18,11 @@ from lockstep.torch._experts import has_logits_first
 from lockstep.torch._fp32 import upcast
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan, is_served, model_types
-from lockstep.torch._roles import Role, Roles, class_name, plain_name, stock_class
+from lockstep.torch._roles import Forwards, Role, Roles, class_name, plain_name, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_Forwards = dict[Role, Callable[..., Any]]
-
-_FORWARDS: _Forwards = {
+_FORWARDS: Forwards = {
     Role.DECODER: _forwards.decoder,
     Role.LAYER: _forwards.decoder_layer,
     Role.EMBEDDING: _forwards.embedding,
@@ -35,28 +33,11 @@ _FORWARDS: _Forwards = {
     Role.ROUTER: _forwards.router,
     Role.EXPERTS: _forwards.experts,
 }
-_GQA_FORWARDS: _Forwards = {Role.ATTENTION: _forwards.gqa}
-_MLA_FORWARDS: _Forwards = {
-    Role.ATTENTION: _mla.attention,
-    Role.INDEXER: _mla.indexer,
-    Role.LAYER_NORM: _mla.layer_norm,
-}
-_COMPRESSED_FORWARDS: _Forwards = {
-    Role.ATTENTION: _compressed_attention.attention,
-    Role.COMPRESSOR: _compressed_attention.compressor,
-    Role.INDEXER: _compressed_attention.indexer,
-    Role.SCORER: _compressed_attention.scorer,
-    Role.BLOCK_LINEAR: _compressed_attention.block_linear,
-}
+_GQA_FORWARDS: Forwards = {Role.ATTENTION: _forwards.gqa}
 _FORWARDS_BY_MIXER = {
     "gqa": _GQA_FORWARDS,
-    "mla": _MLA_FORWARDS,
-    "compressed": _COMPRESSED_FORWARDS,
-}
-_HYPER_FORWARDS: _Forwards = {
-    Role.LAYER: _hyper_connections.decoder_layer,
-    Role.HYPER_CONNECTION: _hyper_connections.connection,
-    Role.HYPER_HEAD: _hyper_connections.head,
+    "mla": _mla.FORWARDS,
+    "compressed": _compressed_attention.FORWARDS,
 }
 _KEEP_THEIR_FORWARD = (Role.CAUSAL_LM, Role.CONTAINER)
 
@@ -187,7 +168,7 @@ def _forward_of(plan: Plan, config: Any, name: str, module: nn.Module) -> _Forwa
         return _Forward(_forwards.scaled_causal_lm, plan, layer, module)
     if role is None or role in _KEEP_THEIR_FORWARD:
         return None
-    forwards = _FORWARDS | (_HYPER_FORWARDS if plan.spec.hyper_connections else {})
+    forwards = _FORWARDS | (_hyper_connections.FORWARDS if plan.spec.hyper_connections else {})
     forwards |= _FORWARDS_BY_MIXER[layer.mixer.type] if layer else {}
     forward = _forwards.lm_head if name == "lm_head" else forwards[role]
     if role is Role.ROUTER:

@@ -14,6 +14,7 @@ from lockstep.torch._fp32 import require_fp32
 from lockstep.torch._functions import BlockLinear, Formula, Rope
 from lockstep.torch._layout import KeySets, Layout, Runs
 from lockstep.torch._plan import Plan
+from lockstep.torch._roles import Forwards, Role
 from lockstep.torch._sparse_attention import SparseAttention, select
 
 
@@ -125,3 +126,12 @@ def _pool(values: Tensor, gates: Tensor, bias: Tensor, runs: Runs, width: int) -
 
         values, gates = overlap(values, 0), overlap(gates, -torch.inf)
     return (values * gates.softmax(1)).sum(1)
+
+
+FORWARDS: Forwards = {
+    Role.ATTENTION: attention,
+    Role.COMPRESSOR: compressor,
+    Role.INDEXER: indexer,
+    Role.SCORER: scorer,
+    Role.BLOCK_LINEAR: block_linear,
+}

@@ -15,6 +15,7 @@ from lockstep.torch._experts import RouterLogits
 from lockstep.torch._fp32 import require_fp32
 from lockstep.torch._functions import Formula
 from lockstep.torch._plan import Plan
+from lockstep.torch._roles import Forwards, Role
 
 
 def decoder_layer(
@@ -99,3 +100,10 @@ def _write_formula(x: Tensor, delta: Tensor, coefficients: Tensor) -> Tensor:
     _, write, matrix = coefficients.split([n, n, n * n], -1)
     out: Tensor = write[..., None] * delta[..., None, :] + matrix.unflatten(-1, (n, n)).mT @ x
     return out
+
+
+FORWARDS: Forwards = {
+    Role.LAYER: decoder_layer,
+    Role.HYPER_CONNECTION: connection,
+    Role.HYPER_HEAD: head,
+}

@@ -9,6 +9,7 @@ from lockstep.torch import _kernels
 from lockstep.torch._functions import BlockLinear, Rope
 from lockstep.torch._layout import KeySets, Layout
 from lockstep.torch._plan import Plan
+from lockstep.torch._roles import Forwards, Role
 from lockstep.torch._sparse_attention import SparseAttention, select
 
 
@@ -69,3 +70,10 @@ def indexer(
 def layer_norm(_: Plan, layer: Any, module: Any, x: Tensor) -> Tensor:
     """Only an indexer has one, so it needs no gradient."""
     return _kernels.layer_norm(x, module.weight, module.bias, layer.mixer.norm_epsilon)
+
+
+FORWARDS: Forwards = {
+    Role.ATTENTION: attention,
+    Role.INDEXER: indexer,
+    Role.LAYER_NORM: layer_norm,
+}

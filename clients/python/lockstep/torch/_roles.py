@@ -5,7 +5,7 @@ The spec gives the prefix, and its layer types say which suffixes the model may 
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -37,6 +37,9 @@ class Role(enum.Enum):
     HYPER_CONNECTION = enum.auto()
     HYPER_HEAD = enum.auto()
 
+
+# What takes the place of the modules' forward methods.
+Forwards = dict[Role, Callable[..., Any]]
 
 _BY_CLASS = {
     "torch.nn.modules.normalization.LayerNorm": Role.LAYER_NORM,
