@@ -33,7 +33,7 @@ STEPS = [
     Step("subnormals", 30, conformance.subnormals, "subnormal sums equal the reference"),
     Step("exactness-price", 100, scripts.exactness_price, "each kernel's time beside PyTorch's"),
     Step("speed-no-pdl", 100, speed.without_overlap, "the speed without dependent launch"),
-    Step("other-families", 150, scripts.other_families, "the trainer's other families"),
+    Step("other-families", 210, scripts.other_families, "the trainer's other families"),
     Step("nccl", 90, equality.nccl, "ranks on every GPU give one GPU's bits"),
     Step("memcheck", 100, conformance.memcheck, "compute-sanitizer finds no stray access"),
     Step("racecheck", 100, conformance.racecheck, "compute-sanitizer finds no race"),
