@@ -105,6 +105,7 @@ const char* lockstep_error(void);
 int32_t lockstep_numerics_version(void);
 /* The `model_type` of every family that the daemon serves, with ", " between them. */
 const char* lockstep_model_types(void);
+int32_t lockstep_has_family(const char* model_type);
 /* Whether the daemon samples greedily at that temperature, and so gives log-probs at 1. */
 int32_t lockstep_is_greedy(float temperature);
 

@@ -76,6 +76,8 @@ const char* lockstep_model_types() {
   return kTypes.c_str();
 }
 
+int32_t lockstep_has_family(const char* model_type) { return HasFamily(model_type) ? 1 : 0; }
+
 int32_t lockstep_is_greedy(float temperature) { return IsGreedy(temperature) ? 1 : 0; }
 
 int lockstep_read_config(const char* json, lockstep_model* model) {

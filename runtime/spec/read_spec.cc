@@ -109,6 +109,10 @@ absl::Status AddEosTokens(const Config& json, ModelSpec& spec) {
 
 }  // namespace
 
+bool HasFamily(std::string_view model_type) {
+  return std::ranges::count(kFamilies, model_type, &NamedFamily::name) > 0;
+}
+
 std::string ModelTypes() {
   const auto append = [](std::string* out, const NamedFamily& one) { out->append(one.name); };
   return absl::StrJoin(kFamilies, ", ", append);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "loaders/config.h"
@@ -13,6 +14,7 @@ namespace lockstep {
 
 // Of every family, with commas and spaces between them.
 std::string ModelTypes();
+bool HasFamily(std::string_view model_type);
 
 absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json);
 

@@ -46,7 +46,7 @@ def test_the_default_address_has_the_daemons_default_port():
 
 
 def test_the_package_takes_the_families_from_the_library_and_names_none():
-    assert set(model_types()) == set(FAMILIES)
+    assert set(model_types().split(", ")) == set(FAMILIES)
     for path in Path(lockstep.__file__).resolve().parent.rglob("*.py"):
         words = path.read_text().lower().replace("_", "")
-        assert not [each for each in model_types() if each.replace("_", "") in words], path
+        assert not [each for each in FAMILIES if each.replace("_", "") in words], path

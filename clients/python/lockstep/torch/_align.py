@@ -186,7 +186,7 @@ def _stock_output(router: nn.Module, config: Any, takes_token_ids: bool) -> Any:
 
 def _refuse(model: nn.Module) -> NoReturn:
     raise TypeError(
-        f"align takes a transformers model of {', '.join(model_types())}, before any wrapper such "
+        f"align takes a transformers model of {model_types()}, before any wrapper such "
         f"as DDP, and got {class_name(model)}"
     )
 

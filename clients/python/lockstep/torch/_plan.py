@@ -30,13 +30,15 @@ def arithmetic_difference(server: str, device: torch.device, dtype: torch.dtype)
     )
 
 
-def model_types() -> list[str]:
-    return _native.text(_native.library().lockstep_model_types()).split(", ")
+def model_types() -> str:
+    return _native.text(_native.library().lockstep_model_types())
 
 
 def is_served(module: nn.Module) -> bool:
     """Whether it is a transformers model of a family that the daemon has."""
-    return isinstance(module, PreTrainedModel) and module.config.model_type in model_types()
+    if not isinstance(module, PreTrainedModel):
+        return False
+    return bool(_native.library().lockstep_has_family(module.config.model_type.encode()))
 
 
 def decoders_in(model: nn.Module) -> list[Any]:
