@@ -8,9 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from lockstep import Client, check, mismatch
-from lockstep.torch import _devices, align, record_routes, replay_routes
+from lockstep.torch import _devices, align, fully_shard, record_routes, replay_routes
 from tests.e2e import checkpoints
 from tests.e2e.checkpoints import load_in_transformers, random_tokens
 from tests.families import MOE_FAMILIES, SHARED_KEY_FAMILIES
@@ -179,3 +180,30 @@ def test_check_fails_on_unknown_arithmetics_though_every_bit_agrees(checkpoint, 
     assert status == 1
     assert "Differs: the server's arithmetic is unknown, and that of cpu is unknown" in text
     assert "\n0 of 96 aligned log-probs differ" in text
+
+
+@pytest.mark.parametrize(
+    "unserved",
+    [
+        {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+        {"hidden_act": "gelu"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_stock_model_replays_though_the_daemon_would_refuse_its_config(checkpoint, unserved):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint("qwen3_moe"))
+    model.config.update(unserved)
+    ids = torch.arange(9)[None]
+    with record_routes(model) as own:
+        model(ids)
+    others = [(each + 1) % model.config.num_experts for each in own]
+    with replay_routes(model, others), record_routes(model) as replayed:
+        model(ids)
+    assert (replayed[0] == others[0]).all()
+
+
+def test_part_of_a_model_is_not_sharded_without_its_fp32_groups(checkpoint):
+    model = align(AutoModelForCausalLM.from_pretrained(checkpoint("qwen3_moe")))
+    with pytest.raises(TypeError, match="takes a whole aligned model"):
+        fully_shard(model.model.layers[-1])

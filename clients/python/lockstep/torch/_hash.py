@@ -17,7 +17,7 @@ def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa:
     If the model is sharded, every rank must call this.
     """
     digests = {}
-    plan = Plan.make(model.config, precision)
+    plan = Plan.of_structure(model.config, precision)
     kept_fp32 = fp32_tensors(model, plan)
     for full_name, tensor in model.state_dict().items():
         if full_name == "lm_head.weight" and plan.spec.tied_embeddings:

@@ -17,6 +17,14 @@ from lockstep.torch import _devices, _kernels
 from lockstep.torch._roles import Roles
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+# A stock model may have values here that the daemon refuses, and still replay its routes.
+_NOT_STRUCTURE = (
+    "attention_bias",
+    "hidden_act",
+    "quantization_config",
+    "rope_parameters",
+    "use_sliding_window",
+)
 
 
 def arithmetic_difference(server: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -60,11 +68,13 @@ class Plan:
         self.roles = Roles(self.spec)
 
     @classmethod
-    def make(
-        cls, config: Any, precision: Precision | None = None, arithmetic: str | None = None
-    ) -> "Plan":
-        fields = json.loads(config.to_json_string(use_diff=False)) | {"architectures": None}
-        return cls(json.dumps(fields).encode(), precision or Precision(), arithmetic)
+    def make(cls, config: Any, precision: Precision, arithmetic: str | None = None) -> "Plan":
+        return cls(_config_without(config), precision, arithmetic)
+
+    @classmethod
+    def of_structure(cls, config: Any, precision: Precision | None = None) -> "Plan":
+        """Only for finding modules, routers and tensors, in a model that may not be aligned."""
+        return cls(_config_without(config, *_NOT_STRUCTURE), precision or Precision(), None)
 
     def numerics(self) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""
@@ -119,6 +129,12 @@ class Plan:
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return _native.text(text[0])
+
+
+def _config_without(config: Any, *keys: str) -> bytes:
+    fields = json.loads(config.to_json_string(use_diff=False))
+    kept = {key: value for key, value in fields.items() if key not in ("architectures", *keys)}
+    return json.dumps(kept).encode()
 
 
 def _parse(text: str) -> Any:

@@ -92,7 +92,7 @@ def record_routes(model: nn.Module) -> Iterator[list[NDArray[np.int32]]]:
 def _parts(model: nn.Module) -> tuple[Any, dict[nn.Module, Any]]:
     """The decoder, and each router with the spec of its MoE layer."""
     if len(decoders := decoders_in(model)) == 1:
-        plan = Plan.make(decoders[0].config)
+        plan = Plan.of_structure(decoders[0].config)
         found = plan.roles.find(decoders[0], Role.ROUTER)
         if routers := {router: plan.layer_of(name).ffn for name, router in found}:
             return decoders[0], routers

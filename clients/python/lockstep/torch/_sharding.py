@@ -7,7 +7,7 @@ from torch.distributed import fsdp
 
 from lockstep.torch._fp32 import OWNERS
 from lockstep.torch._plan import Plan, decoders_in
-from lockstep.torch._roles import Role, Roles
+from lockstep.torch._roles import Role, Roles, class_name
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,7 +22,9 @@ def fully_shard(model: Model, **options: Any) -> Model:
     policy = options.pop("mp_policy", fsdp.MixedPrecisionPolicy())
     inner = dataclasses.replace(policy, output_dtype=None, cast_forward_inputs=False)
     kept_fp32 = dataclasses.replace(inner, param_dtype=None, reduce_dtype=None)
-    roles = Roles(*(Plan.make(decoder.config).spec for decoder in decoders_in(model)))
+    if not (decoders := decoders_in(model)):
+        raise TypeError(f"fully_shard takes a whole aligned model, and not a {class_name(model)}")
+    roles = Roles(*(Plan.of_structure(decoder.config).spec for decoder in decoders))
     usual = {embedding.weight.dtype for _, embedding in roles.find(model, Role.EMBEDDING)}
 
     def shard(module: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> None:
