@@ -59,7 +59,7 @@ COMMENT_OR_LITERAL = re.compile(
 )
 BARE_LOCK = re.compile(
     r"\bstd::(\w*mutex|lock_guard|(unique|shared|scoped)_lock|condition_variable\w*)\b"
-    r"|\babsl::(\w*Mutex\w*|CondVar)\b"
+    r"|\babsl::(\w*Mutex\w*|CondVar)\b|\bpthread_mutex_t\b|\bABSL_NO_THREAD_SAFETY_ANALYSIS\b"
 )
 # Functions that compare their operands, or look one up.
 CPP_TESTS = (
@@ -164,6 +164,13 @@ def python_branches(text: str) -> set[int]:
     return {each.lineno for node in nodes for each in tested_by(node) if is_model_type(each)}
 
 
+def names_a_family(text: str, files: set[str]) -> set[int]:
+    """The lines with a family's model_type or class as a literal, by which to test it somehow."""
+    names = [Path(file).stem for file in files if file.startswith(KNOW_FAMILIES[1])]
+    literal = "|".join([*names, r"\w+ForCausalLM"])
+    return {line_of(match) for match in re.finditer(f'"({literal})"', text)}
+
+
 def check_file(path: str, text: str, files: set[str]) -> Problems:
     if path.endswith(".py"):
         branches = python_branches(text)
@@ -173,6 +180,8 @@ def check_file(path: str, text: str, files: set[str]) -> Problems:
         for match in BARE_LOCK.finditer(code) if path != MUTEX_HEADER else ():
             yield line_of(match), f"uses {match[0]}; take a lock from {MUTEX_HEADER}"
         branches = cpp_branches(code) if "model_type" in code else set()
+    if not path.startswith("clients/python/examples/"):  # An example chooses a model.
+        branches |= names_a_family(text, files)
     for line in () if path.startswith(KNOW_FAMILIES) else sorted(branches):
         yield line, "branches on model_type; have the family put that fact in the ModelSpec"
 
