@@ -46,6 +46,7 @@ typedef struct {
   int32_t count, max_queries, max_keys;
 } lockstep_sequences;
 
+/* `adjacent` is interleaved RoPE, and `narrow_table` downcasts the table. */
 typedef struct {
   int32_t first, adjacent, narrow_table, inverse;
 } lockstep_rope_form;
@@ -85,7 +86,7 @@ typedef struct {
   int32_t head_dim, rotary_dim, router_is_fp32, qk_norm;
   float norm_epsilon, attention_scale, logits_divisor, swiglu_limit;
   lockstep_routing_rule rule;
-  /* Of MLA, whose norms have an epsilon of their own. */
+  /* Of MLA, whose norms have an epsilon of their own. `plain_dim` is qk_nope_head_dim. */
   int32_t kv_rank, plain_dim, adjacent_rope;
   float latent_epsilon;
   /* Of indexers, compressed attention and hyper-connections: 0 in a model that has none. */

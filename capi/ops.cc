@@ -67,7 +67,7 @@ int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, 
                "rotary_dim must be even, and within the head");
   call.Require(form.first % 2 == 0 || call.limits().width_multiple == 1,
                "this device needs the first rotated channel to be even");
-  call.Require(out.dtype == x.dtype || x.dtype == LOCKSTEP_F32, "out is wider than x");
+  call.Require(out.dtype == x.dtype || x.dtype == LOCKSTEP_F32, "out is fp32, and x is not");
   return call.Run(&Ops::Rope, args);
 }
 

@@ -17,8 +17,9 @@ int BlockSize(const BlockLayout& layout) {
 // Also the number of all KV blocks, for one past the last sequence.
 int FirstBlock(const BlockLayout& layout, int sequence) {
   int blocks = 0;
-  for (int s = 0; s < sequence; ++s)
+  for (int s = 0; s < sequence; ++s) {
     blocks += 1 + (layout.sequences[s].keys - 1) / BlockSize(layout);
+  }
   return blocks;
 }
 

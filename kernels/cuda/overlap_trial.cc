@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/status.h"
+#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/trial_memory.h"
 
 namespace lockstep::cuda {

@@ -136,7 +136,7 @@ Stage Launch(Stream& stream, const FusedRouterArgs& args) {
 
   const int chunks = CeilDiv(args.logits.x.cols, kSumChunk);
   if (!tiled && args.route.rule.top_k == 0 && chunks > kWarps) {
-    stream.Launch("Gate/long", LongLogitsKernel<T>,
+    stream.Launch("RouterLogits/long", LongLogitsKernel<T>,
                   LaunchShape{.blocks = args.logits.x.rows,
                               .blocks_y = args.logits.out.cols,
                               .threads = ThreadsFor(chunks, 1),
@@ -155,7 +155,7 @@ Stage Launch(Stream& stream, const FusedRouterArgs& args) {
                           dispatch_bytes <= kDefaultSharedBytes;
   shape.shared_bytes = std::max(routes ? route_bytes : 0, dispatches ? dispatch_bytes : 0);
   const int64_t weight_bytes = int64_t{args.logits.out.cols} * args.logits.x.cols * sizeof(float);
-  stream.Launch(tiled ? "Gate/tiled" : "Gate/single",
+  stream.Launch(tiled ? "RouterLogits/tiled" : "RouterLogits/single",
                 tiled ? LogitsKernel<T, 8, 4> : LogitsKernel<T, 1, 1>, shape,
                 Params{args, routes ? stream.workspace().counters : nullptr, dispatches,
                        LinesToPrefetch(stream, shape, weight_bytes)});

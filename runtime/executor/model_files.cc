@@ -31,8 +31,8 @@ absl::StatusOr<PlannedSource> PlanCheckpoint(const ModelFiles& files, const Tens
   return planned;
 }
 
-// An fp32 gate beside 16-bit matrices was kept so on purpose. One in an fp32 checkpoint was not.
-bool StoresGateInFp32(const LoadPlan& plan, const TensorTable& table) {
+// An fp32 router beside 16-bit matrices was kept so on purpose. One in an fp32 checkpoint was not.
+bool StoresRouterInFp32(const LoadPlan& plan, const TensorTable& table) {
   const auto stores = [&](Slot::Role role, int bytes) {
     return std::ranges::any_of(plan.reads, [&](const LoadPlan::Read& read) {
       return table.slots[read.slot].role == role && SizeOf(read.values.type) == bytes;
@@ -62,14 +62,14 @@ absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
   }
   LS_ASSIGN_OR_RETURN(files.tokenizer, LoadTokenizer(folder, files.spec));
   const Moe* moe = files.spec.First<Moe>();
-  bool has_fp32_gate = moe != nullptr && moe->router_is_fp32;
+  bool has_fp32_router = moe != nullptr && moe->router_is_fp32;
   if (!options.dummy_weights) {
     LS_ASSIGN_OR_RETURN(files.checkpoint, Checkpoint::Open(folder));
     const TensorTable table = TableWithoutDevice(files);
     files.planned = PlanCheckpoint(files, table);
-    has_fp32_gate |= files.planned.ok() && StoresGateInFp32(files.planned->plan, table);
+    has_fp32_router |= files.planned.ok() && StoresRouterInFp32(files.planned->plan, table);
   }
-  files.precision.moe_gate_fp32 |= options.gate_follows_model && has_fp32_gate;
+  files.precision.moe_gate_fp32 |= options.router_follows_model && has_fp32_router;
   return files;
 }
 

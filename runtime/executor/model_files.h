@@ -23,7 +23,7 @@ struct ModelFiles {
                                          const ModelOptions& options);
 
   ModelSpec spec;
-  Precision precision;                     // with the gate's default resolved
+  Precision precision;                     // with the router's default resolved
   std::unique_ptr<Tokenizer> tokenizer;    // null if the folder has none
   std::unique_ptr<Checkpoint> checkpoint;  // null with dummy weights
   std::unique_ptr<Mapping> mapping;        // null without --aoa-config

@@ -13,8 +13,8 @@ namespace lockstep {
 // Messages name these by their flags. What is unset gets a default that suits the device.
 struct ModelOptions {
   Precision precision;  // as asked for; ModelFiles has the one that is served
-  // --moe-gate-fp32 was not given, so a model that has an fp32 gate keeps it.
-  bool gate_follows_model = true;
+  // --moe-gate-fp32 was not given, so a model that has an fp32 router keeps it.
+  bool router_follows_model = true;
   bool dummy_weights = false;
   bool dequantize = false;
   MappingOptions mapping;

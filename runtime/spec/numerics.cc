@@ -132,8 +132,9 @@ void DescribeRopes(const ModelSpec& spec, Fields& fields) {
     const auto* mixer = layer.Find<CompressedAttention>();
     return mixer != nullptr ? mixer->ratio : 0;
   };
-  if (spec.First<CompressedAttention>() != nullptr)
+  if (spec.First<CompressedAttention>() != nullptr) {
     fields["compress_ratios"] = ByLayer(spec, ratio);
+  }
   // Usually the layers that compress have the last table, and the others the first.
   const auto is_usual = [&](const LayerSpec& layer) {
     return layer.rope_index == (ratio(layer) > 0 ? std::ssize(spec.ropes) - 1 : 0);

@@ -226,7 +226,7 @@ absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* 
   LS_RETURN_IF_ERROR(Take(Switch(fastdeploy_rl), "FD_ENABLE_RL", Variable("FD_ENABLE_RL")));
   if (app.count("--enable-rl") == 0) options.rl_mode |= fastdeploy_rl;
   options.loading.precision.moe_gate_fp32 = rl.moe_gate_fp32.value_or(options.rl_mode);
-  options.loading.gate_follows_model = !rl.moe_gate_fp32.has_value();
+  options.loading.router_follows_model = !rl.moe_gate_fp32.has_value();
   options.loading.precision.rope_fp32 = rl.rope_fp32.value_or(options.rl_mode);
   options.logprobs_mode =
       rl.logprobs_mode.value_or(options.rl_mode ? LogProbsMode::kProcessed : LogProbsMode::kRaw);

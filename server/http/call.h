@@ -23,8 +23,8 @@ struct Transfer {
   Mutex mutex;
   std::string nccl_id ABSL_GUARDED_BY(mutex);
   int64_t packed_bytes ABSL_GUARDED_BY(mutex) = 0;  // as in v1::Broadcast
-  int parts ABSL_GUARDED_BY(mutex) =
-      0;  // that have come since the start, even if they never reached Control
+  // Those that have come since the start, even if they never reached Control.
+  int parts ABSL_GUARDED_BY(mutex) = 0;
 };
 
 // What all calls share.

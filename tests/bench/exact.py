@@ -42,7 +42,7 @@ def _joined(parts: Iterable[Bounded], dim: int = 0) -> Bounded:
     return Bounded(torch.cat(values, dim), torch.cat(bounds, dim))
 
 
-def _product(x: Tensor, weight: Tensor) -> Bounded:
+def _matmul(x: Tensor, weight: Tensor) -> Bounded:
     """No partial sum is larger than the sum of the terms' magnitudes."""
     x, weight = x.double(), weight.double()
     share = SPREAD * x.shape[-1] ** 0.5 * FP32_ULP
@@ -50,19 +50,19 @@ def _product(x: Tensor, weight: Tensor) -> Bounded:
 
 
 def linear(x: Tensor, weight: Tensor) -> Bounded:
-    return _joined((_product(x, part) for part in weight.split(1 << 14)), dim=1)
+    return _joined((_matmul(x, part) for part in weight.split(1 << 14)), dim=1)
 
 
 def grouped_linear(x: Tensor, weights: Tensor, offsets: Sequence[int]) -> Bounded:
     groups = zip(itertools.pairwise(offsets), weights, strict=True)
-    return _joined(_product(x[start:end], weight) for (start, end), weight in groups)
+    return _joined(_matmul(x[start:end], weight) for (start, end), weight in groups)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Bounded:
     """One sequence. Each probability is rounded to bf16 before it multiplies V."""
     q, k, v = (each.double().transpose(0, 1) for each in (q, k, v))
     k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
-    scores = _product(q * q.shape[2] ** -0.5, k)
+    scores = _matmul(q * q.shape[2] ** -0.5, k)
     queries, keys = scores.value.shape[1:]
     ahead = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
     p = scores.value.masked_fill(ahead, -torch.inf).softmax(2)

@@ -101,12 +101,12 @@ def attention(shape: Shape, sequences: int, queries: int, keys: int) -> Case:
 
 def rowwise(shape: Shape, rows: int) -> Iterator[Case]:
     weight, gate = torch.ones(shape.hidden).bfloat16(), torch.randn(shape.experts, shape.hidden)
-    wide = weight.float()
+    upcast = weight.float()
 
     def norm(x: Tensor) -> Tensor:
         out = torch.empty_like(x)
         _kernels._run(
-            "rms_norm", _kernels._Rows(x), wide, len(wide), 1e-6, False, _kernels._Rows(out)
+            "rms_norm", _kernels._Rows(x), upcast, len(upcast), 1e-6, False, _kernels._Rows(out)
         )
         return out
 

@@ -74,8 +74,9 @@ class Bench {
     const Matrix host = Noise(packed ? rows : groups * rows, cols, kBf16, 0.02f);
     if (!packed) return {host.data, kBf16, groups, rows, cols, size, false};
     const Weight weight{Allocate(groups * size, kBf16), kBf16, groups, rows, cols, size, true};
-    for (int group = 0; group < groups; ++group)
+    for (int group = 0; group < groups; ++group) {
       backend_->packer().WriteWeight(weight, group, 0, host);
+    }
     return weight;
   }
 
@@ -223,8 +224,9 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
   const Matrix v = bench.Noise(k.rows, k.cols);
 
   std::vector<AttentionSequence> sequences(count);
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < count; ++i) {
     sequences[i] = {i * queries, queries, keys, i * keys / kBlockSize};
+  }
   const std::vector<int32_t> block_table = bench.BlockTable(count * keys);
   AttentionArgs args{
       .q = bench.Noise(count * queries, heads * head_dim),

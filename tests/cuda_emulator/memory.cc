@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kPoisonFileBytes = 4 << 20;
 
 size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-size_t BlockSize() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+size_t PageSize() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 // Private mappings of this file are poisoned memory that is copied only when written.
 int PoisonFile() {
@@ -29,18 +29,18 @@ int PoisonFile() {
 
 }  // namespace
 
-GuardedPages::GuardedPages(size_t bytes) : size_(RoundUp(bytes, BlockSize())) {
-  void* reserved = mmap(nullptr, size_ + 2 * BlockSize(), PROT_NONE,
+GuardedPages::GuardedPages(size_t bytes) : size_(RoundUp(bytes, PageSize())) {
+  void* reserved = mmap(nullptr, size_ + 2 * PageSize(), PROT_NONE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   LS_CHECK(reserved != MAP_FAILED);
-  begin_ = static_cast<char*>(reserved) + BlockSize();
+  begin_ = static_cast<char*>(reserved) + PageSize();
   for (size_t done = 0; done < size_; done += kPoisonFileBytes) {
     LS_CHECK(mmap(begin_ + done, std::min(kPoisonFileBytes, size_ - done), PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_FIXED, PoisonFile(), 0) != MAP_FAILED);
   }
 }
 
-GuardedPages::~GuardedPages() { munmap(begin_ - BlockSize(), size_ + 2 * BlockSize()); }
+GuardedPages::~GuardedPages() { munmap(begin_ - PageSize(), size_ + 2 * PageSize()); }
 
 char* GuardedPages::Tail(size_t bytes, size_t alignment) const {
   return end() - RoundUp(bytes, alignment);

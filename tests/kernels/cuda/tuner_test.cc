@@ -237,7 +237,7 @@ TEST(DependentLaunch, IsAdmittedByItsTrialAndThenPrefetchesTheWeights) {
 }
 
 TEST(DependentLaunch, IsRefusedIfAnyKindOfKernelInALayerDoesNotWait) {
-  for (const char* kernel : {"GemmQkv", "DecodeAttention", "GemmBf16", "AddNorm", "Gate"}) {
+  for (const char* kernel : {"GemmQkv", "DecodeAttention", "GemmBf16", "AddNorm", "RouterLogits"}) {
     TunedGemm gemm({.hasty_kernels = kernel});
     EXPECT_THAT(gemm.Tune("pdl=on"), HasSubstr("launch is off: its trial gave other")) << kernel;
     gemm.Run(3);
