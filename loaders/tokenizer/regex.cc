@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "absl/strings/match.h"
 #include "base/check.h"
 #include "base/mutex.h"
 #include "base/status.h"
@@ -26,6 +27,44 @@ std::string ErrorText(int error, OnigErrorInfo info = {}) {
   OnigUChar text[ONIG_MAX_ERROR_MESSAGE_LEN] = {};
   onig_error_code_to_str(text, error, &info);
   return absl::CHexEscape(reinterpret_cast<const char*>(text));  // It may quote the pattern.
+}
+
+// An equal pattern whose repeats take a sixteenth of the stack: X* becomes (?:X sixteen times)* and
+// then X{0,15}, which tries the same lengths in the same order. X is a class or a property. A
+// pattern with nested classes, comments or options other than (?i: is left as it is.
+std::string Unrolled(std::string_view pattern) {
+  std::string out;
+  for (size_t at = 0, end = 0; at < pattern.size(); at = end) {
+    const std::string_view rest = pattern.substr(at);
+    end = at + (rest[0] == '\\' ? 2 : 1);
+    bool is_class = rest.starts_with("\\s") || rest.starts_with("\\S");
+    if (rest.starts_with("\\p{") || rest[0] == '[') {
+      is_class = true;
+      for (const char last = rest[0] == '[' ? ']' : '}';
+           end < pattern.size() && pattern[end] != last; ++end) {
+        if (pattern[end] == '[') return std::string(pattern);
+        if (pattern[end] == '\\') ++end;
+      }
+      ++end;
+    }
+    if (end > pattern.size()) return std::string(pattern);
+    const std::string_view atom = pattern.substr(at, end - at);
+    const bool has_options = rest.size() > 2 && rest.starts_with("(?") &&
+                             !rest.starts_with("(?i:") && !absl::StrContains(":!=<>", rest[2]);
+    if (has_options || atom == "[]" || atom == "[^]") return std::string(pattern);
+    const std::string_view next = pattern.substr(end, 2);
+    const bool greedy = (next.starts_with('+') || next.starts_with('*')) &&
+                        (next.size() == 1 || !absl::StrContains("?+*{", next[1]));
+    if (!is_class || !greedy) {
+      out += atom;
+      continue;
+    }
+    if (pattern[end++] == '+') out += atom;
+    out += "(?:";
+    for (int i = 0; i < 16; ++i) out += atom;
+    out.append(")*").append(atom).append("{0,15}");
+  }
+  return out;
 }
 
 // What a thread reuses from one search to the next.
@@ -72,21 +111,30 @@ absl::StatusOr<std::unique_ptr<Regex>> Regex::Build(std::string_view pattern, Sy
   OnigSyntaxType* const syntaxes[] = {ONIG_SYNTAX_ONIGURUMA, ONIG_SYNTAX_PYTHON, ONIG_SYNTAX_ASIS};
   std::unique_ptr<Regex> regex(new Regex);
   OnigErrorInfo info = {};
-  const int error = onig_new(&regex->program_, Units(pattern), Units(pattern) + pattern.size(),
-                             ONIG_OPTION_NONE, encoding, syntaxes[static_cast<int>(syntax)], &info);
+  const auto compile = [&](std::string_view text, OnigRegex& program) {
+    return onig_new(&program, Units(text), Units(text) + text.size(), ONIG_OPTION_NONE, encoding,
+                    syntaxes[static_cast<int>(syntax)], &info);
+  };
+  const int error = compile(pattern, regex->program_);
   if (error != ONIG_NORMAL) return Invalid("%s", ErrorText(error, info));
+  // If this one does not compile, it stays null.
+  if (syntax == Syntax::kOniguruma) compile(Unrolled(pattern), regex->for_long_runs_);
   return regex;
 }
 
-Regex::~Regex() { onig_free(program_); }
+Regex::~Regex() {
+  onig_free(program_);
+  onig_free(for_long_runs_);
+}
 
 absl::StatusOr<std::optional<Regex::Match>> Regex::Find(std::string_view text, size_t from) const {
   thread_local Searcher searcher;
   int result = searcher.Search(program_, text, from, kUsualStackEntries);
   if (result == ONIGERR_MATCH_STACK_LIMIT_OVER) {
-    static Mutex deep_search;  // One at a time, since each may take a gibibyte.
+    static Mutex deep_search;  // One at a time, since one that is not unrolled may take a gibibyte.
     const MutexLock lock(deep_search);
-    result = searcher.Search(program_, text, from, kMostStackEntries);
+    result = searcher.Search(for_long_runs_ != nullptr ? for_long_runs_ : program_, text, from,
+                             kMostStackEntries);
   }
   if (result == ONIG_MISMATCH) return std::nullopt;
   static constexpr char kRefusal[] = "the tokenizer's pattern cannot split this text: %s";

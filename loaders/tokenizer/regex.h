@@ -40,6 +40,7 @@ class Regex {
   static absl::StatusOr<std::unique_ptr<Regex>> Build(std::string_view pattern, Syntax syntax);
 
   re_pattern_buffer* program_ = nullptr;
+  re_pattern_buffer* for_long_runs_ = nullptr;  // finds the same with less memory; may be null
 };
 
 }  // namespace lockstep

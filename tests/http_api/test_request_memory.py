@@ -87,7 +87,7 @@ def test_the_longest_list_of_token_ids_is_read(server, tokenizer, within_bounds)
     assert reply.json()["prompt"] == "!" * (body.count(b",") + 1)
 
 
-@pytest.mark.parametrize("unit", [b"ab ", b"abc"], ids=["words", "one word"])
+@pytest.mark.parametrize("unit", [b"ab ", b"abc", b" "], ids=["words", "one word", "spaces"])
 def test_a_long_text_is_tokenized(server, within_bounds, unit):
     """Each byte is a token, so that the reply is four times the request, and takes 3 times that."""
     body = filled(b'{"prompt":"', unit, b'"}', size=SIZE // 4)

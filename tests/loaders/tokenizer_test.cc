@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "loaders/tokenizer/detokenizer.h"
 #include "loaders/tokenizer/nfc.h"
+#include "loaders/tokenizer/regex.h"
 #include "tests/loaders/scratch_folder.h"
 
 namespace lockstep {
@@ -171,6 +172,27 @@ TEST_F(TokenizerTest, ABrokenPatternIsRefusedOnOneLine) {
 TEST_F(TokenizerTest, APatternWhoseMatchesGoBackwardCannotHangIt) {
   tokenizer_ = LoadEdited(R"(\\p{L}+)", R"((?<=\\Ka))").value();
   EXPECT_THAT(ErrorOf(tokenizer_->Encode("aaa", false)), IsOneLineWith("a match begins before"));
+}
+
+TEST(Regex, GivesBackFromARunTooLongForItsUsualStackAsFromAShortOne) {
+  struct Case {
+    const char *pattern, *unit, *tail;
+    int beyond_the_run;  // bytes
+  };
+  for (const auto& [pattern, unit, tail, beyond] : {Case{R"(\s+(?!\S)|\s+)", " ", "a", -1},
+                                                    {R"(\s*[\r\n]+|x)", " ", "\n\n   ", 2},
+                                                    {R"((?i:'s)| ?\p{L}+)", "é", "!", 0},
+                                                    {R"([^\]\s]*a{20})", "a", "]a", 0},
+                                                    {R"([a[b]]+b|\p{L}+?!)", "a", "bab!", 3}}) {
+    const auto regex = Regex::Compile(pattern).value();
+    for (const int count : {40, 1 << 20, (1 << 20) + 1, (1 << 20) + 15}) {
+      std::string run;
+      for (int i = 0; i < count; ++i) run += unit;
+      const Regex::Match match = regex->Find(run + tail, 0).value().value_or(Regex::Match{1, 1});
+      EXPECT_EQ(std::pair(match.begin, match.end), std::pair(size_t{0}, run.size() + beyond))
+          << pattern << " " << count;
+    }
+  }
 }
 
 }  // namespace
