@@ -20,7 +20,7 @@ from tests.gpu.isolation import ending
 REAL_SIZES, SUBNORMALS = "*RealSizes*", "*Subnormal*"
 RECORDS = "records.txt"
 # ctest runs the whole suite on the emulator.
-REHEARSED = "*SelfCheck*", "*Norm*", "*Rope*", "*Copies*"
+REHEARSED = "*SelfCheck*", "*Rowwise*", "*Norm*", "*Rope*", "*Copies*"
 MOST_JOBS, BYTES_A_JOB = 8, 4 << 30
 MOST_LINES_A_TEST = 6
 # The lines of GoogleTest's and compute-sanitizer's that say nothing of a fault.

@@ -192,7 +192,7 @@ def test_check_fails_on_unknown_arithmetics_though_every_bit_agrees(checkpoint, 
     ids=lambda fields: next(iter(fields)),
 )
 def test_a_stock_model_replays_though_the_daemon_would_refuse_its_config(checkpoint, unserved):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint("qwen3_moe"))
+    model = load_in_transformers(checkpoint("qwen3_moe"), torch.float32)
     model.config.update(unserved)
     ids = torch.arange(9)[None]
     with record_routes(model) as own:
