@@ -195,8 +195,7 @@ def _check_modules(model: nn.Module, roles: Roles) -> None:
     if roles.of(model) not in (Role.CAUSAL_LM, Role.DECODER):
         _refuse(model)
     for name, module in model.named_modules():
-        role = roles.of(module)
-        if role is None or (role is Role.LAYER_NORM and ".indexer." not in name):
+        if not roles.knows(name, module):
             raise TypeError(
                 f"{name} is a {class_name(module)}, whose arithmetic align does not know"
             )

@@ -105,6 +105,11 @@ class Roles:
         """None for any other class, a subclass included."""
         return self._by_class.get(class_name(module))
 
+    def knows(self, name: str, module: nn.Module) -> bool:
+        """Whether such a module may stand under that name."""
+        role = self.of(module)
+        return role is not None and (role is not Role.LAYER_NORM or ".indexer." in name)
+
     def find(self, model: nn.Module, *roles: Role) -> Iterator[tuple[str, Any]]:
         return ((name, each) for name, each in model.named_modules() if self.of(each) in roles)
 
