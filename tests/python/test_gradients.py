@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lockstep.torch
-from lockstep.torch import _attention, align, token_logprobs
+from lockstep.torch import _attention, _gemm, align, token_logprobs
 from tests.e2e.checkpoints import load_in_transformers, make_model, random_tokens, write
 from tests.families import FAMILIES, SHARED_KEY_FAMILIES
 from tests.python.equality import arrange, load
@@ -14,6 +14,12 @@ from tests.python.equality import arrange, load
 SEQUENCES = [random_tokens(length, seed=length) for length in (70, 5, 33)]
 SEQUENCES += [random_tokens(33, seed) for seed in (1, 2)]
 ROUNDOFF = 2.0**-24
+
+
+@pytest.fixture(params=[False, True], ids=["fp32 GEMMs", "bf16 GEMMs"])
+def either_gemm(request, monkeypatch):
+    """Backward as on a CPU without bf16 instructions, and as on one with them or on a GPU."""
+    monkeypatch.setattr(_gemm, "has_bf16_gemm", lambda _: request.param)
 
 
 def stock_logprobs(logits, ids, temperature):
@@ -87,6 +93,7 @@ def test_a_hyper_connections_scale_has_the_gradient_that_its_projection_implies(
             assert abs(term - part.sum()) < 4 * ROUNDOFF * part.abs().sum(), name
 
 
+@pytest.mark.usefixtures("either_gemm")
 @pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
 def test_bf16_gradients_are_as_near_as_those_of_stock_bf16(tmp_path, family):
     # With every expert chosen, no rounding can flip a route.
@@ -110,6 +117,7 @@ def test_bf16_gradients_are_as_near_as_those_of_stock_bf16(tmp_path, family):
         assert (ours[name] - exact[name]).norm() < 1.3 * (stock[name] - exact[name]).norm(), name
 
 
+@pytest.mark.usefixtures("either_gemm")
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
 def test_so_are_those_of_the_high_precision_norm(tmp_path, family):
     # Every expert and every key is chosen.

@@ -1,6 +1,5 @@
 """The router and the experts, as autograd functions."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch.nn import functional
 
 from lockstep._native import constants
 from lockstep.torch import _kernels
-from lockstep.torch._functions import Op, differentiates, operand, swiglu_gradients
+from lockstep.torch._functions import Op, differentiates, swiglu_gradients
+from lockstep.torch._gemm import grouped_input_gradient, grouped_weight_gradient, operand
 
 
 def routing_weights(logits: Tensor, experts: Tensor, scoring: int, normalize: bool) -> Tensor:
@@ -93,52 +93,38 @@ class Experts(Op):
         gate, up = both.chunk(2, 1)
         rows = _kernels.grouped_linear(_kernels.swiglu(gate, up, limit), down, offsets, None)
         ctx.limit = limit
-        ctx.save_for_backward(x, weights, gate_up, down, both, offsets, sources, slot_rows)
+        routes = experts, weights, offsets, sources, slot_rows
+        ctx.save_for_backward(x, gate_up, down, both, *routes)
         return _kernels.combine(rows, experts, weights, slot_rows)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weights, gate_up, down, both, offsets, sources, slot_rows = ctx.saved_tensors
-        dtype = x.dtype
-        runs = [slice(*ends) for ends in itertools.pairwise(offsets.tolist())]
-        used = [(expert, run) for expert, run in enumerate(runs) if run.stop > run.start]
-        x, grad = operand(x, dtype), operand(grad, dtype)
+        x, gate_up, down, both, experts, weights, offsets, sources, slot_rows = ctx.saved_tensors
+        trains_x, _, _, trains_gate_up, trains_down, _ = ctx.needs_input_grad
+        dtype, (gate, up) = x.dtype, both.chunk(2, 1)
+        of_x = of_gate_up = of_down = None
 
-        gate, up = both.chunk(2, 1)
-        of_inner = grad.new_empty(gate.shape)  # before the routing weight
-        for expert, run in used:
-            torch.mm(grad[sources[run]], operand(down[expert], dtype), out=of_inner[run])
+        # The routing weights multiply the narrow side of the down projection.
+        row_weights = weights.new_empty(len(both), 1).index_put_((slot_rows,), weights[..., None])
+        of_rows = operand(grad, dtype).index_select(0, sources)
+        of_inner = grouped_input_gradient(of_rows, down, offsets, dtype)
         inner = _kernels.swiglu(gate, up, ctx.limit).float()
         of_weights = (of_inner * inner).sum(1)[slot_rows]
-        row_weights = weights.new_empty(len(both), 1).index_put_((slot_rows,), weights[..., None])
-        inner = operand(inner * row_weights, dtype)
-        halves = swiglu_gradients(of_inner * row_weights, gate, up, ctx.limit)
-        of_both = operand(torch.cat(halves, 1), dtype)
-        del halves
+        if trains_down:
+            inner = operand(inner.mul_(row_weights), dtype)
+            of_down = grouped_weight_gradient(of_rows, inner, offsets, down.dtype)
+        del of_rows, inner
 
-        # An expert sees a token once, so a token's sum runs in ascending expert id on any device.
-        of_x = torch.zeros_like(x, dtype=torch.float32)
-        for expert, run in used:
-            part = of_both[run] @ operand(gate_up[expert], dtype)
-            of_x.index_add_(0, sources[run], part.float())
-
-        def outer(weight: Tensor, factors: Any) -> Tensor:
-            gradient = torch.empty_like(weight)
-            for expert, run in enumerate(runs):
-                left, right = factors(run)
-                if left.dtype == weight.dtype:
-                    torch.mm(left.T, right, out=gradient[expert])
-                else:
-                    gradient[expert] = left.T @ right
-            return gradient
-
-        *_, trains_gate_up, trains_down, _ = ctx.needs_input_grad
-        return (
-            of_x,
-            None,
-            of_weights,
-            outer(gate_up, lambda run: (of_both[run], x[sources[run]])) if trains_gate_up else None,
-            outer(down, lambda run: (grad[sources[run]], inner[run])) if trains_down else None,
-            None,
-        )
+        of_both = torch.cat(swiglu_gradients(of_inner.mul_(row_weights), gate, up, ctx.limit), 1)
+        of_both = operand(of_both, dtype)
+        del of_inner
+        if trains_x:
+            # Each token gathers its rows in ascending expert id, so no atomics are needed.
+            of_rows = grouped_input_gradient(of_both, gate_up, offsets, dtype)
+            of_x = _kernels.combine(of_rows, experts, torch.ones_like(weights), slot_rows)
+            del of_rows
+        if trains_gate_up:
+            rows = operand(x, dtype).index_select(0, sources)
+            of_gate_up = grouped_weight_gradient(of_both, rows, offsets, gate_up.dtype)
+        return of_x, None, of_weights, of_gate_up, of_down, None

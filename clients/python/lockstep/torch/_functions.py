@@ -12,9 +12,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from lockstep._native import RopeForm
 from lockstep.torch import _kernels
+from lockstep.torch._gemm import operand
 
 
 class Op(torch.autograd.Function):
@@ -32,21 +34,13 @@ def differentiates(backward: Callable[..., Any]) -> Callable[..., Any]:
     return once_differentiable(without_autocast)
 
 
-def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """For a GEMM in backward. Most CPUs multiply bf16 many times slower than fp32."""
-    rounded = tensor.to(dtype)
-    return rounded if tensor.is_cuda else rounded.float()
-
-
 def swiglu_gradients(grad: Tensor, gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     if limit < math.inf:
         held_gate, held_up = gate.clamp(max=limit), up.clamp(-limit, limit)
         of_gate, of_up = swiglu_gradients(grad, held_gate, held_up, math.inf)
         return of_gate * (held_gate == gate), of_up * (held_up == up)
-    grad, gate = grad.float(), gate.float()
-    sigmoid = gate.sigmoid()
-    silu = gate * sigmoid
-    return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
+    gate = gate.to(grad.dtype)
+    return torch.ops.aten.silu_backward(grad * up, gate), grad * functional.silu(gate)
 
 
 class Formula(Op):
