@@ -178,7 +178,8 @@ def test_a_layer_norm_is_known_in_an_indexer_alone():
 
 def test_an_unknown_module_is_an_error_and_nothing_changes():
     class Adapter(torch.nn.Linear):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     model = make_model("llama")
     model.model.layers[2].self_attn.q_proj.__class__ = Adapter
@@ -254,8 +255,8 @@ def test_token_logprobs_stands_in_for_log_softmax_and_gather(shape):
 
 def test_token_logprobs_refuses_what_it_cannot_index():
     logits = torch.zeros(2, 5)
-    with pytest.raises(IndexError, match="-100"):
-        token_logprobs(logits, torch.tensor([1, -100]))
+    with pytest.raises(IndexError, match="-1;"):
+        token_logprobs(logits, torch.tensor([1, -1]))
     with pytest.raises(ValueError, match="shape"):
         token_logprobs(logits, torch.tensor([1]))
 
@@ -292,17 +293,22 @@ def test_a_stock_module_is_noticed_however_the_model_is_called(entry, name):
     ("edit", "message"),
     [
         (lambda model: model.config.update({"num_hidden_layers": 1}), "num_hidden_layers is 1"),
-        (lambda model: model.model.layers.pop(1), "number of layers is 2, and was 3"),
+        (lambda model: model.config.update({"rms_norm_eps": 0.5}), "0.5 now and 1e-06 at align"),
+        (lambda model: model.model.layers.pop(1), r"layers\.1 has been replaced"),
+        (
+            lambda model: setattr(model.lm_head, "bias", torch.nn.Parameter(torch.ones(301))),
+            r"lm_head\.bias has been replaced",
+        ),
         (
             lambda model: setattr(model.model.layers[1], "residual_multiplier", 0.5),
-            r"layers\.1\.residual_multiplier is 0\.5, and was 0\.62",
+            r"layers\.1\.residual_multiplier is 0\.5 in the model and 0\.62",
         ),
     ],
 )
 def test_a_setting_that_is_edited_after_align_is_noticed(edit, message):
     model = align(make_model("granitemoe"))
     edit(model)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         model(IDS)
 
 

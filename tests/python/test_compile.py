@@ -74,7 +74,7 @@ def test_a_compiled_model_gives_the_eager_logits_and_gradients(family, compile_i
 def test_what_cannot_run_eagerly_is_an_error():
     model = align(make_model("glm4_moe").bfloat16())
     with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(model, backend=fusing, fullgraph=True)(IDS)
+        torch.compile(lambda ids: model(ids).logits, backend=fusing, fullgraph=True)(IDS)
     with pytest.raises(RuntimeError, match="cannot be traced"):
         torch.jit.trace(model, IDS)
     model.model.layers[0] = torch.compile(model.model.layers[0], backend=fusing)

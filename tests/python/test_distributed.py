@@ -10,7 +10,8 @@ from torch.distributed import fsdp
 
 import lockstep
 from lockstep import _tensors
-from lockstep.torch import align, fully_shard, weight_hash
+from lockstep.torch import align, fully_shard, sequence_logprobs, weight_hash
+from tests.e2e.checkpoints import bits, random_tokens
 from tests.python.equality import assert_equal_bits, load
 
 NORM = "model.norm.weight"
@@ -23,17 +24,30 @@ def loss_of(model, client, rank):
     return assert_equal_bits(model, client, 0.7, ["left"], LENGTHS[rank])
 
 
+def chunked_loss_of(model, client, rank):
+    """The second rank has no label to score, and must take part all the same."""
+    tokens = random_tokens(LENGTHS[rank][-1])
+    ids = torch.tensor([tokens])
+    labels = torch.full_like(ids, -100) if rank else ids
+    logprobs, entropy = sequence_logprobs(model, ids, None, 0.7, labels=labels, return_entropy=True)
+    expected = [0] if rank else client.score(tokens, temperature=0.7).logprobs
+    assert bits(logprobs[0].tolist()) == bits(expected)
+    return -(logprobs + entropy / 10).mean()
+
+
 def train(folder, client, wrap, dtype, rank):
     def make():
         return align(load(folder, dtype), client)
 
     alone = make()
-    (loss_of(alone, client, 0) / 2 + loss_of(alone, client, 1) / 2).backward()
+    losses = loss_of, chunked_loss_of
+    sum(loss(alone, client, each) / 2 for loss in losses for each in range(2)).backward()
     inner = make()
     model = wrap(inner)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for step in range(2):
-        loss_of(model, client, rank).backward()
+        for loss in losses:
+            loss(model, client, rank).backward()
         if step == 0:
             for sharded, (name, whole) in zip(
                 model.parameters(), alone.named_parameters(), strict=True
@@ -99,6 +113,10 @@ def run_rank(rank, store, jobs):
         assert_one_ranks_bad_shard_fails_both(model.state_dict(), client, rank)
         with pytest.raises(TypeError, match="group of its own"):
             loss_of(fsdp.fully_shard(align(load(folder, torch.float32)), mp_policy=BF16), client, 0)
+        rounding = fsdp.MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+        rounded = fsdp.fully_shard(align(load(folder, torch.float32)), mp_policy=rounding)
+        with pytest.raises(TypeError, match="log-probs have been rounded"):
+            chunked_loss_of(rounded, client, 0)
     distributed.destroy_process_group()
 
 

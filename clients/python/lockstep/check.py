@@ -20,7 +20,6 @@ from lockstep._api import DEFAULT_ADDRESS
 from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
-from lockstep.torch._roles import Role
 
 PROMPTS = [
     "The proof proceeds by induction on",
@@ -116,8 +115,9 @@ def check(args: argparse.Namespace) -> bool:
             raise ValueError(f"{name} is {own} in --model and {getattr(info, name)} on the server")
 
     plan = Plan.make(model.config, precision, info.arithmetic)
-    for _, norm in plan.roles.find(model, Role.NORM):
-        norm.to(DTYPES[args.dtype])  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
+    for name, norm in model.named_modules():
+        if name.endswith("norm"):  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
+            norm.to(DTYPES[args.dtype])
     routed = routes_are_comparable(plan, info)
     results = {"stock": compare(model, samples, args.temperature, routed=routed)}
     if routed:

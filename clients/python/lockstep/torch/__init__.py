@@ -5,6 +5,7 @@ from lockstep.torch._devices import set_num_threads
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._logprobs import token_logprobs
 from lockstep.torch._replay import record_routes, replay_routes
+from lockstep.torch._sequence import sequence_logprobs
 from lockstep.torch._sharding import fully_shard
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "fully_shard",
     "record_routes",
     "replay_routes",
+    "sequence_logprobs",
     "set_num_threads",
     "token_logprobs",
     "weight_hash",

@@ -1,18 +1,17 @@
 """Whether a model is the one that its config describes, and computes what a server does."""
 
-import copy
-import itertools
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep import _native
 from lockstep._results import ServerInfo
 from lockstep._tensors import is_sharded
 from lockstep.torch._plan import Plan
-from lockstep.torch._roles import plain_name
+from lockstep.torch.layers import Binding
 
-# What modules that keep their own forward method have copied from the config.
+# What stock modules copy from the config. An aligned model computes with the config's value.
 _CONSTANTS = ("embedding_multiplier", "residual_multiplier")
 
 
@@ -27,57 +26,32 @@ def numerics_difference(plan: Plan, server: ServerInfo) -> str | None:
     return None
 
 
-def check_config(model: Any) -> None:
+def check_config(binding: Binding) -> None:
     """The numerics are read from the config, which may not describe a model that was edited."""
+    model: Any = binding.model
     if not getattr(model.config, "is_causal", True):
         raise ValueError("is_causal is False in the model's config, and the daemon is causal")
-    with torch.device("meta"):
-        described = _structure(type(model)(copy.deepcopy(model.config)))
-    live = _structure(model)
-    for name in described | live:
-        if live.get(name) != described.get(name):
-            raise ValueError(
-                f"{name} is {live.get(name, 'absent')} in the model and "
-                f"{described.get(name, 'absent')} by its config; make the config describe the "
-                "model, and serve that"
-            )
-    if model.config.tie_word_embeddings and _has_own_head(model):
+    if change := binding.plan.change_since(model.config):
+        raise ValueError(f"the model's config has changed: {change}; call align again")
+    for key in _CONSTANTS:
+        described = np.float32(getattr(binding.plan.spec, key))
+        for path, module in binding.modules.items():
+            if np.float32(value := vars(module).get(key, described)) != described:
+                raise ValueError(
+                    f"{path}.{key} is {value} in the model and {described!s} by its config; make "
+                    "the config describe the model, and serve that"
+                )
+
+
+def check_tied_head(model: Any) -> None:
+    """It passes a model that is not all here, which cannot tell."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if not model.config.tie_word_embeddings or head is None or head.weight is embedding.weight:
+        return
+    if any(each.weight.is_meta or is_sharded(each.weight) for each in (head, embedding)):
+        return
+    if not torch.equal(head.weight, embedding.weight):
         raise ValueError(
             "tie_word_embeddings is true, and lm_head.weight differs from the embedding; call "
             "model.tie_weights(), or set it to false and serve that"
         )
-
-
-def _has_own_head(model: Any) -> bool:
-    """Whether the head is known to hold other values than the embedding."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or head.weight is embedding.weight:
-        return False
-    if any(each.weight.is_meta or is_sharded(each.weight) for each in (head, embedding)):
-        return False
-    return not torch.equal(head.weight, embedding.weight)
-
-
-def live_settings(decoder: Any) -> dict[str, Any]:
-    """What the stock forward methods that an aligned model keeps read on every call."""
-    return {
-        "num_hidden_layers": decoder.config.num_hidden_layers,
-        "the number of layers": len(decoder.layers),
-    } | _constants(decoder)
-
-
-def _structure(model: Any) -> dict[str, Any]:
-    """Each tensor's shape, and each constant's value."""
-    tensors = itertools.chain(
-        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    )
-    return {plain_name(name): list(tensor.shape) for name, tensor in tensors} | _constants(model)
-
-
-def _constants(model: Any) -> dict[str, Any]:
-    return {
-        plain_name(f"{name}.{key}").lstrip("."): vars(module)[key]
-        for name, module in model.named_modules()
-        for key in _CONSTANTS
-        if key in vars(module)
-    }

@@ -25,11 +25,6 @@ def routing_weights(logits: Tensor, experts: Tensor, scoring: int, normalize: bo
     return logits.softmax(1).gather(1, experts)
 
 
-def has_logits_first(router_output: tuple[Tensor, ...]) -> bool:
-    """transformers' routers return logits, weights and expert ids, or those in reverse."""
-    return router_output[0].is_floating_point()
-
-
 def are_experts(ids: Tensor, count: int) -> bool:
     """Whether they are in range, and distinct along the last dimension, as the kernels assume."""
     return not (((ids < 0) | (ids >= count)).any() or (ids.sort().values.diff() == 0).any())

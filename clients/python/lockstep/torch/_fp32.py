@@ -9,64 +9,36 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
-from transformers.utils.hub import cached_file
+from torch import Tensor
 
 from lockstep._tensors import is_sharded
 from lockstep.torch._plan import Plan
-from lockstep.torch._roles import Role, plain_name
+from lockstep.torch.layers import Binding
 
 Source = str | os.PathLike[str]
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
-# These modules' own tensors are all fp32, but for a router's weight, which the spec decides.
-OWNERS = (
-    Role.ROUTER,
-    Role.ATTENTION,
-    Role.COMPRESSOR,
-    Role.INDEXER,
-    Role.HYPER_CONNECTION,
-    Role.HYPER_HEAD,
-)
-
-
-def fp32_tensors(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
-    """By their names in the state_dict."""
-    return {
-        plain_name(f"{module_name}.{name}"): tensor
-        for module_name, owner in plan.roles.find(model, *OWNERS)
-        for tensors in (owner.named_parameters, owner.named_buffers)
-        for name, tensor in tensors(recurse=False)
-        if tensor.is_floating_point() and (plan.router_weight_is_fp32 or name != "weight")
-    }
-
-
-def require_fp32(what: str, *tensors: Tensor | None) -> None:
-    if any(tensor is not None and tensor.dtype != torch.float32 for tensor in tensors):
-        raise TypeError(
-            f"{what} has been downcast from fp32 since align. Cast the model before align, and "
-            "shard it with lockstep.torch.fully_shard, which gives it a group of its own"
-        )
 
 
 def upcast(
-    model: Any, plan: Plan, checkpoint: Source | None, is_on_server: Callable[[], bool] | None
+    binding: Binding, checkpoint: Source | None, is_on_server: Callable[[], bool] | None
 ) -> None:
     """In place, so that an optimizer that holds the parameters already goes on working.
 
     `is_on_server` tells whether the server has the weights as they stand. If so, they stay so.
     """
+    model: Any = binding.model
     suspects = {
-        name.removeprefix("model."): tensor
-        for name, tensor in fp32_tensors(model, plan).items()
-        if _may_be_rounded(tensor)
+        name.removeprefix("model."): slot.tensor
+        for name, slot in binding.slots.items()
+        if slot.fp32 and _may_be_rounded(slot.tensor)
     }
     if sharded := [name for name, tensor in suspects.items() if is_sharded(tensor)]:
         raise TypeError(f"{sharded[0]} is sharded and not fp32; call align before sharding")
     loaded = {name: tensor for name, tensor in suspects.items() if not tensor.is_meta}
     source = model.name_or_path if checkpoint is None else os.fspath(checkpoint)
     revision = getattr(model.config, "_commit_hash", None) if checkpoint is None else None
-    originals, reason = _originals(plan, loaded, source, revision)
+    originals, reason = _originals(binding.plan, loaded, source, revision)
 
     # An fp32 tensor may hold 16-bit values by chance, unless it has been through a cast.
     was_cast = _was_cast_to_fp32(model)
@@ -132,6 +104,8 @@ def _originals(
 
 
 def _read(plan: Plan, source: str, revision: str | None, names: list[str]) -> dict[str, Tensor]:
+    from transformers.utils.hub import cached_file
+
     def locate(file: str) -> str:
         path = cached_file(source, file, revision=revision, local_files_only=True)
         return str(path)
@@ -158,6 +132,6 @@ def _spellings(names: Any, name: str) -> set[str]:
     renames = dict(names.renames)
     longest_first = "|".join(map(re.escape, sorted(renames, key=len, reverse=True)))
     found = {name, re.sub(longest_first, lambda old: renames.get(old[0], ""), name)}
-    if name.endswith(router := names.router[-1]):
+    for router in filter(name.endswith, names.router):
         found |= {name.removesuffix(router) + each for each in names.router}
     return found

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lockstep import _tensors
 from lockstep._results import Precision
-from lockstep.torch._fp32 import fp32_tensors
 from lockstep.torch._plan import DTYPES, Plan
+from lockstep.torch._transformers import bind, model_in
 
 
 def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa: B008
@@ -17,13 +17,14 @@ def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa:
     If the model is sharded, every rank must call this.
     """
     digests = {}
-    plan = Plan.of_structure(model.config, precision)
-    kept_fp32 = fp32_tensors(model, plan)
-    for full_name, tensor in model.state_dict().items():
-        if full_name == "lm_head.weight" and plan.spec.tied_embeddings:
+    model = model_in(model, "weight_hash")
+    plan = Plan.make(model.config, precision)
+    for slot in bind(model, plan).slots.values():
+        if slot.tied:
             continue
-        fp32 = full_name in kept_fp32 or not tensor.is_floating_point()
-        for name, part in _canonical(plan.spec.names, full_name, _tensors.whole(tensor)):
+        tensor = slot.tensor.detach()
+        fp32 = slot.fp32 or not tensor.is_floating_point()
+        for name, part in _canonical(plan.spec.names, slot.name, _tensors.whole(tensor)):
             digest = xxhash.xxh3_128()
             for piece in _tensors.pieces(
                 part.to(torch.float32 if fp32 else DTYPES[precision.dtype])
@@ -36,11 +37,11 @@ def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa:
 def _canonical(names: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Under the names that the hash has for every family. Each expert's projection is a tensor."""
     canonical = names.canonical
-    if name.endswith(router := names.router[-1]):
+    for router in filter(name.endswith, names.router):
         yield name.removesuffix(router) + canonical.router, tensor
         return
-    for fused, parts in (names.gate_up[-1], canonical.gate_up), (names.down[-1], canonical.down):
-        if name.endswith(fused):
+    for spellings, parts in (names.gate_up, canonical.gate_up), (names.down, canonical.down):
+        for fused in filter(name.endswith, spellings):
             for expert, matrices in enumerate(tensor):
                 for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
                     yield f"{name.removesuffix(fused)}{canonical.experts}{expert}.{part}", matrix

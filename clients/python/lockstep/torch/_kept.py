@@ -12,6 +12,7 @@ from torch import Tensor
 KeptSets = Tensor | NDArray[Any] | Sequence[Any] | None
 
 PADDING = -1  # as in TRL's sampling_mask
+IGNORED = -100  # a label that has no log-prob, as in transformers
 
 
 def padded_sets(kept: KeptSets, token_ids: Tensor, vocabulary: int) -> Tensor:
@@ -34,6 +35,7 @@ def padded_sets(kept: KeptSets, token_ids: Tensor, vocabulary: int) -> Tensor:
                 f"{PADDING} is padding"
             )
     outside = (sets != PADDING).any(-1) & (sets != token_ids[..., None]).all(-1)
+    outside &= token_ids != IGNORED
     if outside.any():
         place = outside.nonzero()[0].tolist()
         raise ValueError(

@@ -8,13 +8,15 @@ from torch import Tensor
 from lockstep import _native
 from lockstep.torch import _kernels
 from lockstep.torch._functions import Op, differentiates
-from lockstep.torch._kept import KeptSets, padded_sets, truncated
+from lockstep.torch._kept import IGNORED, KeptSets, padded_sets, truncated
 
 _BLOCK_LOGITS = 1 << 24  # that backward holds in fp32
 
 
 def logprob_temperature(temperature: float) -> float:
     """A greedy rollout reports its log-probs at 1."""
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}; expected a finite number from 0")
     return 1.0 if _native.library().lockstep_is_greedy(temperature) else temperature
 
 
@@ -25,6 +27,7 @@ def token_logprobs(
 
     `logits` is [..., vocabulary] and `token_ids` is [...]; nothing is shifted. Pass the temperature
     here, and do not divide by it first. Below 1e-6 it means 1, as it does for a greedy rollout.
+    A token id of -100 gives 0.
 
     `kept` normalises over the tokens that top-k, top-p and min-p left, which gives the log-probs of
     logprobs_mode="processed", unless a repetition penalty changed the logits. It is a sample's
@@ -36,16 +39,35 @@ def token_logprobs(
             f"logits of shape {list(logits.shape)} need integer token_ids of shape "
             f"{list(logits.shape[:-1])}, and got {token_ids.dtype} of {list(token_ids.shape)}"
         )
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature is {temperature}; expected a finite number from 0")
-    if (outside := token_ids[(token_ids < 0) | (token_ids >= logits.shape[-1])]).numel():
-        raise IndexError(
-            f"token_ids holds {outside[0]}; the vocabulary runs from 0 to {logits.shape[-1] - 1}"
-        )
     token_ids = token_ids.to(logits.device)
+    check_labels("token_ids", token_ids, logits.shape[-1])
     sets = padded_sets(kept, token_ids, logits.shape[-1])
-    logprobs: Tensor = _LogProbs.apply(logits, token_ids, sets, logprob_temperature(temperature))
-    return logprobs
+    logprobs: Tensor = _LogProbs.apply(
+        logits, token_ids.clamp(min=0), sets, logprob_temperature(temperature)
+    )
+    return logprobs.masked_fill(token_ids == IGNORED, 0)
+
+
+def check_labels(name: str, labels: Tensor, vocabulary: int) -> None:
+    if (outside := labels[(labels < 0) & (labels != IGNORED) | (labels >= vocabulary)]).numel():
+        raise IndexError(
+            f"{name} holds {outside[0]}; the vocabulary runs from 0 to {vocabulary - 1}"
+        )
+
+
+def row_logprobs(logits: Tensor, token_ids: Tensor, kept: Tensor, temperature: float) -> Tensor:
+    """Of a matrix of logits."""
+    temperatures = logits.new_full(token_ids.shape, temperature, dtype=torch.float32)
+    return _kernels.log_probs(truncated(logits, kept), temperatures, token_ids.int().contiguous())
+
+
+def logit_gradients(
+    logits: Tensor, token_ids: Tensor, kept: Tensor, temperature: float, grad: Tensor
+) -> Tensor:
+    """Of `row_logprobs`, in fp32."""
+    factors = grad[:, None] / temperature
+    shares = (truncated(logits, kept).float() / temperature).softmax(1)
+    return shares.mul_(-factors).scatter_add_(1, token_ids[:, None].long(), factors)
 
 
 def _matrices(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -69,10 +91,7 @@ class _LogProbs(Op):
         ctx.temperature = temperature
         out = torch.empty(token_ids.shape, dtype=torch.float32, device=logits.device)
         for rows, ids, sets, results in _matrices(logits, token_ids, kept, out):
-            temperatures = torch.full_like(results, temperature)
-            results[:] = _kernels.log_probs(
-                truncated(rows, sets), temperatures, ids.int().contiguous()
-            )
+            results[:] = row_logprobs(rows, ids, sets, temperature)
         return out
 
     @staticmethod
@@ -80,9 +99,6 @@ class _LogProbs(Op):
     def backward(ctx: Any, grad: Tensor) -> Any:
         logits, token_ids, kept = ctx.saved_tensors
         out = logits.new_empty(logits.shape)
-        factors = grad / ctx.temperature
-        for rows, ids, sets, factor, results in _matrices(logits, token_ids, kept, factors, out):
-            scaled = truncated(rows, sets).float() / ctx.temperature
-            part = scaled.softmax(1).mul_(-factor[:, None])
-            results[:] = part.scatter_add_(1, ids[:, None].long(), factor[:, None])
+        for rows, ids, sets, of_rows, results in _matrices(logits, token_ids, kept, grad, out):
+            results[:] = logit_gradients(rows, ids, sets, ctx.temperature, of_rows)
         return out, None, None, None

@@ -2,19 +2,16 @@
 
 import dataclasses
 import json
-import re
 import types
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from lockstep import _native
 from lockstep._results import Precision
 from lockstep.torch import _devices, _kernels
-from lockstep.torch._roles import Roles
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 # A stock model may have values here that the daemon refuses, and still replay its routes.
@@ -42,18 +39,6 @@ def model_types() -> str:
     return _native.text(_native.library().lockstep_model_types())
 
 
-def is_served(module: nn.Module) -> bool:
-    """Whether it is a transformers model of a family that the daemon has."""
-    if not isinstance(module, PreTrainedModel):
-        return False
-    return bool(_native.library().lockstep_has_family(module.config.model_type.encode()))
-
-
-def decoders_in(model: nn.Module) -> list[Any]:
-    """The served models without their heads, under any wrappers."""
-    return [each for each in model.modules() if is_served(each) and each.base_model is each]
-
-
 class Plan:
     """What the modules of an aligned model share. It survives deepcopy and pickle."""
 
@@ -65,25 +50,36 @@ class Plan:
         for dtype in DTYPES.values():  # Only the rounding depends on it.
             self.spec = _parse(self._describe("model", dtype))
             self._roundings[_kernels.dtype_code(dtype)] = vars(self.spec).pop("rounding")
-        self.roles = Roles(self.spec)
 
     @classmethod
     def make(cls, config: Any, precision: Precision, arithmetic: str | None = None) -> "Plan":
         return cls(_config_without(config), precision, arithmetic)
 
     @classmethod
-    def of_structure(cls, config: Any, precision: Precision | None = None) -> "Plan":
-        """Only for finding modules, routers and tensors, in a model that may not be aligned."""
-        return cls(_config_without(config, *_NOT_STRUCTURE), precision or Precision(), None)
+    def of_structure(cls, config: Any) -> "Plan":
+        """Only for finding the routers of a model that may not be aligned."""
+        return cls(_config_without(config, *_NOT_STRUCTURE), Precision(), None)
 
     def numerics(self) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""
         return self._describe("numerics", DTYPES[self._precision.dtype]).encode()
 
-    def layer_of(self, name: str) -> Any:
-        """The spec of the layer that holds the module of that name, or None."""
-        found = re.search(r"\blayers\.(\d+)", name)
-        return found and self.spec.layers[int(found[1])]
+    def change_since(self, config: Any) -> str | None:
+        """A sentence on the first way in which `config` has come to describe another function."""
+        text = _config_without(config)
+        if text != self._config:
+            live = Plan(text, self._precision, None)
+            numerics = (
+                each._describe("numerics", torch.bfloat16).encode() for each in (live, self)
+            )
+            try:
+                _native.library().lockstep_compare_numerics(*numerics)
+            except RuntimeError as error:
+                return (
+                    str(error).replace("in the trainer", "now").replace("on the server", "at align")
+                )
+            self._config = text
+        return None
 
     def activations(self, weight: Tensor) -> torch.dtype:
         if self._precision.dtype:
@@ -102,11 +98,6 @@ class Plan:
     def check_arithmetic(self, device: torch.device, dtype: torch.dtype) -> None:
         if self._arithmetic and (problem := arithmetic_difference(self._arithmetic, device, dtype)):
             raise RuntimeError(problem)
-
-    def check_attention(self, module: Any, x: Tensor) -> None:
-        if module.training and module.attention_dropout:
-            raise ValueError("attention_dropout must be 0, since the daemon drops nothing")
-        self.check_arithmetic(x.device, x.dtype)
 
     def rope_table(self, layer: Any, positions: int, device: torch.device) -> Tensor:
         index = layer.rope_index

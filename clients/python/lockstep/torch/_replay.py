@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from lockstep.torch._experts import are_experts, has_logits_first, routing_weights
+from lockstep.torch._experts import are_experts, routing_weights
 from lockstep.torch._layout import Layout
-from lockstep.torch._plan import Plan, decoders_in
-from lockstep.torch._roles import Role, class_name
+from lockstep.torch._routers import Routing, routings
+from lockstep.torch._transformers import model_in
 
 
 @contextlib.contextmanager
@@ -24,8 +24,8 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
     last token has none, and keeps its router's choice. With gradient checkpointing, call backward
     inside the block too.
     """
-    decoder, routers = _parts(model)
-    moes = list(routers.values())
+    decoder, routers = _parts(model, "replay_routes")
+    moes = [each.moe for each in routers]
     top_k, count = moes[0].rule.top_k, moes[0].experts
     given = [_checked(i, each, (len(routers), top_k), count) for i, each in enumerate(routes)]
     rows = forced = torch.empty(0)
@@ -40,16 +40,13 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
         rows = torch.cat([indices[:-1] for indices in layout.indices()])
         forced = torch.cat(given).to(rows.device)
 
-    def on_route(layer: int, _: Any, __: Any, output: Any) -> Any:
-        step = 1 if has_logits_first(output) else -1
-        logits, own_weights, own = output[::step]
+    def on_route(layer: int, logits: Tensor, own_weights: Tensor, own: Tensor) -> Any:
         experts = own.index_put((rows.to(own.device),), forced[:, layer].to(own.device))
         rule = moes[layer].rule
         weights = routing_weights(logits, experts, rule.scoring, rule.normalize)
         weights = (weights * rule.scale).to(own_weights.dtype)
         # Where nothing is overridden the router's own weights stand, and so do its bits.
-        weights = own_weights.where((experts == own).all(1, keepdim=True), weights)
-        return (logits, weights, experts)[::step]
+        return own_weights.where((experts == own).all(1, keepdim=True), weights), experts
 
     def guard_backward(_: Any, __: Any, output: Any) -> None:
         if decoder.gradient_checkpointing and decoder.training and output[0].requires_grad:
@@ -73,13 +70,14 @@ def replay_routes(model: nn.Module, routes: Sequence[ArrayLike | None]) -> Itera
 @contextlib.contextmanager
 def record_routes(model: nn.Module) -> Iterator[list[NDArray[np.int32]]]:
     """Gives a list. Each forward pass adds its sequences' routes, shaped as the daemon's are."""
-    decoder, routers = _parts(model)
+    decoder, routers = _parts(model, "record_routes")
     recorded: list[NDArray[np.int32]] = []
     layouts: list[Layout] = []
     layers: dict[int, Tensor] = {}
 
-    def on_route(layer: int, _: Any, __: Any, output: Any) -> None:
-        layers[layer] = output[-1 if has_logits_first(output) else 0]
+    def on_route(layer: int, _: Tensor, weights: Tensor, experts: Tensor) -> Any:
+        layers[layer] = experts
+        return weights, experts
 
     def on_end(*_: Any) -> None:
         chosen = torch.stack([layers[layer] for layer in sorted(layers)], 1).int()
@@ -89,14 +87,12 @@ def record_routes(model: nn.Module) -> Iterator[list[NDArray[np.int32]]]:
         yield recorded
 
 
-def _parts(model: nn.Module) -> tuple[Any, dict[nn.Module, Any]]:
-    """The decoder, and each router with the spec of its MoE layer."""
-    if len(decoders := decoders_in(model)) == 1:
-        plan = Plan.of_structure(decoders[0].config)
-        found = plan.roles.find(decoders[0], Role.ROUTER)
-        if routers := {router: plan.layer_of(name).ffn for name, router in found}:
-            return decoders[0], routers
-    raise TypeError(f"{class_name(model)} holds no MoE model that Lockstep serves")
+def _parts(model: nn.Module, caller: str) -> tuple[Any, list[Routing]]:
+    """The decoder, and the routing of each MoE layer."""
+    decoder = model_in(model, caller).base_model
+    if not (routers := routings(decoder)):
+        raise TypeError(f"{type(model).__name__} holds no MoE model that Lockstep serves")
+    return decoder, routers
 
 
 def _checked(index: int, routes: Any, shape: tuple[int, int], count: int) -> Tensor:
@@ -116,7 +112,7 @@ def _checked(index: int, routes: Any, shape: tuple[int, int], count: int) -> Ten
 @contextlib.contextmanager
 def _hooks(
     decoder: Any,
-    routers: Iterable[nn.Module],
+    routers: list[Routing],
     on_batch: Callable[[Layout], None],
     on_route: Callable[..., Any],
 ) -> Iterator[None]:
@@ -130,5 +126,5 @@ def _hooks(
     with contextlib.ExitStack() as stack:
         stack.enter_context(decoder.register_forward_pre_hook(before, with_kwargs=True))
         for layer, router in enumerate(routers):
-            stack.enter_context(router.register_forward_hook(functools.partial(on_route, layer)))
+            stack.enter_context(router.chosen_by(functools.partial(on_route, layer)))
         yield

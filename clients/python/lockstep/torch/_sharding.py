@@ -1,13 +1,12 @@
 import dataclasses
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from lockstep.torch._fp32 import OWNERS
-from lockstep.torch._plan import Plan, decoders_in
-from lockstep.torch._roles import Role, Roles, class_name
+from lockstep.torch.layers.binding import Site, bindings_in
+from lockstep.torch.layers.decoder import Layer
+from lockstep.torch.layers.linear import Embedding
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,32 +17,32 @@ def fully_shard(model: Model, **options: Any) -> Model:
     A group has one type. So a module with parameters that must stay fp32, such as a router, gets a
     group of its own, which `mp_policy` does not downcast.
     """
-    # Within a layer, the forward pass chooses the activations' types.
-    policy = options.pop("mp_policy", fsdp.MixedPrecisionPolicy())
-    inner = dataclasses.replace(policy, output_dtype=None, cast_forward_inputs=False)
-    kept_fp32 = dataclasses.replace(inner, param_dtype=None, reduce_dtype=None)
-    if not (decoders := decoders_in(model)):
-        raise TypeError(f"fully_shard takes a whole aligned model, and not a {class_name(model)}")
-    roles = Roles(*(Plan.of_structure(decoder.config).spec for decoder in decoders))
-    usual = {embedding.weight.dtype for _, embedding in roles.find(model, Role.EMBEDDING)}
+    # The forward pass chooses the types of its activations, its logits and its log-probs.
+    policy = dataclasses.replace(
+        options.pop("mp_policy", fsdp.MixedPrecisionPolicy()),
+        output_dtype=None,
+        cast_forward_inputs=False,
+    )
+    kept_fp32 = dataclasses.replace(policy, param_dtype=None, reduce_dtype=None)
+    bindings = bindings_in(model)
+    if not bindings or not {each.model for each in bindings} <= set(model.modules()):
+        raise TypeError(
+            f"fully_shard takes a whole aligned model, and not a {type(model).__name__}"
+        )
 
-    def shard(module: nn.Module, policy: fsdp.MixedPrecisionPolicy) -> None:
-        fsdp.fully_shard(module, mp_policy=policy, **options)
-
-    def visit(module: nn.Module, parent_is_fp32: bool) -> None:
+    def visit(site: Site, usual: set[Any], parent_is_fp32: bool) -> None:
         """A group takes all that is left below its module, so children go first."""
-        role = roles.of(module)
-        own = {parameter.dtype for parameter in module.parameters(recurse=False)}
-        fp32 = role in OWNERS and torch.float32 in own
-        for child in module.children():
-            visit(child, fp32)
-        if fp32:
-            shard(module, kept_fp32)
-        elif role is Role.LAYER:
-            shard(module, policy)
-        elif own - usual or (parent_is_fp32 and list(module.parameters())):
-            shard(module, inner)
+        own = [slot for slot in site.slots if isinstance(slot.tensor, nn.Parameter)]
+        fp32 = any(slot.fp32 for slot in own)
+        for child in site.children:
+            visit(child, usual, fp32)
+        unusual = {slot.tensor.dtype for slot in own} - usual
+        if fp32 or unusual or parent_is_fp32 or isinstance(site.part, Layer):
+            fsdp.fully_shard(site.module, mp_policy=kept_fp32 if fp32 else policy, **options)
 
-    visit(model, False)
-    shard(model, policy)
+    for binding in bindings:
+        parts = (site.part for site in binding.root.walk())
+        usual = {part.weight.tensor.dtype for part in parts if isinstance(part, Embedding)}
+        visit(binding.root, usual, False)
+    fsdp.fully_shard(model, mp_policy=policy, **options)
     return model

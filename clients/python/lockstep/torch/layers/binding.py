@@ -1,0 +1,270 @@
+"""Ties the parts of the forward pass to a model's modules, by the names of its tensors."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.torch._plan import Plan
+
+# The attribute in which torch's checkpoint_wrapper keeps its module. It is in no state_dict name.
+_WRAPPED = "_checkpoint_wrapped_module"
+
+
+class Forward:
+    """A module's forward method. Under torch.compile it runs eagerly, with all it calls."""
+
+    def __init__(self, function: Callable[..., Any], binding: "Binding") -> None:
+        self._function, self.binding = function, binding
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers read it to choose what to pass."""
+        return inspect.signature(self._function)
+
+
+class Slot:
+    """One of the daemon's tensors, and the place where the model keeps it."""
+
+    def __init__(self, name: str, owner: nn.Module, *, fp32: bool, tied: bool) -> None:
+        self.name = name  # as in the state_dict of the model without wrappers
+        self.fp32 = fp32  # whether the daemon keeps it so, whatever type the activations have
+        self.tied = tied  # whether it is only a second name of another slot's tensor
+        self._owner, self._attribute = owner, name.rpartition(".")[2]
+        self.shape, self._stored = self.tensor.shape, self.tensor.dtype
+
+    @property
+    def tensor(self) -> Tensor:
+        """Under FSDP2 it is a shard, except while its module runs."""
+        tensor: Tensor = getattr(self._owner, self._attribute)
+        return tensor
+
+    def value(self, dtype: torch.dtype) -> Tensor:
+        """For a kernel whose activations have that type. The kernel does any rounding."""
+        tensor = self.tensor
+        harmless = (torch.float32,) if self.fp32 else (torch.float32, dtype, self._stored)
+        if tensor.dtype not in harmless:
+            raise TypeError(
+                f"{self.name} has been downcast from fp32 since align, to {tensor.dtype}. Cast the "
+                "model before align, and shard it with lockstep.torch.fully_shard, which gives a "
+                "tensor that must stay fp32 a group of its own"
+            )
+        return tensor
+
+
+class Site:
+    """A place in the model's tree of modules."""
+
+    def __init__(self, binding: "Binding", path: str) -> None:
+        self.binding, self.path = binding, path
+        self.children: list[Site] = []
+        self.slots: list[Slot] = []  # that are read while this module runs
+        self.part: Part | None = None  # that runs there
+
+    @property
+    def module(self) -> Any:
+        return self.binding.modules[self.path]
+
+    @property
+    def outermost(self) -> Any:
+        """What stands there now: the module, or a checkpoint wrapper of it."""
+        parent, _, name = self.path.rpartition(".")
+        return self.binding.modules[parent]._modules[name]
+
+    def child(self, name: str) -> "Site":
+        self.children.append(Site(self.binding, _join(self.path, name)))
+        return self.children[-1]
+
+    def spelling(self, names: list[str]) -> str:
+        """Whichever of a tensor's names the model has, or else the last."""
+        held = (name for name in names if _join(self.path, name) in self.binding.owners)
+        return next(held, names[-1])
+
+    def tensor(self, name: str, *shape: int, fp32: bool = False, tied: bool = False) -> Slot:
+        name = _join(self.path, name)
+        if name not in self.binding.owners:
+            raise _not_described(name, "absent", list(shape))
+        slot = Slot(name, self.binding.owners[name], fp32=fp32, tied=tied)
+        if slot.shape != shape:
+            raise _not_described(name, list(slot.shape), list(shape))
+        self.slots.append(slot)
+        self.binding.slots[name] = slot
+        return slot
+
+    def leave_unused(self, name: str) -> None:
+        """For a module that the model may have, although nothing ever calls it."""
+        prefix = _join(self.path, name) + "."
+        self.binding.unused |= {each for each in self.binding.owners if each.startswith(prefix)}
+
+    def freeze(self) -> None:
+        """For a module whose parameters get no gradient, which DDP would wait for."""
+        self.binding.frozen.append(self.path)
+
+    def walk(self) -> Iterator["Site"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        # Some releases of transformers checkpoint in __call__, and others in forward. We do that.
+        return nn.Module.__call__(self.outermost, *args, **kwargs)
+
+
+class Part:
+    """A piece of the forward pass. Calling it calls its module, which runs `forward`."""
+
+    # The module of torch.nn that computes the same, if there is one.
+    LIKE: ClassVar[type[nn.Module] | None] = None
+    forward: Callable[..., Any]
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.plan = site, site.binding.plan
+        site.part = self
+        if self.LIKE and (module := site.binding.modules.get(site.path)) is not None:
+            _require_like(site.path, module, self.LIKE)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.site.call(*args, **kwargs)
+
+
+class Binding:
+    """A model's modules and tensors by name, and which of them the parts have taken.
+
+    Make the parts under `root`, and then call `finish`. Nothing changes the model before `install`.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.modules = dict(modules_of(model))
+        self.owners = dict(_owners(self.modules))  # by the name of each tensor
+        self.slots: dict[str, Slot] = {}
+        self.unused: set[str] = set()
+        self.frozen: list[str] = []
+        self.root = Site(self, "")
+
+    def finish(self) -> None:
+        """Every tensor must be accounted for, or the daemon would compute without it."""
+        for name, owner in self.owners.items():
+            if name not in self.slots and name not in self.unused:
+                shape = getattr(owner, name.rpartition(".")[2]).shape
+                raise _not_described(name, list(shape), "absent")
+
+    def require_unpatched(self) -> None:
+        for path, module in self.modules.items():
+            if not isinstance(vars(module).get("forward"), Forward | None):
+                raise TypeError(
+                    f"the forward of {path or 'the model'} has been replaced, as device_map and "
+                    "kernel patches do; call align first, on a model that is on one device"
+                )
+
+    def install(self) -> None:
+        for module in self.model.modules():
+            if isinstance(vars(module).get("forward"), Forward):
+                del module.forward
+        for site in self.root.walk():
+            if site.part:
+                site.module.forward = Forward(site.part.forward, self)
+        for path in [*self.frozen, *(name.rpartition(".")[0] for name in self.unused)]:
+            self.modules[path].requires_grad_(False)
+
+    def require_unchanged(self) -> None:
+        """A resized vocabulary, an adapter or a kernel patch would go unused, or be misread.
+
+        The root may gain modules, such as a value head, and trainers wrap its forward method.
+        """
+        live = {
+            path: module
+            for path, module in modules_of(self.model)
+            if path.partition(".")[0] in self.modules
+        }
+        for path in self.modules | live:
+            if live.get(path) is not self.modules.get(path):
+                raise _replaced(path)
+        for site in self.root.walk():
+            self.require_installed(site)
+        tensors = {name for name, owner in _owners(live) if owner is not self.model}
+        if changed := tensors ^ self.owners.keys():
+            raise _replaced(min(changed))
+        for slot in self.slots.values():
+            if slot.tensor.shape != slot.shape:
+                raise ValueError(
+                    f"{slot.name} has the shape {list(slot.tensor.shape)}, and had "
+                    f"{list(slot.shape)} at align; call align again"
+                )
+
+    def require_installed(self, site: Site) -> None:
+        if site.path and site.part:
+            forward = vars(_unwrapped(site.outermost)).get("forward")
+            if not isinstance(forward, Forward) or forward.binding is not self:
+                raise _replaced(site.path)
+
+
+def bindings_in(model: nn.Module) -> list[Binding]:
+    """Of the aligned models in a module, under any wrappers."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return list(dict.fromkeys(each.binding for each in forwards if isinstance(each, Forward)))
+
+
+def binding_of(model: nn.Module, caller: str) -> Binding:
+    """Of the one aligned model in a module. `caller` names the function that needs it."""
+    found = bindings_in(model) if isinstance(model, nn.Module) else []
+    if len(found) != 1:
+        raise TypeError(
+            f"{caller} takes one aligned model, and this {type(model).__name__} holds "
+            f"{len(found) or 'none; call lockstep.torch.align first'}"
+        )
+    return found[0]
+
+
+def modules_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As named_modules, but a checkpoint wrapper stands aside for the module that it holds."""
+    module = _unwrapped(module)
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from modules_of(child, _join(path, name))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    inner = module._modules.get(_WRAPPED)
+    return module if inner is None else _unwrapped(inner)
+
+
+def _owners(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The name of each tensor of the state_dict, and its module."""
+    for path, module in modules.items():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield _join(path, name), module
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def _replaced(name: str) -> TypeError:
+    return TypeError(f"{name} has been replaced since align; call align again")
+
+
+def _not_described(name: str, found: object, expected: object) -> ValueError:
+    return ValueError(
+        f"{name} is {found} in the model and {expected} by its config; make the config describe "
+        "the model, and serve that"
+    )
+
+
+def _require_like(path: str, module: nn.Module, like: type[nn.Module]) -> None:
+    """Of torch's own modules we know what they compute, and that a subclass computes otherwise."""
+    cls = type(module)
+    base = next(each for each in cls.__mro__ if each.__module__.startswith("torch.nn."))
+    if base is not nn.Module and cls.forward is not like.forward:
+        raise TypeError(
+            f"{path} is a {cls.__module__}.{cls.__qualname__}, whose arithmetic align does not "
+            f"know; the daemon has a plain {like.__name__} there"
+        )

@@ -1,0 +1,92 @@
+"""Multi-head latent attention (MLA) with absorbed weights, and DeepSeek sparse attention (DSA)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.torch._functions import BlockLinear, Rope
+from lockstep.torch._layout import KeySets, Layout
+from lockstep.torch._sparse_attention import SparseAttention, select
+from lockstep.torch.layers.batch import Batch
+from lockstep.torch.layers.binding import Part, Site
+from lockstep.torch.layers.linear import Linear
+from lockstep.torch.layers.norm import LayerNorm, RmsNorm
+
+
+class Mla(Part):
+    def __init__(self, site: Site, layer: Any) -> None:
+        super().__init__(site)
+        self._layer, mla, hidden = layer, layer.mixer, self.plan.spec.hidden_size
+        q, rank = mla.heads * (mla.qk_nope_head_dim + mla.qk_rope_head_dim), mla.kv_lora_rank
+        if mla.q_lora_rank:
+            self._q_down = Linear(site.child("q_a_proj"), mla.q_lora_rank, hidden)
+            self._q_norm = RmsNorm(site.child("q_a_layernorm"), mla.q_lora_rank, mla.norm_epsilon)
+            self._q_up = Linear(site.child("q_b_proj"), q, mla.q_lora_rank)
+        else:
+            self._q_up = Linear(site.child("q_proj"), q, hidden)
+        key = rank + mla.qk_rope_head_dim
+        self._kv_down = Linear(site.child("kv_a_proj_with_mqa"), key, hidden)
+        self._kv_norm = RmsNorm(site.child("kv_a_layernorm"), rank, mla.norm_epsilon)
+        rows = mla.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+        self._kv_up = site.tensor("kv_b_proj.weight", rows, rank)
+        self._o_proj = Linear(site.child("o_proj"), hidden, mla.heads * mla.v_head_dim)
+        if mla.indexer:
+            self._indexer = Indexer(site.child("indexer"), layer)
+        elif mla.top_k:
+            site.leave_unused("indexer")
+
+    def forward(
+        self, hidden_states: Tensor, *, batch: Batch, selected: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """It takes an earlier layer's selection if it has no indexer, and gives the one it used."""
+        mla, layout = self._layer.mixer, batch.layout
+        x, tokens = layout.pack(hidden_states), layout.runs()
+        rounding = self.plan.rounding(x.dtype)
+        high_precision = rounding.qk_norm_high_precision
+        table = self.plan.rope_table(self._layer, tokens.longest, x.device)
+        rope = tokens.positions, table, rounding.rope, x.dtype
+        nope_dim, rope_dim, rank = mla.qk_nope_head_dim, mla.qk_rope_head_dim, mla.kv_lora_rank
+
+        low_q = x
+        if mla.q_lora_rank:
+            low_q = self._q_norm(self._q_down(x), high_precision=high_precision)
+        q = self._q_up(low_q).unflatten(1, (-1, nope_dim + rope_dim))
+        q = Rope.apply(q, *rope, nope_dim, mla.interleaved_rope)
+        up = self._kv_up.value(x.dtype).unflatten(0, (mla.heads, -1))
+        key_up, value_up = up[:, :nope_dim].mT, up[:, nope_dim:]
+        q_nope, q_rope = q.split([nope_dim, rope_dim], 2)
+        q = torch.cat([BlockLinear.apply(q_nope, key_up), q_rope], 2)
+
+        latent, k_rope = self._kv_down(x).split([rank, rope_dim], 1)
+        key = torch.cat([self._kv_norm(latent, high_precision=high_precision), k_rope], 1)
+        key = Rope.apply(key[:, None], *rope, rank, mla.interleaved_rope).squeeze(1)
+
+        if mla.indexer:
+            selected = self._indexer(x, low_q, layout)
+        key_sets = KeySets(tokens, tokens, selected)
+        attended = SparseAttention.apply(q, key, None, None, key_sets, mla.scale, rank)
+        out = self._o_proj(BlockLinear.apply(attended, value_up).flatten(1))
+        return layout.unpack(out), selected
+
+
+class Indexer(Part):
+    def __init__(self, site: Site, layer: Any) -> None:
+        super().__init__(site)
+        site.freeze()
+        self._layer, mla, hidden = layer, layer.mixer, self.plan.spec.hidden_size
+        heads, dim = mla.indexer.heads, mla.indexer.dim
+        self._q_proj = Linear(site.child("wq_b"), heads * dim, mla.q_lora_rank)
+        self._k_proj = Linear(site.child("wk"), dim, hidden)
+        self._k_norm = LayerNorm(site.child("k_norm"), dim, mla.norm_epsilon)
+        self._weights_proj = Linear(site.child("weights_proj"), heads, hidden)
+
+    @torch.no_grad()
+    def forward(self, x: Tensor, low_q: Tensor, layout: Layout) -> Tensor | None:
+        """It calls its children for any batch, since FSDP needs every rank to call the same."""
+        spec, tokens = self._layer.mixer.indexer, layout.runs()
+        angles = tokens.positions, self.plan.rope_table(self._layer, tokens.longest, x.device)
+        rope = *angles, self.plan.rounding(x.dtype).rope, x.dtype, 0, spec.interleaved_rope
+        keys = Rope.apply(self._k_norm(self._k_proj(x))[:, None], *rope).squeeze(1)
+        q = Rope.apply(self._q_proj(low_q).unflatten(1, (-1, spec.dim)), *rope)
+        return select(q, self._weights_proj(x), keys, layout, 1, spec.top_k)
