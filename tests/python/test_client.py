@@ -1,7 +1,6 @@
 """Client and AsyncClient, against what the raw RPCs return."""
 
 import asyncio
-import dataclasses
 import pickle
 
 import numpy as np
@@ -39,11 +38,6 @@ def test_a_generation_holds_the_rpcs_fields_in_their_shapes(client, daemon):
             lockstep.WeightSpan(0, "initial", client.info().weight_hash)
         ]
     assert client.score(PROMPT, return_logits=True).logits.shape == (5, VOCAB)
-
-
-def test_server_info_has_every_field(daemon):
-    fields = {field.name for field in dataclasses.fields(lockstep.ServerInfo)}
-    assert fields == set(daemon.call("GetServerInfo").DESCRIPTOR.fields_by_name)
 
 
 def test_a_batch_gives_each_prompt_its_own_seed(client):

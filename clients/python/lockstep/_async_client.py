@@ -7,17 +7,21 @@ from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
-from lockstep import _prompts, _updates
+from lockstep import _prompts, _readiness, _updates
 from lockstep._client import Client
 from lockstep._errors import LockstepError, translated_errors
+from lockstep._progress import progress
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
+    Folder,
     GenerateOptions,
     PauseMode,
     ScoreOptions,
+    abort_fields,
     each_seeded,
     pause_fields,
+    pull_fields,
     update_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
@@ -43,17 +47,38 @@ class AsyncClient(BaseClient):
         self._model = ServerInfo.parse(await self._call("Inference.GetServerInfo"))
         return self._model
 
+    async def wait_until_ready(self, timeout: float = 600) -> ServerInfo:
+        wait = _readiness.Wait(self._endpoint.address, timeout)
+        while True:
+            with wait.attempt():
+                if wait.ready(await wait.check(self._connected())):
+                    return await self.info()
+            wait.require_time_left()
+            await asyncio.sleep(_readiness.POLL_SECONDS)
+
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
         model = self._model or await self.info()
         fields = self._generate_fields(prompt, options, model)
         return Generation.parse(await self._call("Inference.Generate", **fields), model)
 
     async def generate_batch(
-        self, prompts: Prompts, **options: Unpack[GenerateOptions]
+        self,
+        prompts: Prompts,
+        *,
+        per_prompt: Sequence[GenerateOptions] | None = None,
+        use_tqdm: bool | None = None,
+        **options: Unpack[GenerateOptions],
     ) -> list[Generation]:
         if self._model is None:
             await self.info()
-        return await _all(self.generate(each, **own) for each, own in each_seeded(prompts, options))
+        requests = list(each_seeded(prompts, options, per_prompt))
+        with progress(len(requests), use_tqdm) as finished:
+
+            async def generate(prompt: Prompt, own: GenerateOptions) -> Generation:
+                finished(generation := await self.generate(prompt, **own))
+                return generation
+
+            return await _all(generate(*request) for request in requests)
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
@@ -81,8 +106,8 @@ class AsyncClient(BaseClient):
             await self.info()
         return await _all(self.score(each, **options) for each in _prompts.each_of(sequences))
 
-    async def abort(self, request_id: str) -> None:
-        await self._call("Inference.Abort", request_id=request_id)
+    async def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
+        await self._call("Inference.Abort", **abort_fields(request_id, all))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         fields = {"text": text, "add_special_tokens": add_special_tokens}
@@ -125,37 +150,55 @@ class AsyncClient(BaseClient):
 
     async def update_weights_from_disk(
         self,
-        path: str | os.PathLike[str],
+        path: Folder,
         version: str | int | None = None,
         *,
         partial: bool = False,
         update_id: str = "",
+        keep_weight_version: bool = False,
     ) -> Weights:
         try:
-            fields = update_fields(version, partial, update_id) | {"path": os.fspath(path)}
-            reply = await self._call("Control.UpdateWeightsFromDisk", **fields)
+            fields = update_fields(version, partial, update_id)
+            fields |= {"path": os.fspath(path), "keep_weight_version": keep_weight_version}
+            return Weights.parse(await self._call("Control.UpdateWeightsFromDisk", **fields))
         except Exception:
             if update_id:
                 with contextlib.suppress(LockstepError):
                     await self.abort_update(update_id)
             raise
-        return Weights(reply.weight_version, reply.weight_hash)
 
-    async def begin_update(self) -> str:
-        update_id = uuid.uuid4().hex
+    async def begin_update(self, update_id: str = "") -> str:
+        update_id = update_id or uuid.uuid4().hex
         await self._call("Control.BeginUpdate", update_id=update_id)
         return update_id
 
     async def commit_update(
-        self, update_id: str, version: str | int | None = None, *, partial: bool = False
+        self,
+        update_id: str,
+        version: str | int | None = None,
+        *,
+        partial: bool = False,
+        parts: int | None = None,
     ) -> Weights:
-        reply = await self._call(
-            "Control.CommitUpdate", **update_fields(version, partial, update_id)
-        )
-        return Weights(reply.weight_version, reply.weight_hash)
+        fields = update_fields(version, partial, update_id)
+        return Weights.parse(await self._call("Control.CommitUpdate", parts=parts, **fields))
 
     async def abort_update(self, update_id: str) -> None:
         await self._call("Control.AbortUpdate", update_id=update_id)
+
+    async def pull_weights(
+        self, source_dir: Folder, target_version: int, *, local_checkpoint_dir: Folder = ""
+    ) -> None:
+        fields = pull_fields(source_dir, target_version, local_checkpoint_dir)
+        await self._call("Control.PullWeights", **fields)
+
+    async def set_weight_version(self, version: str | int) -> Weights:
+        return Weights.parse(
+            await self._call("Control.SetWeightVersion", weight_version=str(version))
+        )
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call("Control.ResetPrefixCache")
 
     async def pause(self, mode: PauseMode = "wait", *, holder: str = "") -> None:
         await self._call("Control.Pause", **pause_fields(mode, holder))
@@ -169,9 +212,12 @@ class AsyncClient(BaseClient):
     async def wake(self) -> None:
         await self._call("Control.Wake")
 
-    def _start(self, name: str, request: Any) -> Any:
+    def _connected(self) -> Any:
         self._channel = self._channel or self._endpoint.connect(grpc.aio)
-        return self._endpoint.call(self._channel, name, request)
+        return self._channel
+
+    def _start(self, name: str, request: Any) -> Any:
+        return self._endpoint.call(self._connected(), name, request)
 
     async def _call(self, name: str, **fields: Any) -> Any:
         with translated_errors():

@@ -2,22 +2,27 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
-from lockstep import _prompts, _updates
+from lockstep import _prompts, _readiness, _updates
 from lockstep._errors import LockstepError, translated_errors
+from lockstep._progress import progress
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
 from lockstep._requests import (
     BaseClient,
+    Folder,
     GenerateOptions,
     PauseMode,
     ScoreOptions,
+    abort_fields,
     each_seeded,
     pause_fields,
+    pull_fields,
     update_fields,
 )
 from lockstep._results import Generation, Score, ServerInfo, Weights
@@ -48,21 +53,43 @@ class Client(BaseClient):
         self._model = ServerInfo.parse(self._call("Inference.GetServerInfo"))
         return self._model
 
+    def wait_until_ready(self, timeout: float = 600) -> ServerInfo:
+        """Waits for the daemon to start, load or wake. A paused one is ready: it takes requests.
+
+        After `timeout` seconds it raises UnavailableError.
+        """
+        wait = _readiness.Wait(self._endpoint.address, timeout)
+        while True:
+            with wait.attempt():
+                if wait.ready(wait.check(self._connected())):
+                    return self.info()
+            wait.require_time_left()
+            time.sleep(_readiness.POLL_SECONDS)
+
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
         model = self._model or self.info()
         fields = self._generate_fields(prompt, options, model)
         return Generation.parse(self._call("Inference.Generate", **fields), model)
 
     def generate_batch(
-        self, prompts: Prompts, **options: Unpack[GenerateOptions]
+        self,
+        prompts: Prompts,
+        *,
+        per_prompt: Sequence[GenerateOptions] | None = None,
+        use_tqdm: bool | None = None,
+        **options: Unpack[GenerateOptions],
     ) -> list[Generation]:
         """Sends all at once. If one fails, the rest are cancelled.
 
-        The first prompt gets `seed`, and each other a hash of `seed` and its index.
+        The first prompt gets `seed`, and each other a hash of `seed` and its index. `per_prompt`
+        has options for each prompt, which override the common ones. A progress bar shows on a
+        terminal, unless `use_tqdm` turns it on or off.
         """
         model = self._model or self.info()
-        requests = [self._generate_fields(*each, model) for each in each_seeded(prompts, options)]
-        replies = self._call_all("Inference.Generate", requests)
+        seeded = each_seeded(prompts, options, per_prompt)
+        requests = [self._generate_fields(*each, model) for each in seeded]
+        with progress(len(requests), use_tqdm) as finished:
+            replies = self._call_all("Inference.Generate", requests, finished)
         return [Generation.parse(reply, model) for reply in replies]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Iterator[Generation]:
@@ -91,8 +118,8 @@ class Client(BaseClient):
         ]
         return [Score.parse(reply, model) for reply in self._call_all("Inference.Score", requests)]
 
-    def abort(self, request_id: str) -> None:
-        self._call("Inference.Abort", request_id=request_id)
+    def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
+        self._call("Inference.Abort", **abort_fields(request_id, all))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         reply = self._call("Inference.Tokenize", text=text, add_special_tokens=add_special_tokens)
@@ -128,34 +155,57 @@ class Client(BaseClient):
 
     def update_weights_from_disk(
         self,
-        path: str | os.PathLike[str],
+        path: Folder,
         version: str | int | None = None,
         *,
         partial: bool = False,
         update_id: str = "",
+        keep_weight_version: bool = False,
     ) -> Weights:
         """`path` is a safetensors folder as the daemon sees it."""
         with self._aborting_on_error(update_id):
             fields = update_fields(version, partial, update_id)
-            reply = self._call("Control.UpdateWeightsFromDisk", path=os.fspath(path), **fields)
-        return Weights(reply.weight_version, reply.weight_hash)
+            fields |= {"path": os.fspath(path), "keep_weight_version": keep_weight_version}
+            return Weights.parse(self._call("Control.UpdateWeightsFromDisk", **fields))
 
-    def begin_update(self) -> str:
+    def begin_update(self, update_id: str = "") -> str:
         """Opens a transaction, and returns the `update_id` that makes an update a part of it."""
-        update_id = uuid.uuid4().hex
+        update_id = update_id or uuid.uuid4().hex
         self._call("Control.BeginUpdate", update_id=update_id)
         return update_id
 
     def commit_update(
-        self, update_id: str, version: str | int | None = None, *, partial: bool = False
+        self,
+        update_id: str,
+        version: str | int | None = None,
+        *,
+        partial: bool = False,
+        parts: int | None = None,
     ) -> Weights:
-        """Serves what the parts have written. Unless `partial`, that must be every tensor."""
-        reply = self._call("Control.CommitUpdate", **update_fields(version, partial, update_id))
-        return Weights(reply.weight_version, reply.weight_hash)
+        """Serves what the parts have written. Unless `partial`, that must be every tensor.
+
+        With `parts`, the transaction fails unless exactly that many have been written.
+        """
+        fields = update_fields(version, partial, update_id)
+        return Weights.parse(self._call("Control.CommitUpdate", parts=parts, **fields))
 
     def abort_update(self, update_id: str) -> None:
         """If a part has been written, nothing is served until its tensors are sent again."""
         self._call("Control.AbortUpdate", update_id=update_id)
+
+    def pull_weights(
+        self, source_dir: Folder, target_version: int, *, local_checkpoint_dir: Folder = ""
+    ) -> None:
+        """Brings the daemon's --local-checkpoint-dir to a version published in `source_dir`."""
+        fields = pull_fields(source_dir, target_version, local_checkpoint_dir)
+        self._call("Control.PullWeights", **fields)
+
+    def set_weight_version(self, version: str | int) -> Weights:
+        """Gives the weights that are being served another name."""
+        return Weights.parse(self._call("Control.SetWeightVersion", weight_version=str(version)))
+
+    def reset_prefix_cache(self) -> None:
+        self._call("Control.ResetPrefixCache")
 
     def pause(self, mode: PauseMode = "wait", *, holder: str = "") -> None:
         """It lasts until `resume` names the same holder. Callers with no name share one pause."""
@@ -190,15 +240,20 @@ class Client(BaseClient):
         )
         return self._sender
 
-    def _start(self, name: str, request: Any) -> Any:
+    def _connected(self) -> Any:
         with _CONNECTING:
-            channel = self._channel = self._channel or self._endpoint.connect(grpc)
-        return self._endpoint.call(channel, name, request)
+            self._channel = self._channel or self._endpoint.connect(grpc)
+            return self._channel
+
+    def _start(self, name: str, request: Any) -> Any:
+        return self._endpoint.call(self._connected(), name, request)
 
     def _call(self, name: str, **fields: Any) -> Any:
         return self._call_all(name, [fields])[0]
 
-    def _call_all(self, name: str, requests: Sequence[Any]) -> list[Any]:
+    def _call_all(
+        self, name: str, requests: Sequence[Any], on_reply: Callable[[Any], None] = lambda _: None
+    ) -> list[Any]:
         calls = []
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
@@ -207,7 +262,7 @@ class Client(BaseClient):
                 calls[-1].add_done_callback(ended.put)
             with translated_errors():
                 for _ in calls:
-                    ended.get().result()
+                    on_reply(ended.get().result())
             return [call.result() for call in calls]
         finally:
             for call in calls:

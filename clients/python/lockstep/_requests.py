@@ -12,6 +12,7 @@ from lockstep._api import DEFAULT_ADDRESS, Endpoint, enum_values, field_numbers
 from lockstep._prompts import Prompt, Prompts, as_list
 from lockstep._results import ServerInfo
 
+Folder = str | os.PathLike[str]
 PauseMode = Literal["wait", "abort", "keep"]
 LogprobsMode = Literal["temperature", "raw", "processed"]
 
@@ -33,12 +34,18 @@ class GenerateOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    keep_special_tokens: bool | None
+    keep_stop: bool | None
+    trim_after_stop: bool | None
+    stop_sees_special_tokens: bool | None
+    stop_before_min_tokens: bool | None
     request_id: str | None
     logprobs_mode: LogprobsMode | None
     top_logprobs: int | None
     prompt_logprobs: int | None
     return_routed_experts: bool | None
     omit_kept_token_ids: bool | None
+    min_message_bytes: int | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -60,6 +67,20 @@ def pause_fields(mode: PauseMode, holder: str) -> dict[str, Any]:
     return {"mode": _enum_number("pause_mode", mode), "holder": holder}
 
 
+def abort_fields(request_id: str | None, everything: bool) -> dict[str, Any]:
+    if (request_id is None) != everything:
+        raise TypeError("abort takes either a request_id or all=True")
+    return {"request_id": request_id, "all": everything}
+
+
+def pull_fields(source_dir: Folder, target_version: int, local: Folder) -> dict[str, Any]:
+    return {
+        "source_dir": os.fspath(source_dir),
+        "target_version": target_version,
+        "local_checkpoint_dir": os.fspath(local),
+    }
+
+
 def update_fields(version: object, partial: bool, update_id: str) -> dict[str, Any]:
     """What a manifest, an update from disk and a commit have in common."""
     name = "" if version is None else str(version)
@@ -67,15 +88,17 @@ def update_fields(version: object, partial: bool, update_id: str) -> dict[str, A
 
 
 def each_seeded(
-    prompts: Prompts, options: GenerateOptions
+    prompts: Prompts, options: GenerateOptions, per_prompt: Sequence[GenerateOptions] | None
 ) -> Iterator[tuple[Prompt, GenerateOptions]]:
     """One seed for every prompt would give them all the same random words."""
-    seed = options.get("seed")
-    for i, prompt in enumerate(_prompts.each_of(prompts)):
-        if seed is None or i == 0:  # The first keeps the seed, as a group's first sample does.
-            yield prompt, options
-        else:
-            yield prompt, options | {"seed": derived_seed(operator.index(seed), i)}
+    seed, batch = options.get("seed"), _prompts.each_of(prompts)
+    if per_prompt is not None and len(per_prompt) != len(batch):
+        raise ValueError(f"per_prompt has {len(per_prompt)} entries for {len(batch)} prompts")
+    for i, prompt in enumerate(batch):
+        own = options
+        if seed is not None and i > 0:  # The first keeps the seed, as a group's first sample does.
+            own = own | {"seed": derived_seed(operator.index(seed), i)}
+        yield prompt, own if per_prompt is None else own | per_prompt[i]
 
 
 def derived_seed(*key: int | str) -> int:

@@ -86,6 +86,10 @@ class Weights:
     version: str
     hash: str
 
+    @classmethod
+    def parse(cls, proto: Any) -> Self:
+        return cls(proto.weight_version, proto.weight_hash)
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightSpan:
@@ -115,6 +119,7 @@ class Completion:
     top_token_ids: Integers | None  # [tokens, top_logprobs], as is the next
     top_logprobs: Floats | None
     kept_token_ids: list[Integers] | None  # for each token; empty if nothing was truncated
+    stop_string: str | None = None  # the one that ended the sample
 
     @classmethod
     def parse(cls, proto: Any, info: ServerInfo) -> Self:
@@ -132,6 +137,7 @@ class Completion:
             top_token_ids=_array(proto.top_token_ids, np.int32, tokens, -1),
             top_logprobs=_array(proto.top_logprobs, np.float32, tokens, -1),
             kept_token_ids=kept or None,
+            stop_string=proto.stop_string or None,
         )
         return completion
 
