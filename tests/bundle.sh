@@ -49,7 +49,8 @@ add emulator bin/lockstepd-emulated tests/bin/emulated_conformance_test \
 mkdir -p "$bundle"
 cd "$source"
 cp tests/gpu.sh "$bundle"
-cp --parents tests/{families,gpu}/*.py tests/{harness/daemon,e2e/checkpoints,python/equality}.py \
+cp --parents tests/{families,gpu}/*.py tests/{harness/daemon,e2e/checkpoints}.py \
+  tests/python/{equality,gradients,cuda_stand_ins}.py \
   tests/golden/{check.py,models.py,hashes.json} \
   tests/bench/{{shape,loads,gpu_targets,exact,exactness_price}.py,qwen3-30b-a3b/config.json} "$bundle"
 touch "$bundle/tests/__init__.py" # Otherwise any installed package of that name would hide it.

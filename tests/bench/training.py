@@ -3,7 +3,8 @@
     PYTHONPATH=build/python .venv/bin/python -m tests.bench.training
 
 The model has Qwen3-30B-A3B's layer shape, with 16,384 tokens and random weights. Each side runs in
-a process of its own, twice, in the order A B C C B A.
+a process of its own, twice, in the order A B C C B A. On a CPU without bf16 instructions a step of
+stock bf16 can take an hour, so that side is given up once it is many times slower than stock fp32.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import platform
 import statistics
 import time
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from tests.bench import memory
 from tests.bench.shape import QWEN
 
 SIDES = {"stock fp32": torch.float32, "aligned bf16": torch.bfloat16, "stock bf16": torch.bfloat16}
+TARGET = 1.25
 
 
 @dataclass
@@ -31,6 +34,10 @@ class Step:
     backward: float
     peak_bytes: int
     loss: float
+
+    @property
+    def seconds(self) -> float:
+        return self.forward + self.backward
 
 
 def make_model(dtype: torch.dtype, args: argparse.Namespace) -> Any:
@@ -49,11 +56,12 @@ def make_model(dtype: torch.dtype, args: argparse.Namespace) -> Any:
     return model.train()
 
 
-def run(side: str, args: argparse.Namespace) -> list[Step]:
+def train(side: str, args: argparse.Namespace, parent: Connection) -> None:
+    """Sends None when the model is ready, and then each step."""
     model = make_model(SIDES[side], args)
     if side.startswith("aligned"):
         align(model)
-    steps = []
+    parent.send(None)
     for _ in range(1 + args.steps):
         ids = torch.randint(model.config.vocab_size, (args.rows, args.columns))
         memory.peak()
@@ -66,9 +74,35 @@ def run(side: str, args: argparse.Namespace) -> list[Step]:
         middle = time.perf_counter()
         del logits
         torch.autograd.backward(loss)
-        steps.append(Step(middle - start, time.perf_counter() - middle, memory.peak(), loss.item()))
+        parent.send(Step(middle - start, time.perf_counter() - middle, memory.peak(), loss.item()))
         model.zero_grad()
-    return steps[1:]
+
+
+def run(side: str, args: argparse.Namespace, limit: float | None) -> list[Step]:
+    """The steps after the first, or none if any takes longer than `limit` seconds."""
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=train, args=(side, args, writer))
+    process.start()
+    writer.close()
+    try:
+        reader.recv()
+        steps = []
+        for _ in range(1 + args.steps):
+            if not reader.poll(limit):
+                return []
+            steps.append(reader.recv())
+        return steps[1:]
+    except EOFError:
+        process.join()
+        raise SystemExit(f"{side} ended with the status {process.exitcode}") from None
+    finally:
+        process.kill()
+        process.join()
+
+
+def median_seconds(steps: list[Step]) -> float:
+    return statistics.median(step.seconds for step in steps)
 
 
 def main() -> None:
@@ -78,13 +112,28 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3, help="after one that warms up")
     parser.add_argument("--experts", default="grouped_mm", help="transformers' implementation")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=4,
+        help="gives stock bf16 up if a step takes this many times as long as one of stock fp32",
+    )
     args = parser.parse_args()
 
     results: dict[str, list[Step]] = {side: [] for side in SIDES}
+    given_up = ""
     for side in [*SIDES, *reversed(SIDES)]:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            results[side] += pool.apply(run, (side, args))
-        if abs(results[side][0].loss - results["stock fp32"][0].loss) > 0.02:
+        if side not in results:
+            continue
+        limit = None
+        if side == "stock bf16":
+            limit = args.patience * median_seconds(results["stock fp32"])
+        if not (steps := run(side, args, limit)):
+            given_up = f"{side:12}  given up: a step had not ended after {limit:.2f} s"
+            del results[side]
+            continue
+        results[side] += steps
+        if not abs(steps[0].loss - results["stock fp32"][0].loss) <= 0.02:
             raise SystemExit(f"{side} computes another loss: {results}")
 
     print(
@@ -92,17 +141,22 @@ def main() -> None:
         end="",
     )
     print(f"transformers {transformers.__version__}; {vars(args)}")
-    seconds, peaks = {}, {}
+    seconds = {side: median_seconds(steps) for side, steps in results.items()}
+    peaks = {side: max(step.peak_bytes for step in steps) for side, steps in results.items()}
     for side, steps in results.items():
-        seconds[side] = statistics.median(step.forward + step.backward for step in steps)
-        peaks[side] = max(step.peak_bytes for step in steps)
         print(
             f"{side:12}  forward {statistics.median(step.forward for step in steps):.2f} s, "
             f"both {seconds[side]:.2f} s; peak GB by step:",
             *(f"{step.peak_bytes / 1e9:.2f}" for step in steps),
         )
-    print(f"time over stock fp32:   {seconds['aligned bf16'] / seconds['stock fp32']:.2f}")
-    print(f"memory over stock bf16: {peaks['aligned bf16'] / peaks['stock bf16']:.2f}")
+    if given_up:
+        print(given_up)
+    stock = [side for side in results if side.startswith("stock")]
+    faster, smaller = min(stock, key=seconds.__getitem__), min(stock, key=peaks.__getitem__)
+    ratio = seconds["aligned bf16"] / seconds[faster]
+    verdict = "met" if ratio <= TARGET else "MISSED"
+    print(f"time over {faster}, the faster stock model: {ratio:.2f} (at most {TARGET}: {verdict})")
+    print(f"memory over {smaller}: {peaks['aligned bf16'] / peaks[smaller]:.2f}")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,13 @@ def other_families(context: Context) -> None:
     _train(context, "rest")
 
 
+def gradients(context: Context) -> None:
+    flags = ["--emulated"] if context.emulated else []
+    for line in _run(context, TRAINER, "tests.python.gradients", *flags):
+        if line.startswith("FAILED "):
+            context.record.fail(line.removeprefix("FAILED "))
+
+
 def exactness_price(context: Context) -> None:
     context.require_gpu("the emulator gives no times")
     for line in _run(context, TRAINER, "tests.bench.exactness_price", "--json"):

@@ -21,6 +21,7 @@ STEPS = [
     Step("speed", 100, speed.targets, "Qwen3-30B-A3B's speed, beside the targets"),
     Step("conformance", 100, conformance.suite, "every op equals the reference"),
     Step("trainer", 60, scripts.trainer, "an aligned PyTorch model equals the daemon"),
+    Step("gradients", 60, scripts.gradients, "backward is near fp64, repeats, and does not sync"),
     Step("kernel-times", 90, speed.kernels, "each kernel's time in real steps"),
     Step("real-sizes", 60, conformance.real_sizes, "GEMMs of real sizes equal the reference"),
     Step("real-layer", 90, equality.real_layer, "one real layer in fp32 equals the CPU"),

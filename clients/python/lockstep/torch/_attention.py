@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from lockstep.torch import _kernels
+from lockstep.torch._deterministic import deterministic
 from lockstep.torch._functions import Op, differentiates
 from lockstep.torch._layout import Layout
 
-# Backward makes the probabilities again, about this many at a time.
+# Where backward is not fused, it makes the probabilities again, about this many at a time.
 BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 
@@ -30,28 +31,61 @@ class _Attention(Op):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout) -> Tensor:
         longest = max(layout.lengths, default=0)
         out, log_sum_exp = _kernels.attention(q, k, v, scale, layout.spans, longest)
-        ctx.save_for_backward(q, k, v, log_sum_exp)
-        ctx.scale, ctx.lengths = scale, layout.lengths
+        ctx.save_for_backward(q, k, v, out, log_sum_exp)
+        ctx.scale, ctx.layout = scale, layout
         return out
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        q, k, v, log_sum_exp = ctx.saved_tensors
-        gradients = [torch.empty_like(each) for each in (q, k, v)]
-        tensors = (q, k, v, log_sum_exp[..., None], grad, *gradients)
-        budget, start = BLOCK_SCORES[q.device.type] // q.shape[1], 0
-        for length, alike in itertools.groupby(ctx.lengths):
-            # Short sequences go several at a time, and a long one in blocks of queries.
-            count, at_once = len(list(alike)), max(1, budget // length**2)
-            block = min(length, max(16, budget // length))
-            runs = (
-                t[start : start + count * length].unflatten(0, (count, length)) for t in tensors
-            )
-            for *inputs, of_q, of_k, of_v in zip(*(r.split(at_once) for r in runs), strict=True):
-                of_q[:], of_k[:], of_v[:] = _gradients(ctx.scale, block, *inputs)
-            start += count * length
-        return *gradients, None, None
+        q, k, v, out, log_sum_exp = ctx.saved_tensors
+        if q.is_cuda and q.dtype == torch.bfloat16 and len(q):
+            return *_flash(ctx.scale, ctx.layout, grad, q, k, v, out, log_sum_exp), None, None
+        return *_blockwise(ctx.scale, ctx.layout, q, k, v, log_sum_exp[..., None], grad), None, None
+
+
+def _flash(scale: float, layout: Layout, *tensors: Tensor) -> Any:
+    """FlashAttention-2's backward, from our forward's output and log-sum-exp.
+
+    It takes every head size that our kernel does. Without the deterministic mode, its blocks of
+    keys would add to a query's gradient in the order in which they happen to finish.
+    """
+    *rows, log_sum_exp = tensors
+    inputs = [each.contiguous() for each in (*rows, log_sum_exp.T)]
+    longest = max(layout.lengths)
+    unused = log_sum_exp.new_empty(2, dtype=torch.uint64)  # dropout's random state
+    with deterministic():
+        return torch.ops.aten._flash_attention_backward(
+            *inputs,
+            cum_seq_q=layout.offsets,
+            cum_seq_k=layout.offsets,
+            max_q=longest,
+            max_k=longest,
+            dropout_p=0.0,
+            is_causal=True,
+            rng_state=unused,
+            unused=unused,
+            scale=scale,
+        )
+
+
+def _blockwise(scale: float, layout: Layout, *tensors: Tensor) -> list[Tensor]:
+    """In fp32, which flash attention lacks on a GPU. On a CPU, torch's fused op is no faster."""
+    q = tensors[0]
+    gradients = [torch.empty_like(each) for each in tensors[:3]]
+    budget, start = BLOCK_SCORES[q.device.type] // q.shape[1], 0
+    for length, alike in itertools.groupby(layout.lengths):
+        # Short sequences go several at a time, and a long one in blocks of queries.
+        count, at_once = len(list(alike)), max(1, budget // length**2)
+        block = min(length, max(16, budget // length))
+        runs = (
+            each[start : start + count * length].unflatten(0, (count, length))
+            for each in (*tensors, *gradients)
+        )
+        for *inputs, of_q, of_k, of_v in zip(*(r.split(at_once) for r in runs), strict=True):
+            of_q[:], of_k[:], of_v[:] = _gradients(scale, block, *inputs)
+        start += count * length
+    return gradients
 
 
 def _gradients(scale: float, block: int, *tensors: Tensor) -> list[Tensor]:

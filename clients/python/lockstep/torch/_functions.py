@@ -4,6 +4,7 @@ Each forward is a kernel. Each backward is the derivative of the same formula wi
 in torch ops that add in a fixed order. autograd casts a gradient to its input's type.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch.nn import functional
 
 from lockstep._native import RopeForm
 from lockstep.torch import _kernels
+from lockstep.torch._deterministic import deterministic
 from lockstep.torch._gemm import operand
 
 
@@ -61,6 +63,24 @@ class Formula(Op):
             inputs = [each.detach().float().requires_grad_() for each in ctx.saved_tensors]
             outputs = ctx.formula(*inputs)
         return None, None, *torch.autograd.grad(outputs, inputs, [each.float() for each in grads])
+
+
+class Embedding(Op):
+    """On a GPU, torch's own backward may add a token's rows with atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, token_ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(token_ids)
+        ctx.table = len(weight), -1 if padding_idx is None else padding_idx
+        return functional.embedding(token_ids, weight)
+
+    @staticmethod
+    @differentiates
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        [token_ids] = ctx.saved_tensors
+        with deterministic() if grad.is_cuda else contextlib.nullcontext():
+            of_weight = torch.ops.aten.embedding_dense_backward(grad, token_ids, *ctx.table, False)
+        return None, of_weight, None
 
 
 class Linear(Op):

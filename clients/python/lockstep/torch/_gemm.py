@@ -22,6 +22,11 @@ def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return rounded if has_bf16_gemm(tensor.device) else rounded.float()
 
 
+def bmm_fp32(a: Tensor, b: Tensor) -> Tensor:
+    """The product, left in fp32. Only on a GPU may the operands be bf16."""
+    return torch.bmm(a, b) if a.dtype == torch.float32 else torch.bmm(a, b, torch.float32)
+
+
 def grouped_input_gradient(
     grad: Tensor, weight: Tensor, offsets: Tensor, dtype: torch.dtype
 ) -> Tensor:

@@ -1,3 +1,4 @@
+import bisect
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,14 +30,16 @@ class Layout:
         spans = [
             (start, n, n, i) for i, (start, n) in enumerate(zip(starts, self.lengths, strict=True))
         ]
-        self.spans = torch.tensor(spans, dtype=torch.int32, device=tokens.device).view(-1, 4)
+        self.spans = _upload(torch.tensor(spans, dtype=torch.int32).view(-1, 4), tokens.device)
+        # Where each sequence begins among the packed tokens, and where the last ends: cu_seqlens.
+        self.offsets = _upload(torch.tensor([*starts, len(real)], dtype=torch.int32), tokens.device)
 
         positions = torch.zeros(self._shape.numel(), dtype=torch.int32)
         if starts:
             positions[real] = torch.cat([torch.arange(n, dtype=torch.int32) for n in self.lengths])
-        self.positions = positions.to(tokens.device)
+        self.positions = _upload(positions, tokens.device)
         # Indices into the flattened batch, or None if there is no padding.
-        self.real = None if len(real) == len(positions) else real.to(tokens.device)
+        self.real = None if len(real) == len(positions) else _upload(real, tokens.device)
 
     def indices(self) -> tuple[Tensor, ...]:
         """Of each sequence's tokens, in the flattened batch."""
@@ -75,11 +78,19 @@ class Runs:
         members = (first_tokens[sequences] + begins)[:, None] + torch.arange(ratio)
 
         # By run: its sequence, and its last token's position there.
-        self.sequences = sequences.to(device, torch.int32)
-        self.positions = (begins + ratio - 1).to(device, torch.int32)
+        self.sequences = _upload(sequences.int(), device)
+        self.positions = _upload((begins + ratio - 1).int(), device)
         # The packed tokens that are in a run, and where each sequence begins among them.
-        self.members = members.flatten().to(device)
-        self.starts = (first_runs * ratio).to(device, torch.int32)
+        self.members = _upload(members.flatten(), device)
+        self.starts = _upload((first_runs * ratio).int(), device)
+        self._first_runs: list[int] = first_runs.tolist()
+        self._first_tokens: list[int] = first_tokens.tolist()
+
+    def visible(self, token: int) -> range:
+        """The runs of a packed token's sequence that are complete there. It asks no device."""
+        sequence = bisect.bisect_right(self._first_tokens, token) - 1
+        first, position = self._first_runs[sequence], token - self._first_tokens[sequence]
+        return range(first, first + (position + 1) // self.ratio)
 
 
 class KeySets(NamedTuple):
@@ -89,3 +100,9 @@ class KeySets(NamedTuple):
     runs: Runs  # of the distant keys
     selected: Tensor | None  # None takes every distant key that is complete
     window: int = 0  # of the recent keys
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for all the work that the GPU has queued."""
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=True)

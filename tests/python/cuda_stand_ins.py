@@ -1,0 +1,120 @@
+"""Makes backward take a GPU's path on CPU tensors.
+
+The dispatcher still checks each call against the op's schema. Each stand-in then asserts what the
+op's CUDA source requires, and computes its result with another of torch's ops.
+"""
+
+import collections
+import contextlib
+import itertools
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lockstep.torch import _gemm
+
+aten = torch.ops.aten
+
+
+def require_deterministic_mode():
+    assert torch.are_deterministic_algorithms_enabled()
+    assert not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def flash_backward(
+    grad, q, k, v, out, lse, offsets, key_offsets, max_q, max_k, dropout, causal, *_, scale
+):
+    """As mha_varlen_bwd in flash_api.cpp."""
+    require_deterministic_mode()
+    tokens, heads, dim = q.shape
+    for each in (grad, q, k, v, out):
+        assert (each.dtype, each.stride(2), each.data_ptr() % 16) == (torch.bfloat16, 1, 0)
+    assert grad.shape == out.shape == q.shape
+    assert k.shape == v.shape == (tokens, k.shape[1], dim)
+    assert (heads % k.shape[1], dim % 8, dropout) == (0, 0, 0)
+    assert dim <= 256
+    assert (offsets.dtype, offsets.is_contiguous()) == (torch.int32, True)
+    assert torch.equal(offsets, key_offsets)
+    assert (offsets[0], offsets[-1]) == (0, tokens)
+    assert max_q == max_k >= offsets.diff().max()
+    assert (lse.dtype, lse.numel()) == (torch.float32, heads * tokens)
+    lse = lse.as_strided((heads, tokens), (tokens, 1)).T  # It takes the address, and no strides.
+
+    def one(first, end):
+        inputs = (each[None, first:end].float().transpose(1, 2) for each in (grad, q, k, v, out))
+        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *inputs, lse[None, first:end].contiguous().mT, 0.0, causal, scale=scale
+        )
+        return [each[0].transpose(0, 1) for each in gradients]
+
+    parts = zip(*itertools.starmap(one, itertools.pairwise(offsets.tolist())), strict=True)
+    return tuple(torch.cat(each).bfloat16() for each in parts)
+
+
+def grouped_mm(a, b, offs):
+    """As GroupMM.cu and GroupMMCommon.cuh. The CPU's op makes the checks that the two share."""
+    assert (a.dtype, a.data_ptr() % 16, b.data_ptr() % 16) == (b.dtype, 0, 0)
+    assert a.numel()
+    assert offs.is_contiguous()
+    # In any other layout, each group would need a multiple of 8 rows.
+    assert (a.stride(1 if b.dim() == 3 else 0), b.stride(-1)) == (1, 1)
+    assert offs[-1] == len(a if b.dim() == 3 else b)  # Later rows would be left unwritten.
+    out = aten._grouped_mm(a, b, offs)
+    if b.dim() == 2:
+        out[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan  # as on Blackwell
+    return out
+
+
+def bmm_with_dtype(a, b, dtype):
+    assert (a.dtype, b.dtype, dtype) == (torch.bfloat16, torch.bfloat16, torch.float32)
+    return torch.bmm(a.float(), b.float())
+
+
+STAND_INS = {
+    aten._flash_attention_backward.default: flash_backward,
+    aten._grouped_mm.default: grouped_mm,
+    aten.bmm.dtype: bmm_with_dtype,
+}
+
+
+class StandIns(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = collections.Counter()
+        self.collisions = []
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        self.calls[function] += 1
+        if not torch.are_deterministic_algorithms_enabled() and collides(function, args):
+            self.collisions.append(function)
+        return STAND_INS.get(function, function)(*args, **(kwargs or {}))
+
+
+def collides(function, args):
+    """Whether it sends two values to one place, which a GPU does in no fixed order."""
+    match function.overloadpacket.__name__.strip("_"):
+        case "embedding_dense_backward":
+            places = args[1].reshape(-1, 1)
+        case "index_add" | "index_copy":
+            places = args[2][:, None]
+        case "index_put" | "index_put_impl":
+            indices = [each for each in args[1] if each is not None and each.dtype != torch.bool]
+            if not indices:
+                return False
+            places = torch.stack(torch.broadcast_tensors(*indices), -1).flatten(0, -2)
+        case "scatter_add":
+            return bool((args[2].sort(args[1]).values.diff(dim=args[1]) == 0).any())
+        case _:
+            return False
+    return len(places.unique(dim=0)) < len(places)
+
+
+@contextlib.contextmanager
+def cuda_stand_ins():
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(_gemm, "has_bf16_gemm", return_value=True),
+        StandIns() as mode,
+    ):
+        yield mode
