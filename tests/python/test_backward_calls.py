@@ -1,25 +1,90 @@
-"""What a training step asks of torch: how many calls, and how many of them wait for a GPU."""
+"""What a training step asks of torch: how many calls, and which would stall a GPU or not repeat."""
 
 import collections
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lockstep.torch import _gemm, align
+from lockstep.torch import _attention, _gemm, align, sequence_logprobs
 from tests.e2e.checkpoints import make_model, random_tokens
+from tests.families import FAMILIES
+from tests.families.deepseek_v4 import HEAVY, SLIDING, SPARSE
+from tests.python.cuda_stand_ins import aten, cuda_stand_ins
+from tests.python.equality import arrange, load
 
-aten = torch.ops.aten
+INPUTS, _ = arrange([random_tokens(length, seed=length) for length in (40, 5, 23)], "left")
+
+# A family, and the change to its config that gives it so many layers of one attention type.
+ATTENTION_TYPES = {
+    "GQA": ("qwen3_moe", lambda _: {"mlp_only_layers": []}),
+    "MLA": ("deepseek_v3", lambda _: {}),
+    "DSA": ("deepseek_v32", lambda _: {}),
+    "shared DSA": ("glm_moe_dsa", lambda layers: {"index_topk_pattern": "FS" * (layers // 2)}),
+    **{
+        kind: (
+            "deepseek_v4",
+            lambda n, kind=kind: {"layer_types": [kind] * n, "num_hash_layers": n // 2},
+        )
+        for kind in (SLIDING, SPARSE, HEAVY)
+    },
+}
 
 
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.counts = collections.Counter()
+        self.counts, self.syncs = collections.Counter(), collections.Counter()
 
     def __torch_dispatch__(self, function, _, args=(), kwargs=None):
         self.counts[function] += 1
+        if would_sync(function, args, kwargs or {}):
+            self.syncs[function] += 1
         return function(*args, **(kwargs or {}))
+
+
+def would_sync(function, args, kwargs):
+    """By torch's own tags: the host needs a value, or the result's shape depends on one."""
+    if function.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(each is not None and each.dtype == torch.bool for each in args[1])
+    if function is aten.lift_fresh.default:  # torch.tensor, whose copy to a GPU blocks
+        return True
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return bool(tags & set(function.tags)) and kwargs.get("output_size") is None
+
+
+@contextlib.contextmanager
+def counted():
+    """On a CPU these methods never reach the dispatcher."""
+
+    def counting(name):
+        real = getattr(torch.Tensor, name)
+
+        def method(*args, **kwargs):
+            calls.syncs[name] += 1
+            return real(*args, **kwargs)
+
+        return method
+
+    methods = {name: counting(name) for name in ("tolist", "numpy", "cpu")}
+    with Calls() as calls, mock.patch.multiple(torch.Tensor, **methods):
+        yield calls
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(int, bool, torch.nonzero, torch.unique, torch.bincount, torch.repeat_interleave),
+        *(lambda x: x.tolist(), lambda x: x.cpu(), lambda x: x[x > 0], lambda x: x[[0]]),
+    ],
+)
+def test_the_count_sees_each_way_to_sync(read):
+    x = torch.ones(1, dtype=torch.long)
+    with counted() as calls:
+        read(x)
+    assert calls.syncs
 
 
 @pytest.mark.parametrize("bf16_gemm", [False, True])
@@ -28,11 +93,49 @@ def test_the_calls_of_backward_do_not_grow_with_the_experts(monkeypatch, bf16_ge
 
     def count(experts):
         model = align(make_model("qwen3_moe", num_experts=experts).bfloat16())
-        loss = model(torch.tensor([random_tokens(90)])).logits.sum()
-        with Calls() as calls:
+        loss = model(**INPUTS).logits.sum()
+        with counted() as calls:
             loss.backward()
         return calls.counts
 
     few = count(4)
     assert few[aten._grouped_mm.default] == 2 * 4  # in two MoE layers
     assert count(64) == few
+
+
+@pytest.mark.parametrize("kind", ATTENTION_TYPES)
+def test_host_syncs_do_not_grow_with_the_layers_and_backward_has_none(monkeypatch, kind):
+    monkeypatch.setitem(_attention.BLOCK_SCORES, "cpu", 4000)
+    family, change = ATTENTION_TYPES[kind]
+
+    def syncs(layers):
+        model = align(make_model(family, num_hidden_layers=layers, **change(layers)).bfloat16())
+        model.train().gradient_checkpointing_enable()  # So backward runs each layer's forward too.
+        with counted() as forward:
+            loss = model(**INPUTS).logits.sum()
+        with counted() as backward:
+            loss.backward()
+        assert backward.counts[aten._grouped_mm.default]
+        assert not backward.syncs
+        return forward.syncs
+
+    assert syncs(2) == syncs(4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_gpus_path_no_sum_is_left_to_atomics(checkpoint, family):
+    model = align(load(checkpoint(family, cuda_sizes=True)))
+    loss = sequence_logprobs(model, **INPUTS).sum()
+    with cuda_stand_ins() as mode:
+        loss.backward()
+    assert mode.calls[aten.embedding_dense_backward.default] == 1
+    assert mode.collisions == []
+    assert all(each.grad.isfinite().all() for each in model.parameters() if each.requires_grad)
+
+
+def test_the_stand_ins_see_atomics_that_collide():
+    ids, x = torch.tensor([1, 0, 1]), torch.ones(2, 2, requires_grad=True)
+    reads = torch.embedding(x, ids), x[ids], x.index_select(0, ids), x.gather(0, ids[:, None])
+    with cuda_stand_ins() as mode:
+        torch.autograd.backward([each.sum() for each in reads])
+    assert len(mode.collisions) == len(reads)

@@ -64,8 +64,8 @@ def _grouped(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 
 def _aligned(tensor: Tensor) -> Tensor:
     """The same values in aligned rows. A parameter in a flat buffer may start anywhere."""
-    size, width = tensor.element_size(), tensor.shape[-1]
-    padding = -width % (_ALIGNMENT // size)
-    if tensor.is_contiguous() and not padding and tensor.storage_offset() * size % _ALIGNMENT == 0:
+    width = tensor.shape[-1]
+    padding = -width % (_ALIGNMENT // tensor.element_size())
+    if tensor.is_contiguous() and not padding and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.new_empty(*tensor.shape[:-1], width + padding)[..., :width].copy_(tensor)

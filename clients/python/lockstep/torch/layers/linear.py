@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lockstep.torch import _functions
 from lockstep.torch.layers.binding import Part, Site
@@ -47,4 +46,5 @@ class Embedding(Part):
 
     def forward(self, token_ids: Tensor) -> Tensor:
         dtype, padding = self.activations(), getattr(self.site.module, "padding_idx", None)
-        return functional.embedding(token_ids, self.weight.value(dtype), padding).to(dtype)
+        rows: Tensor = _functions.Embedding.apply(token_ids, self.weight.value(dtype), padding)
+        return rows.to(dtype)
