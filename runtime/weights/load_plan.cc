@@ -28,6 +28,8 @@ class Planner {
   absl::Status Add(const std::string& name, const StoredTensor& tensor) {
     const auto entry = table_.entries.find(name);
     if (entry == table_.entries.end()) {
+      const auto holds = [&](const std::string& prefix) { return name.starts_with(prefix); };
+      if (std::ranges::any_of(table_.unused, holds)) return absl::OkStatus();
       if (IsPastTheLastLayer(name, table_.layers)) {
         ++plan_.skipped;
       } else if (const std::optional<std::string> owner = OwnerOfScales(name, table_)) {

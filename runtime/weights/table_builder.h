@@ -47,6 +47,9 @@ class TableBuilder {
   // Lets `name` stand for the same weight as `other`.
   void Tie(const std::string& name, const std::string& other);
 
+  // For a module that a checkpoint may hold, although the model never calls it.
+  void LeaveUnused(const std::string& module) { table_.unused.push_back(module + "."); }
+
   // Adds what holds for all tensors: how they may be quantised, and their other names.
   TensorTable Finish(const ModelSpec& spec);
 

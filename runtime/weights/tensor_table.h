@@ -60,7 +60,8 @@ struct TensorEntry {
 struct TensorTable {
   std::vector<Slot> slots;
   std::map<std::string, TensorEntry, std::less<>> entries;
-  std::string scale_suffix;  // as in QuantizationConfig
+  std::vector<std::string> unused;  // prefixes of tensors that may be given, and are passed over
+  std::string scale_suffix;         // as in QuantizationConfig
   int layers = 0;
   int experts = 0;  // of an MoE layer
 };

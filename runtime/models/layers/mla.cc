@@ -38,7 +38,11 @@ class MlaLayer final : public Sublayer {
       q_norm_ = add.Norm(prefix + "q_a_layernorm", q_rank);
       q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank);
     }
-    if (spec_.indexer) DeclareIndexer(builder, index, *spec_.indexer, q_rank, down);
+    if (spec_.indexer) {
+      DeclareIndexer(builder, index, *spec_.indexer, q_rank, down);
+    } else if (spec_.top_k > 0) {
+      add.LeaveUnused(prefix + "indexer");  // transformers 5.10 and earlier save one
+    }
     down_proj_ = Linear(builder, down, builder.hidden);
     kv_norm_ = add.Norm(prefix + "kv_a_layernorm", kv_rank);
     DeclareKvUp(builder, prefix + "kv_b_proj.weight", kv_rank);
