@@ -89,6 +89,8 @@ class Family:
     ignored: Sequence[Config] = ()
     # Changes to a saved config.json that stop the daemon, each with a part of its message.
     refused: Sequence[Change] = ()
+    # The change to `config` with which every release of transformers builds the same model.
+    spelt_out: Config = field(default_factory=dict)
     releases: Mapping[str, Release] = field(default_factory=dict)
 
     @property

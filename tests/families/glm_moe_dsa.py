@@ -65,5 +65,6 @@ FAMILY = Family(
         ({"indexer_types": ["shared"] * 3}, "no selection to share"),
         ({"index_head_dim": 8}, "index_head_dim is 8"),
     ],
+    spelt_out={"mlp_layer_types": ["dense", "sparse", "sparse"]},
     releases={"GLM-5": Release(GLM_5, 744)},
 )

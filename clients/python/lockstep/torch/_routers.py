@@ -68,9 +68,10 @@ def _sorted_by_expert(output: Any, choose: Choose) -> Any:
     slots, _, weights, sizes, logits = output
     ids = torch.repeat_interleave(torch.tensor(sizes, device=slots.device))
     back = slots.argsort()
-    weights, experts = choose(
-        logits, *(each[back].view(len(logits), -1) for each in (weights, ids))
-    )
+    own = [each[back].view(len(logits), -1) for each in (weights, ids)]
+    weights, experts = choose(logits, *own)
+    if experts is own[1]:
+        return output
     slots = experts.flatten().argsort(stable=True)
     sizes = experts.flatten().bincount(minlength=len(sizes)).tolist()
     return slots, slots // experts.shape[1], weights.flatten()[slots], sizes, logits

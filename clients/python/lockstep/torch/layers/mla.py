@@ -34,7 +34,7 @@ class Mla(Part):
         if mla.indexer:
             self._indexer = Indexer(site.child("indexer"), layer)
         elif mla.top_k:
-            site.leave_unused("indexer")
+            site.leave_unused("indexer")  # Some releases of transformers give every layer one.
 
     def forward(
         self, hidden_states: Tensor, *, batch: Batch, selected: Tensor | None
