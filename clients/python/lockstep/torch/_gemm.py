@@ -37,7 +37,9 @@ def grouped_input_gradient(
     grad = _aligned(grad)
     if grad.dtype == dtype:
         return _grouped(grad, _aligned(weight.to(dtype)), offsets)
-    strips = (_aligned(operand(strip, dtype)) for strip in weight.split(_STRIP, 2))
+    # One buffer serves every strip, since faulting new pages in takes longer than the upcast.
+    buffer = _empty_aligned(grad, *weight.shape[:2], min(weight.shape[2], _STRIP))
+    strips = (buffer[..., : s.shape[2]].copy_(s.to(dtype)) for s in weight.split(_STRIP, 2))
     return torch.cat([_grouped(grad, strip, offsets) for strip in strips], 1)
 
 
@@ -64,8 +66,13 @@ def _grouped(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 
 def _aligned(tensor: Tensor) -> Tensor:
     """The same values in aligned rows. A parameter in a flat buffer may start anywhere."""
-    width = tensor.shape[-1]
-    padding = -width % (_ALIGNMENT // tensor.element_size())
-    if tensor.is_contiguous() and not padding and tensor.data_ptr() % _ALIGNMENT == 0:
+    row_bytes = tensor.shape[-1] * tensor.element_size()
+    if tensor.is_contiguous() and row_bytes % _ALIGNMENT == tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
-    return tensor.new_empty(*tensor.shape[:-1], width + padding)[..., :width].copy_(tensor)
+    return _empty_aligned(tensor, *tensor.shape).copy_(tensor)
+
+
+def _empty_aligned(like: Tensor, *shape: int) -> Tensor:
+    *rows, width = shape
+    padding = -width % (_ALIGNMENT // like.element_size())
+    return like.new_empty(*rows, width + padding)[..., :width]
