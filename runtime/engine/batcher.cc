@@ -26,7 +26,7 @@ void Batcher::Add(Ticket ticket, Job job) {
   Job& added = jobs_[ticket] = std::move(job);
   if (!added.id.empty()) named_.emplace(added.id, ticket);
   // Without prefix caching, a request's samples still share with one another.
-  const PrefixId scope = prefix_caching_ ? kSharedScope : ++last_scope_;
+  const PrefixId scope = prefix_caching_ && added.shares_prefixes ? kSharedScope : ++last_scope_;
   for (const std::unique_ptr<Task>& task : added.tasks) {
     task->ticket = ticket;
     task->slot = added.unfinished++;

@@ -19,6 +19,7 @@ struct Job {
   std::string id;
   Sink* sink = nullptr;
   int prompt_tokens = 0;
+  bool shares_prefixes = true;  // with other jobs, if prefix caching is on
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   QueueBudget::Share share;
   std::shared_ptr<const int>

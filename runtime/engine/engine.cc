@@ -51,6 +51,14 @@ absl::StatusOr<Ticket> Engine::Submit(ScoreRequest request, Sink& sink) {
                  [&](int) { return MakeScoreTask(std::move(request), limits_.vocab_size); });
 }
 
+// Keys from another request would hide how they were computed, and a trace's own may not be finite.
+absl::StatusOr<Ticket> Engine::Submit(TraceRequest request, Sink& sink) {
+  LS_RETURN_IF_ERROR(Validate(request, limits_));
+  const int length = static_cast<int>(request.token_ids.size());
+  return Enqueue({.sink = &sink, .prompt_tokens = length, .shares_prefixes = false}, 1,
+                 [&](int) { return MakeTraceTask(std::move(request)); });
+}
+
 absl::StatusOr<Ticket> Engine::Enqueue(Job job, int tasks,
                                        const std::function<std::unique_ptr<Task>(int)>& make_task) {
   LS_RETURN_IF_ERROR(condition().readiness);

@@ -44,6 +44,7 @@ class Engine {
   // failure it is never used.
   absl::StatusOr<Ticket> Submit(GenerateRequest request, Sink& sink);
   absl::StatusOr<Ticket> Submit(ScoreRequest request, Sink& sink);
+  absl::StatusOr<Ticket> Submit(TraceRequest request, Sink& sink);
 
   // These three act before the next step that has not started, and do nothing to a request that
   // has ended. The first closes the request with CANCELLED.

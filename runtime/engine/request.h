@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "runtime/models/layers/traced_value.h"
 #include "runtime/weights/weight_identity.h"
 
 namespace lockstep {
@@ -53,6 +54,12 @@ struct ScoreRequest {
   int top_logprobs = 0;
 };
 
+struct TraceRequest {
+  std::vector<int32_t> token_ids;
+  int first_position = 0;
+  int decode_tokens = 0;
+};
+
 enum class FinishReason : uint8_t { kNone, kStop, kLength, kAbort };
 
 constexpr const char* NameOf(FinishReason reason) {
@@ -69,7 +76,7 @@ struct Scores {
   std::vector<float> logits;  // [rows, vocabulary]
 };
 
-// What one step adds to one sample, or a whole score.
+// What one step adds to one sample, or a whole score or trace.
 struct Delta {
   int index = 0;
   uint64_t seed = 0;
@@ -87,6 +94,7 @@ struct Delta {
   std::vector<int32_t> routes;  // [positions, MoE layers, top_k]
   // A score's result, or the prompt's log-probs in the first delta of sample 0. `weights` is set.
   std::optional<Scores> scores;
+  std::vector<TracedValue> trace;  // `weights` is set with this too
   FinishReason finish_reason = FinishReason::kNone;
 
   // Keeps the memory that every token needs.

@@ -52,6 +52,9 @@ std::unique_ptr<Task> MakeSampleTask(std::shared_ptr<const GenerateRequest> requ
 // The request must be valid, and have two tokens or more.
 std::unique_ptr<Task> MakeScoreTask(ScoreRequest request, int vocab_size);
 
+// The request must be valid.
+std::unique_ptr<Task> MakeTraceTask(TraceRequest request);
+
 // Greedy sampling has no distribution of its own, so it reports the model's.
 inline float LogProbTemperature(float temperature) {
   return IsGreedy(temperature) ? 1 : temperature;

@@ -61,6 +61,15 @@ absl::Status ValidateStops(const SamplingParams& s, const RequestLimits& limits)
   return ValidateTokens("sampling.stop_token_ids", s.stop_token_ids, limits.vocab_size);
 }
 
+absl::Status ValidateSequence(std::span<const int32_t> token_ids, const RequestLimits& limits) {
+  const int64_t length = std::ssize(token_ids);
+  if (length < 1 || length > limits.max_model_len) {
+    return Invalid("token_ids has %d tokens; expected 1 to max_model_len, %d", length,
+                   limits.max_model_len);
+  }
+  return ValidateTokens("token_ids", token_ids, limits.vocab_size);
+}
+
 }  // namespace
 
 RequestLimits LimitsOf(const ModelInfo& model) {
@@ -120,17 +129,25 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
 
 absl::Status Validate(const ScoreRequest& request, const RequestLimits& limits) {
   const int64_t length = std::ssize(request.token_ids);
-  if (length < 1 || length > limits.max_model_len) {
-    return Invalid("token_ids has %d tokens; expected 1 to max_model_len, %d", length,
-                   limits.max_model_len);
-  }
-  LS_RETURN_IF_ERROR(ValidateTokens("token_ids", request.token_ids, limits.vocab_size));
+  LS_RETURN_IF_ERROR(ValidateSequence(request.token_ids, limits));
   if (const int64_t logits = (length - 1) * limits.vocab_size;
       request.return_logits && logits > kMaxReturnedLogits) {
     return Invalid("return_logits asks for %d values; the limit is %d", logits, kMaxReturnedLogits);
   }
   LS_RETURN_IF_ERROR(ValidateTop("top_logprobs", request.top_logprobs, limits));
   return ValidateTemperature("temperature", request.temperature);
+}
+
+absl::Status Validate(const TraceRequest& request, const RequestLimits& limits) {
+  LS_RETURN_IF_ERROR(ValidateSequence(request.token_ids, limits));
+  const auto length = static_cast<int>(request.token_ids.size());
+  const int first = request.first_position, least = std::max(length - kMaxTracedPositions, 0);
+  LS_RETURN_IF_ERROR(
+      Require(first >= least && first < length, "first_position", first,
+              absl::StrFormat("%d to %d, since one call traces 1 to %d of the last positions",
+                              least, length - 1, kMaxTracedPositions)));
+  return Require(request.decode_tokens >= 0 && request.decode_tokens < length, "decode_tokens",
+                 request.decode_tokens, absl::StrCat("0 to ", length - 1));
 }
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@ inline constexpr int kMaxStopStrings = 256;
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopTokens = 4096;
 inline constexpr int64_t kMaxReturnedLogits = int64_t{1} << 26;
+inline constexpr int kMaxTracedPositions = 4096;
 
 struct RequestLimits {
   int vocab_size = 0;
@@ -26,6 +27,7 @@ RequestLimits LimitsOf(const ModelInfo& model);
 // Each gives INVALID_ARGUMENT that starts with the field's name.
 absl::Status Validate(const GenerateRequest& request, const RequestLimits& limits);
 absl::Status Validate(const ScoreRequest& request, const RequestLimits& limits);
+absl::Status Validate(const TraceRequest& request, const RequestLimits& limits);
 // For parameters whose stop_token_ids are distinct and include the end-of-sequence tokens.
 absl::Status ValidateMinTokens(const SamplingParams& sampling, int vocab_size);
 absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int vocab_size);

@@ -52,6 +52,7 @@ void PadForGraphs(std::span<Step* const> steps, const CacheSpec& cache,
     ForEachArray([&](Per per, const auto& array) { copies |= per == Per::kCopy && !array.empty(); },
                  batch);
     if (copies || batch.tokens() != std::ssize(batch.sequences)) return;
+    if (!step->input.traced.empty()) return;
     most = std::max(most, batch.tokens());
   }
   const int rows = GraphRows(most, limits);

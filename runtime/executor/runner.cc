@@ -1,6 +1,7 @@
 #include "runtime/executor/runner.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/executor/transfers.h"
 
@@ -83,7 +84,13 @@ absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity
 }
 
 void Runner::Start(Step& step, const KvCache& cache) {
-  RunLayers(step.input, cache);
+  step.result.trace.clear();
+  std::optional<Tracer> tracer;
+  if (!step.input.traced.empty()) {
+    tracer.emplace(device_, layers_, step.input.batch, step.input.traced, step.result.trace);
+  }
+  RunLayers(step.input, cache, tracer ? &*tracer : nullptr);
+  if (tracer) sampler_.TraceLogits(*tracer);
   std::vector<int32_t>& routes = step.result.routes;
   routes.resize(static_cast<size_t>(step.input.tokens()) * routes_per_token_);
   Download(device_, routes, 0, decoder_.routes(), routes.size());
@@ -92,13 +99,13 @@ void Runner::Start(Step& step, const KvCache& cache) {
 }
 
 // What follows the layers varies with the requests, and is issued while their graph runs.
-void Runner::RunLayers(const StepInput& input, const KvCache& cache) {
+void Runner::RunLayers(const StepInput& input, const KvCache& cache, Tracer* tracer) {
   if (exchange_ != nullptr) {
     exchange_->Begin(input.rank_tokens, input.as_graph, input.padding == input.tokens());
   }
   UploadBatch(input.batch);
   if (input.overlapped) ops_.Feed({input.tokens(), sampler_.samples(), batch_.token_ids.data});
-  if (!input.as_graph) return decoder_.Run({ops_, batch_, cache, exchange_.get()});
+  if (!input.as_graph) return decoder_.Run({ops_, batch_, cache, exchange_.get(), tracer});
 
   std::function<void()>& graph = graphs_[input.tokens()];
   if (graph) return graph();

@@ -39,6 +39,7 @@ class Runner {
   Runner(const ModelInfo& model, Ops& ops, Device& device)
       : ops_(ops),
         device_(device),
+        layers_(model.spec.num_layers()),
         max_positions_(model.max_model_len),
         routes_per_token_(model.spec.routes().per_token()),
         decoder_(model.spec, model.rounding, model.layout),
@@ -46,12 +47,12 @@ class Runner {
 
   absl::Status MakeActivations(const Resources& resources, const Capacity& capacity);
   absl::Status MakeInputs(const ModelInfo& model, const Capacity& capacity);
-  void RunLayers(const StepInput& input, const KvCache& cache);
+  void RunLayers(const StepInput& input, const KvCache& cache, Tracer* tracer);
   void UploadBatch(const Batch& batch);
 
   Ops& ops_;
   Device& device_;
-  const int max_positions_, routes_per_token_;
+  const int layers_, max_positions_, routes_per_token_;
   Decoder decoder_;
   Sampler sampler_;
   std::unique_ptr<ExpertExchange> exchange_;

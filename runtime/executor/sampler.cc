@@ -34,6 +34,13 @@ void Sampler::Run(const StepInput& input, StepResult& result) {
   Score(input.scored, result);
 }
 
+void Sampler::TraceLogits(Tracer& tracer) {
+  tracer.Add("logits", fp32_logits_.rows, [&](std::span<const int32_t> rows) {
+    device_.Upload(rows_.data, rows.data(), rows.size_bytes());
+    return decoder_.Logits(ops_, rows_.data, static_cast<int>(rows.size()));
+  });
+}
+
 template <typename Work>
 void Sampler::ForEachLogits(const LogitRows& rows, LogProbResults& results, const Work& work) {
   results.logprobs.resize(rows.size());

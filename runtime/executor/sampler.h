@@ -20,6 +20,8 @@ class Sampler {
 
   // For the batch that the decoder ran last. The result is filled once the device has finished.
   void Run(const StepInput& input, StepResult& result);
+  // Adds the logits of the tracer's rows of that batch.
+  void TraceLogits(Tracer& tracer);
 
   // The last step's samples on the device, in the order that StepInput::overlapped describes.
   const int32_t* samples() const { return samples_; }

@@ -7,6 +7,7 @@
 
 #include "kernels/device.h"
 #include "runtime/cache/batch.h"
+#include "runtime/models/layers/traced_value.h"
 
 namespace lockstep {
 
@@ -58,11 +59,12 @@ struct StepInput {
   SampledRows processed;  // and these after.
   bool return_kept = false;
   ScoredRows scored;
+  std::vector<int32_t> traced;  // rows of the batch; a step that has some is not a graph
 
   int tokens() const { return batch.tokens(); }
   static void Fields(auto& self, const auto& visit) {
     visit(self.batch, self.overlapped, self.as_graph, self.padding, self.rank_tokens, self.sampled,
-          self.processed, self.return_kept, self.scored);
+          self.processed, self.return_kept, self.scored, self.traced);
   }
 
   // Keeps the arrays' memory.
@@ -108,12 +110,14 @@ struct LogProbResults {
 
 struct StepResult {
   LogProbResults sampled, processed, scored;
-  std::vector<uint32_t> kept;   // SampleArgs::kept for the processed rows, if it is wanted
-  std::vector<int32_t> routes;  // [MoE layers, rows of the batch, top_k]
-  std::vector<float> logits;    // [returned rows, vocabulary]
+  std::vector<uint32_t> kept;      // SampleArgs::kept for the processed rows, if it is wanted
+  std::vector<int32_t> routes;     // [MoE layers, rows of the batch, top_k]
+  std::vector<float> logits;       // [returned rows, vocabulary]
+  std::vector<TracedValue> trace;  // of the traced rows
 
   static void Fields(auto& self, const auto& visit) {
-    visit(self.sampled, self.processed, self.scored, self.kept, self.routes, self.logits);
+    visit(self.sampled, self.processed, self.scored, self.kept, self.routes, self.logits,
+          self.trace);
   }
 };
 

@@ -94,10 +94,15 @@ void Decoder::Run(const Pass& pass) const {
   if (spec_.embedding_multiplier != 1) {
     ops.Scale({.x = embedded, .multiplier = spec_.embedding_multiplier});
   }
+  pass.Trace("embedding", embedded);
   const Matrix x = x_.Rows(0, tokens);
-  residual_->Begin(ops, x);
+  residual_->Begin(pass, x);
+  pass.Trace("norm", x);
   for (int i = 0; i < std::ssize(sublayers_); ++i) {
-    residual_->Advance(ops, sublayers_[i]->Run(pass, x, out_.Rows(0, tokens)), i + 1, x);
+    const Sublayer::Result result = sublayers_[i]->Run(pass, x, out_.Rows(0, tokens));
+    pass.Trace("out", result, x);
+    residual_->Advance(pass, result, i + 1, x);
+    pass.Trace("norm", x);
   }
 }
 

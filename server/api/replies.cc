@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kValueBytes = 4;
+constexpr int64_t kHashBytes = 8;
 
 // Rows `first` to `first + count` of a table that has `rows`.
 template <typename T>
@@ -31,7 +32,11 @@ int64_t BytesOf(const Delta& delta) {
                         delta.top_token_ids.size() + delta.top_logprobs.size() +
                         delta.kept_token_ids.size() + delta.kept_counts.size() +
                         delta.routes.size() + (delta.scores ? ValuesOf(*delta.scores) : 0);
-  return static_cast<int64_t>(kValueBytes * values + delta.text.size());
+  size_t bytes = kValueBytes * values + delta.text.size();
+  for (const TracedValue& value : delta.trace) {
+    bytes += value.name.size() + kHashBytes * value.hashes.size();
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 int64_t CertainTokens(const v1::SamplingParams& sampling, int64_t room) {
@@ -60,6 +65,12 @@ int64_t OutputOf(const ScoreRequest& request, const ModelSpec& spec) {
   if (request.return_routes) row += spec.routes().per_token();
   if (request.return_logits) row += spec.vocab_size;
   return kValueBytes * row * (std::ssize(request.token_ids) - 1);
+}
+
+int64_t OutputOf(const TraceRequest& request, const ModelSpec& spec) {
+  constexpr int kLeastValues = 10;  // of a layer: a norm, a result and a residual twice, and 4 more
+  const int64_t positions = std::ssize(request.token_ids) - request.first_position;
+  return kHashBytes * kLeastValues * spec.num_layers() * positions;
 }
 
 absl::Status CheckReplyFits(int64_t bytes, int64_t max_output_bytes,

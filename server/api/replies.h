@@ -25,6 +25,7 @@ struct LeastOutput {
 LeastOutput LeastOutputOf(const GenerateRequest& request, int64_t certain_tokens,
                           const ModelSpec& spec);
 int64_t OutputOf(const ScoreRequest& request, const ModelSpec& spec);
+int64_t OutputOf(const TraceRequest& request, const ModelSpec& spec);
 
 // INVALID_ARGUMENT if a reply of so many bytes passes one of the two limits by itself, since it
 // would do so under any load.

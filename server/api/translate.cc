@@ -91,6 +91,12 @@ ScoreRequest FromProto(const v1::ScoreRequest& proto) {
           .top_logprobs = proto.top_logprobs()};
 }
 
+TraceRequest FromProto(const v1::TraceRequest& proto) {
+  return {.token_ids = {proto.token_ids().begin(), proto.token_ids().end()},
+          .first_position = proto.first_position(),
+          .decode_tokens = proto.decode_tokens()};
+}
+
 void Append(const Delta& delta, v1::Completion& completion) {
   completion.set_index(delta.index);
   completion.set_seed(delta.seed);
@@ -120,6 +126,21 @@ void Append(const Scores& scores, const WeightIdentity& weights, v1::ScoreRespon
   Extend(response.mutable_logits(), scores.logits);
   response.set_weight_version(weights.version);
   response.set_weight_hash(weights.hash);
+}
+
+void Append(const Delta& delta, v1::ScoreResponse& response) {
+  if (delta.scores) Append(*delta.scores, *delta.weights, response);
+  Extend(response.mutable_routed_experts(), delta.routes);
+}
+
+void Append(const Delta& delta, v1::TraceResponse& response) {
+  for (const TracedValue& value : delta.trace) {
+    v1::TracedValue& added = *response.add_values();
+    added.set_name(value.name);
+    Extend(added.mutable_hashes(), value.hashes);
+  }
+  response.set_weight_version(delta.weights->version);
+  response.set_weight_hash(delta.weights->hash);
 }
 
 v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,

@@ -19,9 +19,12 @@ absl::StatusOr<const Tokenizer*> TokenizerOf(const ModelInfo& model);
 // Tokenizes a text prompt. The engine checks the values.
 absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto, const ModelInfo& model);
 ScoreRequest FromProto(const v1::ScoreRequest& proto);
+TraceRequest FromProto(const v1::TraceRequest& proto);
 
 void Append(const Delta& delta, v1::Completion& completion);
 void Append(const Scores& scores, const WeightIdentity& weights, v1::ScoreResponse& response);
+void Append(const Delta& delta, v1::ScoreResponse& response);
+void Append(const Delta& delta, v1::TraceResponse& response);
 
 v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
                         Arithmetic arithmetic);

@@ -33,4 +33,7 @@ grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerateStream(
 grpc::ServerUnaryReactor* StartScore(CallContext context, const v1::ScoreRequest& request,
                                      v1::ScoreResponse& response);
 
+grpc::ServerUnaryReactor* StartTrace(CallContext context, const v1::TraceRequest& request,
+                                     v1::TraceResponse& response);
+
 }  // namespace lockstep

@@ -41,6 +41,7 @@ class InferenceService final : public CheckedService<InferenceService> {
     Add("Generate", &InferenceService::Generate);
     Add("GenerateStream", &InferenceService::GenerateStream);
     Add("Score", &InferenceService::Score);
+    Add("Trace", &InferenceService::Trace);
     Add("Abort", &InferenceService::Abort);
     Add("Tokenize", &InferenceService::Tokenize);
     Add("Detokenize", &InferenceService::Detokenize);
@@ -68,6 +69,10 @@ class InferenceService final : public CheckedService<InferenceService> {
 
   Reactor* Score(Context* context, const v1::ScoreRequest* request, v1::ScoreResponse* response) {
     return StartScore({Admit(*context), resources_}, *request, *response);
+  }
+
+  Reactor* Trace(Context* context, const v1::TraceRequest* request, v1::TraceResponse* response) {
+    return StartTrace({Admit(*context), resources_}, *request, *response);
   }
 
   Reactor* Abort(Context* context, const v1::AbortRequest* request, v1::AbortResponse* response) {

@@ -25,30 +25,33 @@ class UnaryCall final : public GeneratingCall<grpc::ServerUnaryReactor> {
   v1::GenerateResponse& response_;
 };
 
-class ScoreCall final : public EngineCall<grpc::ServerUnaryReactor> {
+// A call whose reply is one delta.
+template <typename Response>
+class WholeCall final : public EngineCall<grpc::ServerUnaryReactor> {
  public:
-  ScoreCall(CallContext context, v1::ScoreResponse& response)
+  WholeCall(CallContext context, Response& response)
       : EngineCall(std::move(context)), response_(response) {}
 
-  absl::Status Deliver(const Delta& delta) override {
-    if (delta.scores) Append(*delta.scores, *delta.weights, response_);
-    response_.mutable_routed_experts()->Add(delta.routes.begin(), delta.routes.end());
-    return Hold(BytesOf(delta));
-  }
-
-  grpc::ServerUnaryReactor* Score(const v1::ScoreRequest& proto) {
-    return Start(0, [this, &proto](const Engine& engine) -> absl::StatusOr<ScoreRequest> {
-      ScoreRequest request = FromProto(proto);
+  grpc::ServerUnaryReactor* Submit(const auto& proto) {
+    using Request = decltype(FromProto(proto));
+    return Start(0, [this, &proto](const Engine& engine) -> absl::StatusOr<Request> {
+      Request request = FromProto(proto);
       LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
       LS_RETURN_IF_ERROR(CheckFits(OutputOf(request, engine.model().spec)));
       return request;
     });
   }
 
+  absl::Status Deliver(const Delta& delta) override {
+    LS_RETURN_IF_ERROR(CheckFits(BytesOf(delta)));
+    Append(delta, response_);
+    return Hold(BytesOf(delta));
+  }
+
   void Close(absl::Status status) override { FinishUnary(std::move(status)); }
 
  private:
-  v1::ScoreResponse& response_;
+  Response& response_;
 };
 
 }  // namespace
@@ -60,7 +63,12 @@ grpc::ServerUnaryReactor* StartGenerate(CallContext context, const v1::GenerateR
 
 grpc::ServerUnaryReactor* StartScore(CallContext context, const v1::ScoreRequest& request,
                                      v1::ScoreResponse& response) {
-  return (new ScoreCall(std::move(context), response))->Score(request);
+  return (new WholeCall(std::move(context), response))->Submit(request);
+}
+
+grpc::ServerUnaryReactor* StartTrace(CallContext context, const v1::TraceRequest& request,
+                                     v1::TraceResponse& response) {
+  return (new WholeCall(std::move(context), response))->Submit(request);
 }
 
 }  // namespace lockstep

@@ -16,6 +16,7 @@ REQUESTS = {
     "Generate": {"prompt_token_ids": PROMPT},
     "GenerateStream": {"prompt_token_ids": PROMPT},
     "Score": {"token_ids": PROMPT},
+    "Trace": {"token_ids": PROMPT},
     "Abort": {"request_id": "a"},
     "Tokenize": {},
     "Detokenize": {},

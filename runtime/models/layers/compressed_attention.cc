@@ -61,19 +61,26 @@ class CompressedAttentionLayer final : public Sublayer {
 
     const Matrix low_q = low_q_.Rows(0, x.rows);
     Normalize(ops, down.Cols(0, q_rank), q_norm_, q_rank, low_q);
+    pass.Trace("q_latent", low_q);
     const Matrix q = q_up_.Run(ops, low_q, q_);
     Normalize(ops, q, nullptr, dim, q);
     rotary_.Run(ops, q, positions, q);
+    pass.Trace("q", q);
     StoreKey(pass, recent_, down.Cols(q_rank, dim), positions,
              pass.inputs(recent_.column).slots.data);
+    pass.Trace("kv", recent_.column);
 
-    if (spec_.ratio > 0) Compress(pass, x);
+    if (spec_.ratio > 0) {
+      Compress(pass, x);
+      pass.Trace("compressed_kv", compressors_[0].key.column);
+    }
     // While no query has more entries than top_k, a selection would take them all.
     const IndexerSpec indexer = spec_.indexer.value_or(IndexerSpec());
     const bool sparse = spec_.indexer && pass.batch.max_keys / spec_.ratio > indexer.top_k;
-    if (sparse) {
-      indexer_.Select(pass, low_q, down.Cols(q_rank + dim, indexer.heads), indexer.top_k,
-                      selected_);
+    if (spec_.indexer) {
+      const Matrix weights = down.Cols(q_rank + dim, indexer.heads);
+      if (sparse) indexer_.Select(pass, low_q, weights, indexer.top_k, selected_);
+      indexer_.Trace(pass, weights, indexer.top_k, selected_);
     }
     const Matrix attended = attended_.Rows(0, x.rows);
     ops.SparseAttention(
@@ -90,6 +97,7 @@ class CompressedAttentionLayer final : public Sublayer {
          .sinks = sinks_,
          .out = attended});
     rotary_.Run(ops, attended, positions, attended, /*inverse=*/true);
+    pass.Trace("context", attended);
     return {o_up_.Run(ops, o_down_.RunBlocks(ops, attended, low_out_), out)};
   }
 

@@ -58,6 +58,9 @@ class GqaLayer final : public Sublayer {
     pass.ops.ProjectQkv({qkv_proj_.Args(x, qkv), prepare});
     pass.CopyBlocks(keys_);
     pass.CopyBlocks(values_);
+    pass.Trace("q", prepare.q);
+    pass.Trace("k", keys_);
+    pass.Trace("v", values_);
 
     const Matrix attended = attended_.Rows(0, x.rows);
     pass.ops.Attention({.q = prepare.q,
@@ -73,6 +76,7 @@ class GqaLayer final : public Sublayer {
                                   .max_keys = batch.max_keys,
                                   .plan = planned_ ? batch.attention_plan : nullptr},
                         .out = attended});
+    pass.Trace("context", attended);
     return {o_proj_.Run(pass.ops, attended, out)};
   }
 

@@ -39,18 +39,22 @@ class HyperConnections final : public Residual {
   Matrix embeddings(int tokens) const override { return embeddings_.Rows(0, tokens); }
 
   // Every stream begins as the embedding.
-  void Begin(Ops& ops, const Matrix& x) const override {
+  void Begin(const Pass& pass, const Matrix& x) const override {
     for (int col = 0; col < streams_.cols; col += x.cols) {
-      ops.CopyRows({.count = x.rows, .from = embeddings(x.rows), .to = streams_.Cols(col, x.cols)});
+      pass.ops.CopyRows(
+          {.count = x.rows, .from = embeddings(x.rows), .to = streams_.Cols(col, x.cols)});
     }
-    Read(ops, inputs_[0], x);
+    Read(pass, inputs_[0], x);
   }
 
   // It writes by the coefficients of the last Read.
-  void Advance(Ops& ops, const Sublayer::Result& result, int next, const Matrix& x) const override {
+  void Advance(const Pass& pass, const Sublayer::Result& result, int next,
+               const Matrix& x) const override {
+    Ops& ops = pass.ops;
     ops.WriteStreams({streams_.Rows(0, x.rows), ops.SublayerResult(result.dense, result.routed, x),
                       coefficients_.Rows(0, x.rows)});
-    Read(ops, inputs_[next], x);
+    pass.Trace("residual", streams_);
+    Read(pass, inputs_[next], x);
   }
 
  private:
@@ -61,11 +65,15 @@ class HyperConnections final : public Residual {
   };
 
   // The projection comes before the division by the RMS, which saves an fp32 copy of the streams.
-  void Read(Ops& ops, const Input& input, const Matrix& x) const {
+  void Read(const Pass& pass, const Input& input, const Matrix& x) const {
+    Ops& ops = pass.ops;
     const Matrix streams = streams_.Rows(0, x.rows);
     const Matrix logits = coefficients_.Rows(0, x.rows).Cols(0, input.coefficients);
     ops.RouterLogits({.x = streams, .weight = input.projection, .out = logits});
     ops.ReadStreams({streams, logits, input.scale, input.base, input.epsilon, rule_, x});
+    pass.NextScope();
+    pass.Trace("hc.coefficients", logits);
+    pass.Trace("hc.out", x);
     ops.RmsNorm({x, input.norm, x.cols, input.epsilon, false, x});
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <string>
 
 #include "runtime/models/layers/linear.h"
@@ -42,6 +43,16 @@ struct Indexer {
                      .places = pass.batch.places(),
                      .top_k = top_k,
                      .selected = selected});
+  }
+
+  // Whether or not the batch needed Select. A position selects once it has over top_k keys.
+  void Trace(const Pass& pass, const Matrix& head_weights, int top_k, int32_t* selected) const {
+    const auto first = static_cast<int>(
+        std::min<int64_t>((int64_t{top_k} + 1) * pass.cache[keys].ratio - 1, INT_MAX));
+    pass.Trace("indexer.k", keys);
+    pass.Trace("indexer.q", q, first);
+    pass.Trace("indexer.weights", head_weights, first);
+    pass.Trace("indexer.selection", selected, top_k, first);
   }
 };
 

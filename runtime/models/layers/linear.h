@@ -71,6 +71,8 @@ class FeedForward {
               int max_rows);
 
   Matrix Run(Ops& ops, const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const;
+  // What the last Run's SwiGLU gave.
+  const Matrix& activation() const { return gated_.out; }
 
  private:
   GatedMatMulArgs gated_;  // Its `out` is scratch, with room for the most rows.

@@ -74,11 +74,13 @@ class MlaLayer final : public Sublayer {
     const int q_cols = spec_.q_lora_rank > 0 ? spec_.q_lora_rank : q_.cols;
     const Matrix down = down_proj_.Run(ops, x, down_);
     const Matrix q = Query(pass, down.Cols(0, q_cols));
+    pass.Trace("q", q);
 
     const Matrix key = down.Cols(q_cols, key_dim());
     Normalize(ops, key.Cols(0, rank), kv_norm_, key.Cols(0, rank));
     key_rotary_.Run(ops, key, pass.batch.positions.data, key);
     pass.Store(keys_, key);
+    pass.Trace("kv", keys_);
 
     // While no query has more keys than top_k, a selection would take them all.
     const bool sparse = spec_.top_k > 0 && pass.batch.max_keys > spec_.top_k;
@@ -96,6 +98,7 @@ class MlaLayer final : public Sublayer {
                          .selected = sparse ? selected_ : nullptr,
                          .top_k = spec_.top_k,
                          .out = attended});
+    pass.Trace("context", attended);
     return {o_proj_.Run(ops, value_up_.RunBlocks(ops, attended, values_), out)};
   }
 
@@ -140,6 +143,7 @@ class MlaLayer final : public Sublayer {
     const Matrix q = q_.Rows(0, down.rows);
     if (spec_.q_lora_rank > 0) {
       Normalize(ops, down, q_norm_, low_q_.Rows(0, q.rows));
+      pass.Trace("q_latent", low_q_);
       q_up_.Run(ops, low_q_.Rows(0, q.rows), q);
     } else {
       ops.CopyRows({.count = q.rows, .from = down, .to = q});
@@ -159,9 +163,9 @@ class MlaLayer final : public Sublayer {
     pass.ops.LayerNorm({key, index_norm_, index_bias_, Mla::kNormEpsilon, key});
     indexer_.rotary.Run(pass.ops, key, pass.batch.positions.data, key);
     pass.Store(indexer_.keys, key);
-    if (!select) return;
-    indexer_.Select(pass, low_q_.Rows(0, down.rows), down.Cols(spec.dim, spec.heads), spec.top_k,
-                    selected_);
+    const Matrix weights = down.Cols(spec.dim, spec.heads);
+    if (select) indexer_.Select(pass, low_q_.Rows(0, down.rows), weights, spec.top_k, selected_);
+    indexer_.Trace(pass, weights, spec.top_k, selected_);
   }
 
   void Normalize(Ops& ops, const Matrix& x, const float* weight, const Matrix& out) const {

@@ -16,7 +16,9 @@ class MlpLayer final : public Sublayer {
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
-    return {network_.Run(pass.ops, x, out)};
+    const Matrix result = network_.Run(pass.ops, x, out);
+    pass.Trace("activation", network_.activation());
+    return {result};
   }
 
  private:

@@ -56,6 +56,9 @@ class MoeLayer final : public Sublayer {
     ops.FusedRouter({{.x = x, .weight = router_, .out = route.logits},
                      route,
                      pass.exchange == nullptr ? dispatch : DispatchArgs{}});
+    pass.Trace("router.logits", route.logits);
+    pass.Trace("router.expert_ids", route.expert_ids, top_k);
+    pass.Trace("router.weights", route.weights, top_k);
 
     Result result{.routed = {expert_rows_.Rows(0, x.rows * top_k), route.expert_ids, route.weights,
                              dispatch.slot_rows, top_k}};
@@ -66,7 +69,12 @@ class MoeLayer final : public Sublayer {
       experts_.Run(ops, work.x, work.out, work.groups);
       pass.exchange->Gather(work, result.routed);
     }
-    if (spec_.shared_width > 0) result.dense = shared_.Run(ops, x, out);
+    pass.Trace("experts.out", result, out);
+    if (spec_.shared_width > 0) {
+      result.dense = shared_.Run(ops, x, out);
+      pass.Trace("shared_experts.activation", shared_.activation());
+      pass.Trace("shared_experts.out", result.dense);
+    }
     return result;
   }
 

@@ -21,13 +21,18 @@ class ResidualSum final : public Residual {
 
   Matrix embeddings(int tokens) const override { return stream_.Rows(0, tokens); }
 
-  void Begin(Ops& ops, const Matrix& x) const override {
-    ops.RmsNorm({stream_.Rows(0, x.rows), norms_[0].weight, x.cols, norms_[0].epsilon, false, x});
+  void Begin(const Pass& pass, const Matrix& x) const override {
+    pass.ops.RmsNorm(
+        {stream_.Rows(0, x.rows), norms_[0].weight, x.cols, norms_[0].epsilon, false, x});
+    pass.NextScope();
   }
 
-  void Advance(Ops& ops, const Sublayer::Result& result, int next, const Matrix& x) const override {
-    ops.AddNorm({stream_.Rows(0, x.rows), result.dense, result.routed, multiplier_,
-                 norms_[next].weight, norms_[next].epsilon, x});
+  void Advance(const Pass& pass, const Sublayer::Result& result, int next,
+               const Matrix& x) const override {
+    pass.ops.AddNorm({stream_.Rows(0, x.rows), result.dense, result.routed, multiplier_,
+                      norms_[next].weight, norms_[next].epsilon, x});
+    pass.Trace("residual", stream_);
+    pass.NextScope();
   }
 
  private:

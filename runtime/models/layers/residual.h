@@ -23,8 +23,8 @@ class Residual {
   // Where the embeddings of that many tokens go.
   virtual Matrix embeddings(int tokens) const = 0;
   // Each leaves an input in `x`: the first, or `next` once the result before it has been added.
-  virtual void Begin(Ops& ops, const Matrix& x) const = 0;
-  virtual void Advance(Ops& ops, const Sublayer::Result& result, int next,
+  virtual void Begin(const Pass& pass, const Matrix& x) const = 0;
+  virtual void Advance(const Pass& pass, const Sublayer::Result& result, int next,
                        const Matrix& x) const = 0;
 };
 

@@ -3,15 +3,23 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "runtime/cache/batch.h"
 #include "runtime/cache/kv_cache.h"
 #include "runtime/models/layers/builder.h"
+#include "runtime/models/layers/tracer.h"
 #include "runtime/parallel/expert_exchange.h"
 
 namespace lockstep {
+
+// What a sublayer adds to the residual stream, as in AddNormArgs. It may lie in scratch.
+struct SublayerResult {
+  Matrix dense;
+  CombineArgs routed;
+};
 
 // What one step runs with. Its methods take a column that some layer has declared.
 struct Pass {
@@ -19,6 +27,7 @@ struct Pass {
   const DeviceBatch& batch;
   const KvCache& cache;
   ExpertExchange* exchange = nullptr;  // null if all experts are on this rank
+  Tracer* tracer = nullptr;            // null unless some token of the step is traced
 
   const DeviceBatch::Group& inputs(ColumnId id) const { return batch.groups[id.group]; }
 
@@ -38,15 +47,31 @@ struct Pass {
     const auto& [from, to] = std::tie(inputs(id).copy_from, inputs(id).copy_to);
     if (to.size > 0) ops.CopyRows({to.size, cache[id].rows, from.data, cache[id].rows, to.data});
   }
+
+  // The values that follow belong to the next sublayer, or to the head.
+  void NextScope() const {
+    if (tracer != nullptr) tracer->NextScope();
+  }
+  // Each names a value for a trace, as Tracer::Add does.
+  void Trace(std::string_view name, const Matrix& value, int first_position = 0) const {
+    if (tracer != nullptr) tracer->Add(name, value, first_position);
+  }
+  void Trace(std::string_view name, ColumnId id) const {
+    if (tracer != nullptr) tracer->Add(name, cache, id);
+  }
+  // A fused op never stores this sum, so it is made once more, in `room`.
+  void Trace(std::string_view name, const SublayerResult& result, const Matrix& room) const {
+    if (tracer != nullptr) tracer->Add(name, ops.SublayerResult(result.dense, result.routed, room));
+  }
+  // An array of fp32 or int32, with `width` elements for each token.
+  void Trace(std::string_view name, void* array, int width, int first_position = 0) const {
+    Trace(name, Matrix::Dense(array, DType::kF32, batch.tokens(), width), first_position);
+  }
 };
 
 class Sublayer {
  public:
-  // What it adds to the residual stream, as in AddNormArgs. It may lie in scratch.
-  struct Result {
-    Matrix dense;
-    CombineArgs routed;
-  };
+  using Result = SublayerResult;
 
   virtual ~Sublayer() = default;
 
