@@ -47,7 +47,7 @@ ONLY = {
     "loaders/": ("base/",),
     "runtime/parallel/": ("base/", "kernels/"),  # It knows no model.
     "capi/": ("base/", "kernels/", "loaders/config.h", "runtime/spec/"),
-    "clients/cli/": ("base/", "loaders/"),
+    "clients/cli/": ("base/", "loaders/", "runtime/spec/"),
 }
 MUTEX_HEADER = "base/mutex.h"
 KNOW_FAMILIES = ("runtime/spec/read_spec.cc", "runtime/spec/families/")

@@ -118,6 +118,10 @@ absl::StatusOr<v1::ScoreResponse> Client::Score(const v1::ScoreRequest& request)
   return connection_->Call(&Stub::Score, request);
 }
 
+absl::StatusOr<v1::TraceResponse> Client::Trace(const v1::TraceRequest& request) const {
+  return connection_->Call(&Stub::Trace, request);
+}
+
 absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const std::string& text) const {
   v1::TokenizeRequest request;
   request.set_text(text);

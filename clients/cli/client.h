@@ -31,6 +31,7 @@ class Client {
                    std::function<void(const v1::GenerateResponse&)> on_delta,
                    std::function<void(absl::Status)> on_done) const;
   absl::StatusOr<v1::ScoreResponse> Score(const v1::ScoreRequest& request) const;
+  absl::StatusOr<v1::TraceResponse> Trace(const v1::TraceRequest& request) const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const std::string& text) const;
   absl::StatusOr<std::string> TokenText(int32_t id) const;
 

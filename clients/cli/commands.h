@@ -1,6 +1,8 @@
 // The subcommands. Each prints its result on standard output, for people or as one line of JSON.
 #pragma once
 
+#include <optional>
+
 #include "clients/cli/client.h"
 
 namespace lockstep::cli {
@@ -25,10 +27,11 @@ absl::Status Generate(const Client& client, const Input& prompt, v1::GenerateReq
 absl::Status Score(const Client& client, const Input& input, v1::ScoreRequest request,
                    Format format);
 
-// Samples a batch, scores each sample alone, and fails if any log-prob or route differs. Without a
-// prompt it uses several of its own.
-absl::Status Verify(const Client& client, const Input& prompt, const v1::SamplingParams& sampling,
-                    Format format);
+// Samples a batch, scores each sample alone, and fails if any log-prob or route differs. It then
+// looks for the first value that does. A `replay` is another daemon, which does the scoring.
+// Without a prompt it uses several of its own.
+absl::Status Verify(const Client& client, const std::optional<Endpoint>& replay,
+                    const Input& prompt, const v1::SamplingParams& sampling, Format format);
 
 // Rollout-shaped traffic: groups of samples that share a prompt of random tokens.
 struct Workload {

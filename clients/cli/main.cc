@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
+#include <optional>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -118,6 +119,26 @@ void AddEndpoint(CLI::App& app, Endpoint& endpoint) {
       ->check(CLI::Range(0.0, 1e6));
 }
 
+// It takes none of the other daemon's options, so that a key goes only where it was meant to.
+CLI::Option* AddReplay(CLI::App& command, Endpoint& endpoint) {
+  CLI::Option* replay =
+      command
+          .add_option("--replay", endpoint.address,
+                      "Score on this daemon: a CPU one, started with the server's --arithmetic")
+          ->type_name("HOST:PORT");
+  command.add_flag("--replay-tls", endpoint.tls, "As --tls, for the replay")->needs(replay);
+  command
+      .add_option("--replay-tls-ca-file", endpoint.tls_ca_file, "As --tls-ca-file, for the replay")
+      ->type_name("PEM")
+      ->needs(replay);
+  command
+      .add_option("--replay-api-key-file", endpoint.api_key_file,
+                  "As --api-key-file, for the replay")
+      ->type_name("FILE")
+      ->needs(replay);
+  return replay;
+}
+
 // A misspelt one could send the key without TLS. The daemon's may stand in the same environment.
 absl::Status CheckEndpointVariables() {
   return CheckVariables({"LOCKSTEP_SERVER", "LOCKSTEP_TLS_CA_FILE", "LOCKSTEP_API_KEY_FILE",
@@ -202,8 +223,11 @@ int Main(int argc, char** argv) {
   checking.set_ignore_eos(true);
   AddInput(verify, input);
   AddSampling(verify, checking);
+  std::optional<Endpoint> replay = Endpoint();
+  const CLI::Option& replay_option = *AddReplay(verify, *replay);
   verify.footer(
-      "By default: 4 samples of 32 tokens for each of 4 prompts. Exits with 1 if any bit differs.");
+      "By default: 4 samples of 32 tokens for each of 4 prompts. If any bit differs, it names "
+      "the first value that does, and exits with 1.");
 
   CLI::App& bench = *app.add_subcommand("bench", "Measure throughput and latency under rollouts");
   Workload workload;
@@ -228,6 +252,8 @@ int Main(int argc, char** argv) {
   if (mode == "processed") request.set_logprobs_mode(v1::LOGPROBS_MODE_PROCESSED);
   request.set_return_routed_experts(routes);
   scoring.set_return_routed_experts(routes);
+  replay->wait_seconds = endpoint.wait_seconds;
+  if (!replay_option) replay.reset();
 
   const Format format = json ? Format::kJson : Format::kText;
   if (convert) return ExitCode(Convert(conversion, json));
@@ -238,7 +264,7 @@ int Main(int argc, char** argv) {
   const absl::Status status = !client.ok() ? client.status()
                               : generate   ? Generate(*client, input, request, format)
                               : score      ? Score(*client, input, scoring, format)
-                              : verify     ? Verify(*client, input, checking, format)
+                              : verify     ? Verify(*client, replay, input, checking, format)
                               : bench      ? Bench(*client, workload, format)
                                            : Info(*client, format);
   return ExitCode(status);

@@ -186,6 +186,11 @@ class Daemon:
         metadata = [("authorization", f"Bearer {self.key}")] if self.key else []
         return begin(request(**fields), timeout=timeout, metadata=metadata)
 
+    def parse(self, name: str, request: bytes) -> Any:
+        """An RPC's request, from its encoding."""
+        type_name = self.methods[name].input_type.full_name
+        return self._classes[type_name].FromString(request)
+
     def call(self, name: str, **fields: Any) -> Any:
         return self.start(name, **fields).result()
 
