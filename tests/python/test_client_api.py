@@ -21,7 +21,7 @@ RPCS = [
     method
     for service in ("Inference", "Control")
     for method in _api._POOL.FindServiceByName(f"lockstep.v1.{service}").methods
-    if method.name not in ("JoinBroadcast", "Trace")  # lockstep.torch makes these calls.
+    if method.name != "JoinBroadcast"  # lockstep.torch makes that call.
 ]
 # Otherwise a method is its RPC in snake case, and an argument or an attribute has its field's name.
 METHODS = {"GetServerInfo": "info", "GenerateStream": "stream"}
@@ -34,6 +34,7 @@ ARGUMENTS = {
 RESULTS = {
     "GenerateResponse": lockstep.Generation,
     "ScoreResponse": lockstep.Score,
+    "TraceResponse": lockstep.Trace,
     "UpdateWeightsResponse": lockstep.Weights,
 }
 ATTRIBUTES = {

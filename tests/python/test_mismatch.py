@@ -137,6 +137,7 @@ def test_check_names_what_differs(checkpoint, serve, run_check, tmp_path):
     status, text = run_check(folder, client.daemon.address)
     assert status == 1
     assert "Differs: rope_fp32 is true in the trainer and false on the server;" in text
+    assert "The first value that differs is layers.0.attn.q at position 1." in text
     assert run_check(folder, client.daemon.address, "--no-rope-fp32")[0] == 0
 
     other = checkpoints.edit_config(folder, tmp_path / "other", rms_norm_eps=0.5)

@@ -11,6 +11,8 @@ from lockstep._results import (
     Precision,
     Score,
     ServerInfo,
+    Trace,
+    TracedValue,
     Weights,
     WeightSpan,
 )
@@ -28,6 +30,8 @@ __all__ = [
     "Prompt",
     "Score",
     "ServerInfo",
+    "Trace",
+    "TracedValue",
     "UnavailableError",
     "WeightSpan",
     "Weights",

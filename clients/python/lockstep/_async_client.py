@@ -24,7 +24,7 @@ from lockstep._requests import (
     pull_fields,
     update_fields,
 )
-from lockstep._results import Generation, Score, ServerInfo, Weights
+from lockstep._results import Generation, Score, ServerInfo, Trace, Weights
 
 Result = TypeVar("Result")
 
@@ -105,6 +105,13 @@ class AsyncClient(BaseClient):
         if self._model is None:
             await self.info()
         return await _all(self.score(each, **options) for each in _prompts.each_of(sequences))
+
+    async def trace(
+        self, token_ids: TokenIds, *, first_position: int = 0, decode_tokens: int = 0
+    ) -> Trace:
+        fields = {"first_position": first_position, "decode_tokens": decode_tokens}
+        ids = _prompts.token_ids(token_ids)
+        return Trace.parse(await self._call("Inference.Trace", token_ids=ids, **fields))
 
     async def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
         await self._call("Inference.Abort", **abort_fields(request_id, all))

@@ -25,7 +25,7 @@ from lockstep._requests import (
     pull_fields,
     update_fields,
 )
-from lockstep._results import Generation, Score, ServerInfo, Weights
+from lockstep._results import Generation, Score, ServerInfo, Trace, Weights
 
 _CONNECTING = threading.Lock()  # No client holds it, so that an unused one can be pickled.
 
@@ -117,6 +117,13 @@ class Client(BaseClient):
             for each in _prompts.each_of(sequences)
         ]
         return [Score.parse(reply, model) for reply in self._call_all("Inference.Score", requests)]
+
+    def trace(
+        self, token_ids: TokenIds, *, first_position: int = 0, decode_tokens: int = 0
+    ) -> Trace:
+        fields = {"first_position": first_position, "decode_tokens": decode_tokens}
+        ids = _prompts.token_ids(token_ids)
+        return Trace.parse(self._call("Inference.Trace", token_ids=ids, **fields))
 
     def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
         self._call("Inference.Abort", **abort_fields(request_id, all))

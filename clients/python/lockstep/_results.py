@@ -171,6 +171,24 @@ class Score:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class TracedValue:
+    name: str
+    hashes: NDArray[np.uint64]  # one for each position
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    values: list[TracedValue]  # in the order in which they are computed
+    weight_version: str
+    weight_hash: str
+
+    @classmethod
+    def parse(cls, proto: Any) -> Self:
+        values = [TracedValue(each.name, np.array(each.hashes, np.uint64)) for each in proto.values]
+        return cls(values, proto.weight_version, proto.weight_hash)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Generation:
     prompt_token_ids: list[int]
     completions: list[Completion]

@@ -12,12 +12,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _results, mismatch
 from lockstep._api import DEFAULT_ADDRESS
-from lockstep.torch import align, record_routes, replay_routes, token_logprobs, weight_hash
+from lockstep.torch import (
+    align,
+    first_difference,
+    record_routes,
+    replay_routes,
+    token_logprobs,
+    weight_hash,
+)
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
 
@@ -28,6 +36,10 @@ PROMPTS = [
     "Question: Why is the sky blue?\nAnswer:",
 ]
 SWITCHES = [field.name for field in dataclasses.fields(Precision) if field.type is bool]
+_UNEXPLAINED = (
+    "Every value up to the logits agrees when the daemon computes it again. Run `lockstep verify`, "
+    "which compares the daemon's samples with its own scores."
+)
 
 Sample = tuple[list[int], Completion]
 
@@ -102,12 +114,24 @@ def differences(model: Any, plan: Plan, dtype: torch.dtype, info: ServerInfo) ->
     return [each for each in found if each]
 
 
-def check(args: argparse.Namespace) -> bool:
-    precision = Precision(dtype=args.dtype, **{name: getattr(args, name) for name in SWITCHES})
+def connect(args: argparse.Namespace) -> Client:
     key = args.api_key_file and args.api_key_file.read_text("utf-8-sig")
-    with Client(args.server, api_key=key, tls=args.tls, ca_file=args.tls_ca_file) as client:
-        info = client.info()
-        samples = roll_out(client, info, args)
+    return Client(args.server, api_key=key, tls=args.tls, ca_file=args.tls_ca_file)
+
+
+def explain(model: Any, client: Client, samples: list[Sample], aligned: mismatch.Mismatch) -> str:
+    """Where the first sample that differs begins to."""
+    ends = np.cumsum([len(completion.token_ids) for _, completion in samples])
+    index = int(np.searchsorted(ends, np.flatnonzero(aligned.gaps != 0)[0], side="right"))
+    prompt, completion = samples[index]
+    found = first_difference(model, client, (prompt + completion.token_ids)[:-1])
+    return f"Sample {index}: {found or _UNEXPLAINED}"
+
+
+def check(client: Client, args: argparse.Namespace) -> bool:
+    precision = Precision(dtype=args.dtype, **{name: getattr(args, name) for name in SWITCHES})
+    info = client.info()
+    samples = roll_out(client, info, args)
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
     model.to(args.device)
     for name in ("model_type", "vocab_size"):
@@ -130,6 +154,8 @@ def check(args: argparse.Namespace) -> bool:
     for difference in found:
         print(f"Differs: {difference}")
     print(f"{(aligned.gaps != 0).sum()} of {aligned.gaps.size} aligned log-probs differ.")
+    if (aligned.gaps != 0).any():
+        print(explain(model, client, samples, aligned))
     if args.plot:
         mismatch.plot(results, args.plot)
     return aligned.equal_bits == 1 and not found
@@ -138,7 +164,8 @@ def check(args: argparse.Namespace) -> bool:
 def main() -> int:
     args = parse_arguments()
     try:
-        return 0 if check(args) else 1
+        with connect(args) as client:
+            return 0 if check(client, args) else 1
     except (LockstepError, OSError, TypeError, ValueError, RuntimeError) as error:
         print(f"lockstep.check: {error}", file=sys.stderr)
         return 2

@@ -2,6 +2,7 @@
 
 from lockstep.torch._align import align
 from lockstep.torch._devices import set_num_threads
+from lockstep.torch._difference import Difference, first_difference
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._logprobs import token_logprobs
 from lockstep.torch._replay import record_routes, replay_routes
@@ -9,7 +10,9 @@ from lockstep.torch._sequence import sequence_logprobs
 from lockstep.torch._sharding import fully_shard
 
 __all__ = [
+    "Difference",
     "align",
+    "first_difference",
     "fully_shard",
     "record_routes",
     "replay_routes",

@@ -15,12 +15,14 @@ from lockstep.torch.layers import Binding
 _CONSTANTS = ("embedding_multiplier", "residual_multiplier")
 
 
-def numerics_difference(plan: Plan, server: ServerInfo) -> str | None:
+def numerics_difference(
+    plan: Plan, server: ServerInfo, dtype: torch.dtype | None = None
+) -> str | None:
     """A sentence on the first field that differs."""
     if not server.numerics:
         return f"the server's release, {server.version}, reports no numerics; upgrade the daemon"
     try:
-        _native.library().lockstep_compare_numerics(plan.numerics(), server.numerics.encode())
+        _native.library().lockstep_compare_numerics(plan.numerics(dtype), server.numerics.encode())
     except RuntimeError as error:
         return f"{error}; give both sides the same config.json and precision"
     return None

@@ -60,9 +60,9 @@ class Plan:
         """Only for finding the routers of a model that may not be aligned."""
         return cls(_config_without(config, *_NOT_STRUCTURE), Precision(), None)
 
-    def numerics(self) -> bytes:
+    def numerics(self, dtype: torch.dtype | None = None) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""
-        return self._describe("numerics", DTYPES[self._precision.dtype]).encode()
+        return self._describe("numerics", dtype or DTYPES[self._precision.dtype]).encode()
 
     def change_since(self, config: Any) -> str | None:
         """A sentence on the first way in which `config` has come to describe another function."""

@@ -79,9 +79,10 @@ class BaseModel(Part):
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         if tokens is None:
             raise ValueError("give input_ids or inputs_embeds")
+        tracer = kwargs.pop("lockstep_tracer", None)
         markers = kwargs | {"attention_mask": attention_mask, "position_ids": position_ids}
         decoded = self._decoder(
-            Batch(Layout(tokens, markers), input_ids),
+            Batch(Layout(tokens, markers), input_ids, tracer),
             inputs_embeds,
             hidden_states=_option(module, kwargs, "output_hidden_states"),
             router_logits=_option(module, kwargs, "output_router_logits"),
@@ -134,6 +135,8 @@ class CausalLm(Part):
             aux_loss = load_balancing_loss(body.router_logits, top_k, attention_mask)
         if targets is not None:
             return Evaluation(*self._head.logprobs(x, targets), aux_loss)
+        if tracer := kwargs.get("lockstep_tracer"):
+            x = tracer.add_early_logits(x, self._head.logits)
 
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits, loss = self._head.logits(x[:, kept]), None

@@ -9,9 +9,10 @@ from torch import Tensor
 from lockstep.torch import _functions, _kernels
 from lockstep.torch._functions import Formula, Rope
 from lockstep.torch._layout import KeySets, Layout, Runs
-from lockstep.torch._sparse_attention import SparseAttention, select
+from lockstep.torch._sparse_attention import SparseAttention
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
+from lockstep.torch.layers.indexer import first_selection, select_keys
 from lockstep.torch.layers.linear import BlockLinear, Linear
 from lockstep.torch.layers.norm import RmsNorm
 
@@ -66,20 +67,28 @@ class CompressedAttention(Part):
 
         high_precision = rounding.qk_norm_high_precision
         low_q = self._q_norm(self._q_down(x), high_precision=high_precision)
+        batch.trace("q_latent", low_q)
         q = self._q_up(low_q).unflatten(1, (-1, mixer.head_dim))
         q = _functions.RmsNorm.apply(q, None, layer.norm_epsilon, high_precision, x.dtype, x.dtype)
         q = rotate(q, tokens.positions)
+        batch.trace("q", q)
         recent = rotate.key(self._kv_norm, self._kv_proj(x), tokens.positions)
+        batch.trace("kv", recent)
 
         distant, runs = None, tokens
         if mixer.ratio:
             runs = layout.runs(mixer.ratio)
-            distant, selected = self._compressor(x, low_q, layout, rotate)
+            distant, selected = self._compressor(x, low_q, batch, rotate)
+            batch.trace("compressed_kv", distant, ratio=mixer.ratio)
+        if mixer.indexer:
+            first = first_selection(mixer.indexer.top_k, mixer.ratio)
+            batch.trace("indexer.selection", selected, first)
         key_sets, sinks = KeySets(tokens, runs, selected, mixer.window), self._sinks.value(x.dtype)
         attended = SparseAttention.apply(
             q, distant, recent, sinks, key_sets, mixer.scale, mixer.head_dim
         )
         attended = rotate(attended, tokens.positions, inverse=True)
+        batch.trace("context", attended)
         low_out = self._o_down(attended.flatten(1).unflatten(1, (mixer.output_groups, -1)))
         return layout.unpack(self._o_up(low_out.flatten(1))), None
 
@@ -116,11 +125,11 @@ class Compressor(Part):
         self._indexer = Indexer(site.child("indexer"), layer) if layer.mixer.indexer else None
 
     def forward(
-        self, x: Tensor, low_q: Tensor, layout: Layout, rotate: Rotation
+        self, x: Tensor, low_q: Tensor, batch: Batch, rotate: Rotation
     ) -> tuple[Tensor, Tensor | None]:
         """The entries, and each token's selection of them."""
-        entries = self._pooling(x, layout, rotate)
-        return entries, self._indexer(x, low_q, layout, rotate) if self._indexer else None
+        entries = self._pooling(x, batch.layout, rotate)
+        return entries, self._indexer(x, low_q, batch, rotate) if self._indexer else None
 
 
 class Indexer(Part):
@@ -134,11 +143,12 @@ class Indexer(Part):
         self._scorer = Scorer(site.child("scorer"), mixer)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, low_q: Tensor, layout: Layout, rotate: Rotation) -> Any:
+    def forward(self, x: Tensor, low_q: Tensor, batch: Batch, rotate: Rotation) -> Any:
         """It calls its children for any batch, since FSDP needs every rank to call the same."""
+        layout = batch.layout
         keys = self._pooling(x, layout, rotate)
         q = rotate(self._q_proj(low_q).unflatten(1, (-1, self._dim)), layout.runs().positions)
-        return self._scorer(q, keys, x, layout)
+        return self._scorer(q, keys, x, batch)
 
 
 class Scorer(Part):
@@ -149,9 +159,9 @@ class Scorer(Part):
         self._mixer, hidden = mixer, self.plan.spec.hidden_size
         self._weights_proj = Linear(site.child("weights_proj"), mixer.indexer.heads, hidden)
 
-    def forward(self, q: Tensor, keys: Tensor, x: Tensor, layout: Layout) -> Tensor | None:
+    def forward(self, q: Tensor, keys: Tensor, x: Tensor, batch: Batch) -> Tensor | None:
         mixer = self._mixer
-        return select(q, self._weights_proj(x), keys, layout, mixer.ratio, mixer.indexer.top_k)
+        return select_keys(batch, q, self._weights_proj(x), keys, mixer.ratio, mixer.indexer.top_k)
 
 
 def _pool(values: Tensor, gates: Tensor, bias: Tensor, runs: Runs, width: int) -> Tensor:

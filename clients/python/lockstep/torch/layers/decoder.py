@@ -65,6 +65,7 @@ class Decoder:
             check_hashed_experts(self._hashed_routers, batch.token_ids)
         if spec.embedding_multiplier != 1:
             x = x * spec.embedding_multiplier
+        batch.trace("embedding", x)
         if spec.hyper_connections:
             x = x[:, :, None].expand(-1, -1, spec.hyper_connections.streams, -1).contiguous()
 
@@ -76,9 +77,10 @@ class Decoder:
                 out = layer(x, selected, batch=batch)
                 x, selected = out if isinstance(out, tuple) else (out, None)
                 _require_dtype(layer.site.path, x, dtype)
+                batch.trace("residual", x)  # here, after any hook of the layer
         finally:
             batch.router_logits = None  # Checkpointing holds the batch, and runs the layers again.
-        last = self._input.read(x)[0]
+        last = self._input.read(batch, x)[0]
         return Decoded(
             last,
             (*inputs, last) if hidden_states else None,
@@ -109,11 +111,12 @@ class Layer(Part):
         return run(hidden_states, selected)
 
     def _run(self, batch: Batch, stream: Tensor, selected: Tensor | None) -> Any:
-        x, coefficients = self._before_mixer.read(stream)
+        x, coefficients = self._before_mixer.read(batch, stream)
         delta, selected = self._mixer(x, batch=batch, selected=selected)
-        stream = self._before_mixer.write(stream, delta, coefficients)
-        x, coefficients = self._before_ffn.read(stream)
-        stream = self._before_ffn.write(stream, self._ffn(x, batch=batch), coefficients)
+        stream = self._before_mixer.write(batch, stream, delta, coefficients)
+        batch.trace("residual", stream)
+        x, coefficients = self._before_ffn.read(batch, stream)
+        stream = self._before_ffn.write(batch, stream, self._ffn(x, batch=batch), coefficients)
         return (stream, selected) if self._passes_selection else stream
 
 
@@ -129,12 +132,22 @@ class Residual:
             self._connection = HyperConnection(site.child(connection), epsilon, writes=writes)
         self._norm = RmsNorm(site.child(norm), spec.hidden_size, epsilon)
 
-    def read(self, stream: Tensor) -> tuple[Tensor, Tensor | None]:
+    def read(self, batch: Batch, stream: Tensor) -> tuple[Tensor, Tensor | None]:
         """The sublayer's input, and any coefficients for `write`."""
-        x, coefficients = self._connection(stream) if self._connection else (stream, None)
-        return self._norm(x), coefficients
+        batch.next_scope()
+        x, coefficients = stream, None
+        if self._connection:
+            x, coefficients = self._connection(stream)
+            batch.trace("hc.coefficients", coefficients)
+            batch.trace("hc.out", x)
+        x = self._norm(x)
+        batch.trace("norm", x)
+        return x, coefficients
 
-    def write(self, stream: Tensor, delta: Tensor, coefficients: Tensor | None) -> Any:
+    def write(
+        self, batch: Batch, stream: Tensor, delta: Tensor, coefficients: Tensor | None
+    ) -> Any:
+        batch.trace("out", delta)
         if coefficients is not None:
             return write_streams(stream, delta, coefficients)
         return stream + (delta if self._multiplier == 1 else delta * self._multiplier)

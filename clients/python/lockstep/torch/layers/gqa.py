@@ -36,5 +36,9 @@ class Gqa(Part):
         table = self.plan.rope_table(self._layer, max(layout.lengths, default=1), x.device)
         q = Rope.apply(q, layout.positions, table, rounding.rope, x.dtype)
         k = Rope.apply(k, layout.positions, table, rounding.key_rope, x.dtype)
+        batch.trace("q", q)
+        batch.trace("k", k)
+        batch.trace("v", v)
         attended = attend(q, k, v, gqa.scale, layout)
+        batch.trace("context", attended)
         return self._o_proj(attended.flatten(1).unflatten(0, x.shape[:2])), None

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from lockstep.torch._functions import BlockLinear, Rope
-from lockstep.torch._layout import KeySets, Layout
-from lockstep.torch._sparse_attention import SparseAttention, select
+from lockstep.torch._layout import KeySets
+from lockstep.torch._sparse_attention import SparseAttention
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
+from lockstep.torch.layers.indexer import first_selection, select_keys
 from lockstep.torch.layers.linear import Linear
 from lockstep.torch.layers.norm import LayerNorm, RmsNorm
 
@@ -51,21 +52,26 @@ class Mla(Part):
         low_q = x
         if mla.q_lora_rank:
             low_q = self._q_norm(self._q_down(x), high_precision=high_precision)
+            batch.trace("q_latent", low_q)
         q = self._q_up(low_q).unflatten(1, (-1, nope_dim + rope_dim))
         q = Rope.apply(q, *rope, nope_dim, mla.interleaved_rope)
         up = self._kv_up.value(x.dtype).unflatten(0, (mla.heads, -1))
         key_up, value_up = up[:, :nope_dim].mT, up[:, nope_dim:]
         q_nope, q_rope = q.split([nope_dim, rope_dim], 2)
         q = torch.cat([BlockLinear.apply(q_nope, key_up), q_rope], 2)
+        batch.trace("q", q)
 
         latent, k_rope = self._kv_down(x).split([rank, rope_dim], 1)
         key = torch.cat([self._kv_norm(latent, high_precision=high_precision), k_rope], 1)
         key = Rope.apply(key[:, None], *rope, rank, mla.interleaved_rope).squeeze(1)
+        batch.trace("kv", key)
 
         if mla.indexer:
-            selected = self._indexer(x, low_q, layout)
+            selected = self._indexer(x, low_q, batch)
+            batch.trace("indexer.selection", selected, first_selection(mla.indexer.top_k))
         key_sets = KeySets(tokens, tokens, selected)
         attended = SparseAttention.apply(q, key, None, None, key_sets, mla.scale, rank)
+        batch.trace("context", attended)
         out = self._o_proj(BlockLinear.apply(attended, value_up).flatten(1))
         return layout.unpack(out), selected
 
@@ -82,11 +88,11 @@ class Indexer(Part):
         self._weights_proj = Linear(site.child("weights_proj"), heads, hidden)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, low_q: Tensor, layout: Layout) -> Tensor | None:
+    def forward(self, x: Tensor, low_q: Tensor, batch: Batch) -> Tensor | None:
         """It calls its children for any batch, since FSDP needs every rank to call the same."""
-        spec, tokens = self._layer.mixer.indexer, layout.runs()
+        spec, tokens = self._layer.mixer.indexer, batch.layout.runs()
         angles = tokens.positions, self.plan.rope_table(self._layer, tokens.longest, x.device)
         rope = *angles, self.plan.rounding(x.dtype).rope, x.dtype, 0, spec.interleaved_rope
         keys = Rope.apply(self._k_norm(self._k_proj(x))[:, None], *rope).squeeze(1)
         q = Rope.apply(self._q_proj(low_q).unflatten(1, (-1, spec.dim)), *rope)
-        return select(q, self._weights_proj(x), keys, layout, 1, spec.top_k)
+        return select_keys(batch, q, self._weights_proj(x), keys, 1, spec.top_k)

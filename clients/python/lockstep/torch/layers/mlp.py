@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from lockstep.torch._functions import SwiGlu
+from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
 from lockstep.torch.layers.linear import Linear
 
@@ -18,5 +19,8 @@ class Mlp(Part):
         self._up = Linear(site.child("up_proj"), width, hidden, bias)
         self._down = Linear(site.child("down_proj"), hidden, width, bias)
 
-    def forward(self, x: Tensor, *, batch: object = None) -> Any:
-        return self._down(SwiGlu.apply(self._gate(x), self._up(x), self._limit))
+    def forward(self, x: Tensor, *, batch: Batch | None = None, scope: str = "") -> Any:
+        activation = SwiGlu.apply(self._gate(x), self._up(x), self._limit)
+        if batch:
+            batch.trace(f"{scope}activation", activation)
+        return self._down(activation)

@@ -38,10 +38,18 @@ class Moe(Part):
     def forward(self, x: Tensor, *, batch: Batch) -> Any:
         rows = x.flatten(0, 1)
         logits, weights, chosen = self._router(rows, batch.token_ids)
+        batch.trace("router.logits", logits)
+        batch.trace("router.expert_ids", chosen)
+        batch.trace("router.weights", weights)
         if batch.router_logits is not None and not self._hashed:
             batch.router_logits.append(logits)
         out = self._experts(rows, chosen, weights).view_as(x)
-        return out + self._shared(x) if self._shared else out
+        batch.trace("experts.out", out)
+        if self._shared is None:
+            return out
+        shared = self._shared(x, batch=batch, scope="shared_experts.")
+        batch.trace("shared_experts.out", shared)
+        return out + shared
 
 
 class Router(Part):
