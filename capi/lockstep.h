@@ -162,6 +162,9 @@ int lockstep_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight 
 /* The groups' columns lie side by side, in x and in `out`. */
 int lockstep_block_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
                           lockstep_matrix out);
+/* Each matrix is `groups` of them, one below the other, and may have any width. */
+int lockstep_merge_lora(lockstep_device* device, int32_t groups, lockstep_matrix weight,
+                        lockstep_matrix up, lockstep_matrix down, float scale, lockstep_matrix out);
 /* `limit` is rounded to the type of `out`, and may be infinite. */
 int lockstep_swiglu(lockstep_device* device, lockstep_matrix gate, lockstep_matrix up, float limit,
                     lockstep_matrix out);

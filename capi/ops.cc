@@ -99,6 +99,20 @@ int lockstep_block_matmul(lockstep_device* device, lockstep_matrix x, lockstep_w
                                       call.Activation(out), weight.rows});
 }
 
+int lockstep_merge_lora(lockstep_device* device, int32_t groups, lockstep_matrix weight,
+                        lockstep_matrix up, lockstep_matrix down, float scale,
+                        lockstep_matrix out) {
+  Call call(device, "merge_lora");
+  const MergeLoraArgs args{groups, call.Logits(weight), call.Logits(up), call.Logits(down),
+                           scale,  call.Logits(out)};
+  call.RequireShape(args.weight, args.out);
+  call.Require(up.dtype == LOCKSTEP_F32 && down.dtype == LOCKSTEP_F32, "the factors must be fp32");
+  call.Require(groups > 0 && weight.rows % groups == 0 && up.rows == weight.rows &&
+                   down.rows == int64_t{groups} * up.cols && down.cols == weight.cols,
+               "the factors do not fit the weight");
+  return call.Run(&Ops::MergeLora, args);
+}
+
 int lockstep_swiglu(lockstep_device* device, lockstep_matrix gate, lockstep_matrix up, float limit,
                     lockstep_matrix out) {
   Call call(device, "swiglu");

@@ -151,6 +151,19 @@ struct GatedMatMulArgs {
   float limit = kInfinity;
 };
 
+// Merges a LoRA adapter into a weight: out = B(weight + scale * up down). Each element of up down
+// is a chain of fp32 fused multiply-adds from +0, in rank order, and one more adds it to the
+// weight. Where it is zero, out = B(weight), so a new adapter leaves even the sign of a zero alone.
+// The weight and `out` may each have either type, and `out` may be the weight.
+struct MergeLoraArgs {
+  int groups = 1;  // each matrix is this many, one below the other: one an expert
+  Matrix weight;   // [groups * outputs, inputs], as is `out`
+  Matrix up;       // fp32 [groups * outputs, rank]
+  Matrix down;     // fp32 [groups * rank, inputs]
+  float scale = 1;
+  Matrix out;
+};
+
 // A dropless MoE layer is RouterLogits, Route, Dispatch, two grouped GEMMs and Combine.
 
 // The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every
@@ -384,6 +397,7 @@ struct FusedRouterArgs {
   OP(MatMul)                     \
   OP(SwiGlu)                     \
   OP(GatedMatMul)                \
+  OP(MergeLora)                  \
   OP(Attention)                  \
   OP(Pool)                       \
   OP(Select)                     \

@@ -23,6 +23,28 @@ OpCase LayerNormCase(RowsSpec spec, bool in_place) {
   return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
 }
 
+// Some rows of `up` are zero, as all are in a new adapter.
+OpCase MergeLoraCase(RowsSpec spec, int groups, int rank, DType out) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const RowRange all{rows.first, groups * rows.count};
+    const auto up = [noise = Noise(19, 0.3f, spec.flavor)](int row, int col) {
+      return row % 4 == 1 ? 0.0f : noise(row, col);
+    };
+    const Matrix weight = NoisyInput(rig, spec, all, 18);
+    const Matrix merged = out == spec.dtype ? weight : rig.Output(all.count, spec.cols, out);
+    rig.ops().MergeLora({.groups = groups,
+                         .weight = weight,
+                         .up = rig.Input(all, rank, DType::kF32, up),
+                         .down = rig.Input({0, groups * rank}, spec.cols, DType::kF32, Noise(20)),
+                         .scale = 0.7f,
+                         .out = merged});
+    rig.Collect(merged);
+  };
+  const std::string name = absl::StrFormat("%s in %d groups of rank %d to %s",
+                                           Describe("MergeLora", spec), groups, rank, NameOf(out));
+  return {name, spec.rows, run, {}, 0, groups == 1};
+}
+
 }  // namespace
 
 std::vector<OpCase> RowwiseCases(RowsSpec spec) {
@@ -33,6 +55,10 @@ std::vector<OpCase> RowwiseCases(RowsSpec spec) {
       SwiGluCase(spec, /*limit=*/0.75f),
       LayerNormCase(spec, /*in_place=*/false),
       LayerNormCase(spec, /*in_place=*/true),
+      MergeLoraCase(spec, /*groups=*/1, /*rank=*/3, spec.dtype),
+      // Enough rows and a high enough rank to cross a GPU's tile.
+      MergeLoraCase({33, spec.cols < 150 ? spec.cols : 150, spec.dtype, spec.flavor}, /*groups=*/2,
+                    /*rank=*/35, spec.dtype == DType::kBf16 ? DType::kF32 : DType::kBf16),
   };
 }
 

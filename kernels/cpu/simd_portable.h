@@ -61,6 +61,7 @@ LS_LANEWISE(MulAdd(const Vec& a, const Vec& b, const Vec& c),
 // Either operand, if one is NaN or both are zeros.
 LS_LANEWISE(Max(const Vec& a, const Vec& b), a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i])
 
+LS_LANEWISE(Eq(const Vec& a, const Vec& b), a.lane[i] == b.lane[i])
 LS_LANEWISE(Lt(const Vec& a, const Vec& b), a.lane[i] < b.lane[i])
 LS_LANEWISE(IsNaN(const Vec& a), std::isnan(a.lane[i]))
 LS_LANEWISE(FirstLanes(int count), i < count)

@@ -66,6 +66,21 @@ void ReferenceOps::LayerNorm(const LayerNormArgs& args) {
   }
 }
 
+void ReferenceOps::MergeLora(const MergeLoraArgs& args) {
+  const int rank = args.up.cols;
+  for (int row = 0; row < args.out.rows; ++row) {
+    const int group = row / (args.out.rows / args.groups);
+    for (int col = 0; col < args.out.cols; ++col) {
+      float sum = 0;
+      for (int k = 0; k < rank; ++k) {
+        sum = fmaf(args.up.Get(row, k), args.down.Get(group * rank + k, col), sum);
+      }
+      const float weight = args.weight.Get(row, col);
+      args.out.Set(row, col, sum == 0 ? weight : fmaf(args.scale, sum, weight));
+    }
+  }
+}
+
 void ReferenceOps::Rope(const RopeArgs& args) {
   const RopeForm& form = args.form;
   const DType inner = args.fp32 ? DType::kF32 : args.out.dtype;

@@ -59,6 +59,29 @@ TEST_F(Formulas, LayerNorm) {
   ExpectBits("LayerNorm", 0x8adb14825addf642);
 }
 
+TEST_F(Formulas, MergeLoraTakesEachGroupsFactors) {
+  const Matrix out = Input(1, 40, 6);
+  reference_.ops().MergeLora({2, out, Input(2, 5, 6), Input(3, 40, 10), 0.25f, out});
+  for (int row = 0; row < 6; ++row) {
+    Vector expected = Row(1, 40, row);
+    for (int k = 0; k < 5; ++k) {
+      const Vector down = Row(3, 40, row / 3 * 5 + k);
+      for (int i = 0; i < 40; ++i) expected[i] += 0.25 * Row(2, 5, row)[k] * down[i];
+    }
+    ExpectNear(out.Rows(row, 1), expected);
+  }
+  ExpectBits("MergeLora", 0xb732641dddca04cc);
+}
+
+TEST_F(Formulas, MergeLoraOfANewAdapterKeepsTheSignOfZero) {
+  const auto filled = [&](float value) {
+    return rig_.Input({0, 1}, 1, DType::kF32, [=](int, int) { return value; });
+  };
+  const Matrix out = filled(-0.0f);
+  reference_.ops().MergeLora({1, out, filled(0), filled(1), 2, out});
+  EXPECT_EQ(BitsOf(out.Get(0, 0)), BitsOf(-0.0f));
+}
+
 TEST_F(Formulas, RmsNormWithoutAWeight) {
   const Matrix out = Input(1, 40);
   reference_.ops().RmsNorm({.x = out, .width = 40, .epsilon = 0.1f, .out = out});

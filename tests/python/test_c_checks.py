@@ -39,6 +39,13 @@ REFUSED = {
     "rope: .*within the head": lambda: rope(10),
     "swiglu: the limit": lambda: _kernels.swiglu(z(4, 8), z(4, 8), 0),
     "block_matmul: the widths": lambda: _kernels.block_linear(z(4, 2, 8), z(3, 5, 8)),
+    "merge_lora: the factors do not fit": lambda: _kernels._run(
+        "merge_lora",
+        2,
+        *map(_kernels._Rows, (z(4, 8), z(4, 2), z(2, 8))),
+        1,
+        _kernels._Rows(z(4, 8)),
+    ),
     "route: these scores need a bias": lambda: route(constants.LOCKSTEP_SQRT_SOFTPLUS, None),
     "route: a table needs": lambda: route(constants.LOCKSTEP_SOFTMAX, z(4, 1)),
     "pool: .*twice that": lambda: _kernels.pool(z(4, 24), z(4, 24), z(2, 24), PAIRS, 8),

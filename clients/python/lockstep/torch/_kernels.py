@@ -185,6 +185,19 @@ def block_linear(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def merge_lora(
+    weight: Tensor, up: Tensor, down: Tensor, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """weight + scale * up @ down, rounded once to `dtype`. All three may be stacks of experts."""
+    *groups, outputs, inputs = weight.shape
+    rank = up.shape[-1]
+    _require_shapes("merge_lora", (up, [*groups, outputs, rank]), (down, [*groups, rank, inputs]))
+    out = _empty(weight, dtype=dtype)
+    factors = _Rows(up.float()), _Rows(down.float())
+    _run("merge_lora", weight.shape[:-2].numel(), _Rows(weight), *factors, scale, _Rows(out))
+    return out
+
+
 def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     out = _empty(gate)
     _run("swiglu", _Rows(gate), _Rows(up), limit, _Rows(out))
