@@ -174,8 +174,13 @@ std::string Controller::VersionOf(const WeightUpdate& update) const {
 
 absl::Status Controller::Admit(const WeightUpdate& update, UpdateLedger::Slots slots) const {
   LS_RETURN_IF_ERROR(CheckName("weight_version", update.version));
+  const bool has_base = !update.base_hash.empty();
+  if (has_base) {
+    LS_RETURN_IF_ERROR(CheckName("base_weight_hash", update.base_hash));
+    LS_RETURN_IF_ERROR(ledger_.CheckBase(update.base_hash));
+  }
   if (update.transaction.empty()) {
-    return ledger_.AdmitLone(slots, VersionOf(update), engine_.condition().paused());
+    return ledger_.AdmitLone(slots, VersionOf(update), has_base || engine_.condition().paused());
   }
   if (!update.version.empty()) return Invalid("a part has no weight_version; its commit gives one");
   return ledger_.CheckOpen(update.transaction);

@@ -23,6 +23,7 @@ struct WeightUpdate {
   std::string transaction;    // of which it is a part; empty: it is committed by itself
   std::string version;        // empty: the new weights' hash
   bool keep_version = false;  // the served name takes the place of an empty one
+  std::string base_hash;      // of the weights that it must find; empty: any
 };
 
 // What a transaction's client says as it commits.

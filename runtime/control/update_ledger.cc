@@ -77,7 +77,15 @@ void UpdateLedger::Fail(const absl::Status& why) {
   std::ranges::replace(states_, State::kWritten, State::kOwed);
 }
 
-absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bool paused) const {
+absl::Status UpdateLedger::CheckBase(const std::string& hash) const {
+  const bool whole = weights() != nullptr;
+  if (whole && committed_->hash == hash) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "base_weight_hash is ", Quoted(hash), ", and the weights ",
+      whole ? "have the hash " + committed_->hash : "are not whole", "; send every tensor"));
+}
+
+absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bool may_add) const {
   std::vector<bool> sent(states_.size());
   for (const int slot : slots) sent[slot] = true;
   if (std::ranges::count(sent, false) == 0) return absl::OkStatus();
@@ -93,7 +101,7 @@ absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bo
   }
   // A repeated call sends the same tensors. Others under the same name are a further part.
   const auto is_latest = [&](int slot) { return latest_[slot]; };
-  if (!paused && version == committed_->version && !std::ranges::all_of(slots, is_latest)) {
+  if (!may_add && version == committed_->version && !std::ranges::all_of(slots, is_latest)) {
     return absl::FailedPreconditionError(
         absl::StrCat("weight_version ", Quoted(version),
                      " is being served already, without these tensors; send an update's parts "

@@ -47,8 +47,11 @@ class UpdateLedger {
   // Ends the open transaction, if there is one, and owes what it has written.
   void Fail(const absl::Status& why);
 
-  // An update of a single call. One with every tensor is always admitted.
-  absl::Status AdmitLone(Slots slots, const std::string& version, bool paused) const;
+  // Whether the weights are whole, and were committed with that hash.
+  absl::Status CheckBase(const std::string& hash) const;
+  // An update of a single call. One with every tensor is always admitted. `may_add` lets it bring
+  // other tensors under the version that is being served.
+  absl::Status AdmitLone(Slots slots, const std::string& version, bool may_add) const;
   // Requires that no transaction is open.
   void CommitLone(Slots slots, WeightIdentity weights);
 

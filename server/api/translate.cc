@@ -1,5 +1,7 @@
 #include "server/api/translate.h"
 
+#include "absl/strings/str_format.h"
+#include "runtime/engine/random.h"
 #include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
 
@@ -154,6 +156,7 @@ v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
   precision.set_dtype(DTypeName(model.precision.dtype));
   info.set_arithmetic(NameOf(arithmetic));
   info.set_numerics_version(kNumericsVersion);
+  info.set_instance_id(absl::StrFormat("%016x", FreshSeed()));
   info.set_numerics_fingerprint(NumericsFingerprint(model.spec, model.rounding));
   info.set_numerics(DescribeNumerics(model.spec, model.rounding));
   info.set_version(LOCKSTEP_VERSION);

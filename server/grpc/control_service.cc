@@ -98,7 +98,9 @@ class ControlService final : public CheckedService<ControlService> {
         stream.ReportWaits(std::bind_front(&Controller::AwaitClient, &controller));
         return WriteManifest(executor, manifest, stream, RulesOf(manifest, admit));
       };
-      const WeightUpdate update{manifest.update_id(), manifest.weight_version()};
+      const WeightUpdate update{.transaction = manifest.update_id(),
+                                .version = manifest.weight_version(),
+                                .base_hash = manifest.base_weight_hash()};
       LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
       if (weights) Fill(*weights, *response);
       return absl::OkStatus();

@@ -55,6 +55,7 @@ class ServerInfo:
     version: str
     device: str
     rl_mode: bool
+    instance_id: str
     model: str
     model_type: str
     vocab_size: int
