@@ -4,6 +4,7 @@
 #include "runtime/executor/worker.h"
 #include "runtime/weights/broadcast_source.h"
 #include "runtime/weights/relay.h"
+#include "runtime/weights/tensor_match.h"
 
 namespace lockstep {
 namespace {
@@ -30,7 +31,8 @@ absl::Status Worker::CheckUpdate(const TensorSource& given, const WriteRules& ru
   TensorProblems problems = rules.problems;
   const size_t known_layers = model_.spec.num_layers() + model_.spec.mtp_layers;
   for (const auto& [name, tensor] : checked.source->tensors()) {
-    if (!name.starts_with("mtp.") && IsPastTheLastLayer(name, known_layers)) {
+    const std::string plain = WithoutWrappers(name);
+    if (!plain.starts_with("mtp.") && IsPastTheLastLayer(plain, known_layers)) {
       problems.Add(name, "past the last layer of config.json");
     }
   }

@@ -26,11 +26,12 @@ class Planner {
         mentioned_(table.slots.size()) {}
 
   absl::Status Add(const std::string& name, const StoredTensor& tensor) {
-    const auto entry = table_.entries.find(name);
+    const std::string plain = WithoutWrappers(name);
+    const auto entry = table_.entries.find(plain);
     if (entry == table_.entries.end()) {
-      const auto holds = [&](const std::string& prefix) { return name.starts_with(prefix); };
+      const auto holds = [&](const std::string& prefix) { return plain.starts_with(prefix); };
       if (std::ranges::any_of(table_.unused, holds)) return absl::OkStatus();
-      if (IsPastTheLastLayer(name, table_.layers)) {
+      if (IsPastTheLastLayer(plain, table_.layers)) {
         ++plan_.skipped;
       } else if (const std::optional<std::string> owner = OwnerOfScales(name, table_)) {
         if (!source_.tensors().contains(*owner)) {
@@ -93,7 +94,7 @@ class Planner {
   // Returns the problem, if there is one.
   absl::StatusOr<std::string> Assign(const Read& read) {
     Read& first = firsts_[read.slot];
-    const bool tied = first.name != nullptr && *first.name == "lm_head.weight";
+    const bool tied = first.name != nullptr && WithoutWrappers(*first.name) == "lm_head.weight";
     if (first.name == nullptr) {
       first = read;
     } else if (!source_.sequential()) {

@@ -5,6 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 
 namespace lockstep {
@@ -82,6 +83,12 @@ std::vector<std::string> ScaleNames(absl::string_view name) {
 
 }  // namespace
 
+std::string WithoutWrappers(const std::string& name) {
+  const std::string plain =
+      absl::StrReplaceAll(name, {{"_orig_mod.", ""}, {"_checkpoint_wrapped_module.", ""}});
+  return std::string(absl::StripPrefix(plain, "module."));
+}
+
 std::string ShapeText(const std::vector<Extent>& shape) {
   const auto size = [](std::string* out, const Extent& e) { absl::StrAppend(out, e.size); };
   return absl::StrCat("[", absl::StrJoin(shape, ", ", size), "]");
@@ -118,7 +125,8 @@ std::optional<std::string> OwnerOfScales(const std::string& name, const TensorTa
 std::optional<TensorMatch> MatchTensor(const TensorMap& given, const std::string& name,
                                        const TensorTable& table, TensorProblems& problems) {
   const StoredTensor& tensor = given.at(name);
-  const TensorEntry& entry = table.entries.at(name);
+  const std::string plain = WithoutWrappers(name);
+  const TensorEntry& entry = table.entries.at(plain);
   const Slot& slot = table.slots[entry.slots[0]];
   const auto fails = [&](const std::string& which, const std::string& problem) {
     if (!problem.empty()) problems.Add(which, problem);
@@ -137,7 +145,7 @@ std::optional<TensorMatch> MatchTensor(const TensorMap& given, const std::string
     return fails(name, ShapeProblem(tensor, entry.shape)) ? std::nullopt : std::optional(match);
   }
 
-  const QuantizedForm form = QuantizedFormOf(name, table);
+  const QuantizedForm form = QuantizedFormOf(plain, table);
   if (fails(name, ShapeProblem(tensor, form.codes)) || fails(name, FusionProblem(entry, slot))) {
     return std::nullopt;
   }

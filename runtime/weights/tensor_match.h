@@ -17,7 +17,11 @@ struct TensorMatch {
   StoredType scale_type = StoredType::kF32;
 };
 
-// `name` is in both `given` and the table. Without a match, there is an entry in `problems`.
+// Removes what DDP, torch.compile and torch's checkpoint wrapper add to a state_dict's names.
+std::string WithoutWrappers(const std::string& name);
+
+// `name` is in `given`, and without wrappers in the table. If there is no match, there is an entry
+// in `problems`.
 std::optional<TensorMatch> MatchTensor(const TensorMap& given, const std::string& name,
                                        const TensorTable& table, TensorProblems& problems);
 

@@ -217,9 +217,9 @@ def test_twenty_thousand_tensors_take_a_few_messages(checkpoint, serve, tmp_path
     assert (len(experts), len(sent)) == (19968, 2)
 
     with pytest.raises(lockstep.InvalidRequestError) as caught:
-        client.update_weights({f"module.{name}": each for name, each in experts.items()})
+        client.update_weights({f"actor.{name}": each for name, each in experts.items()})
     for listed in [
-        "module.model.layers.{0-51}.mlp.experts.{0-127}.up_proj.weight: the model of config.json",
+        "actor.model.layers.{0-51}.mlp.experts.{0-127}.up_proj.weight: the model of config.json",
         "; model.layers.{0-51}.mlp.experts.{0-127}.down_proj.weight: missing",
         "; lm_head.weight: missing",
     ]:
