@@ -134,6 +134,7 @@ class AsyncClient(BaseClient):
         partial: bool = False,
         transport: _updates.Transport = "stream",
         update_id: str = "",
+        base_weight_hash: str = "",
     ) -> Coroutine[Any, Any, Weights]:
         """Sends in a thread, since copying tensors blocks. Cancelling the task does not stop it.
 
@@ -150,6 +151,7 @@ class AsyncClient(BaseClient):
                     version,
                     partial=partial,
                     transport=transport,
+                    base_weight_hash=base_weight_hash,
                     update_id=update_id,
                 )
 

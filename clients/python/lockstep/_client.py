@@ -144,18 +144,20 @@ class Client(BaseClient):
         partial: bool = False,
         transport: _updates.Transport = "stream",
         update_id: str = "",
+        base_weight_hash: str = "",
     ) -> Weights:
         """Replaces the daemon's weights with a state_dict's, or with NumPy arrays.
 
         If any tensor is a DTensor, every rank must call this: they gather one tensor at a time,
         rank 0 sends, and all return or raise alike. "nccl" is for a daemon on other GPUs, and the
-        other transports for one on this host; see docs/updates.md.
+        other transports for one on this host; see docs/updates.md. With `base_weight_hash`, the
+        update is refused unless the daemon holds those weights when its turn comes.
         """
         with self._aborting_on_error(update_id):
             return _updates.update(
                 lambda messages: self._start("Control.UpdateWeights", messages),
                 named_tensors,
-                update_fields(version, partial, update_id),
+                update_fields(version, partial, update_id) | {"base_weight_hash": base_weight_hash},
                 transport,
                 self._nccl_sender,
             )

@@ -1,5 +1,6 @@
 """The bytes of NumPy arrays, torch tensors and DTensors, without importing torch."""
 
+import abc
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,9 +25,25 @@ _BLOCK_VALUES = 1 << 22  # that a check converts at once
 _ROW_VALUES = 1 << 11
 
 
+class Derived(abc.ABC):
+    """A tensor that is computed from others whenever it is read, and takes no memory between."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sources: tuple[Any, ...]  # the tensors
+    constants: tuple[float, ...]  # and all else that its values depend on
+
+    @abc.abstractmethod
+    def whole(self) -> Any:
+        """If a source is a DTensor, this is a collective, and so is the next."""
+
+    @abc.abstractmethod
+    def is_finite(self) -> bool: ...
+
+
 def describe(name: str, tensor: Any) -> dict[str, Any]:
     """The fields of a TensorInfo."""
-    if not hasattr(tensor, "dtype") or getattr(tensor, "is_meta", False):
+    if not hasattr(tensor, "dtype") or any(getattr(t, "is_meta", False) for t in _sources(tensor)):
         raise TypeError(f"{name}: expected a tensor or an array that holds values")
     return {"name": name, "dtype": _dtype_name(tensor), "shape": list(tensor.shape)}
 
@@ -37,11 +54,17 @@ def _dtype_name(tensor: Any) -> str:
 
 
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "full_tensor")
+    return any(hasattr(each, "full_tensor") for each in _sources(tensor))
+
+
+def _sources(tensor: Any) -> tuple[Any, ...]:
+    return tensor.sources if isinstance(tensor, Derived) else (tensor,)
 
 
 def whole(tensor: Any) -> Any:
     """For a DTensor, this is a collective."""
+    if isinstance(tensor, Derived):
+        return tensor.whole()
     if not is_sharded(tensor):
         return tensor
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # It may be offloaded.
@@ -66,8 +89,10 @@ def pieces(tensor: Any) -> Iterator[memoryview]:
         yield piece.cpu().numpy().data
 
 
-def is_finite(tensor: Any) -> bool:
-    """Of a DTensor, this rank's shard."""
+def is_finite(tensor: Any, rounding: Any = None) -> bool:
+    """Of a DTensor, this rank's shard. A torch tensor may first be rounded to another type."""
+    if isinstance(tensor, Derived):
+        return tensor.is_finite()
     if not _dtype_name(tensor).startswith(("F", "BF")):
         return True
     if isinstance(tensor, np.ndarray):
@@ -80,11 +105,14 @@ def is_finite(tensor: Any) -> bool:
         for block in _blocks(_shard(tensor).reshape(-1))
         for extreme in (block.bfloat16() if block.itemsize == 1 else block).aminmax()
     ]
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
+    return not extremes or bool(torch.stack(extremes).to(dtype=rounding).isfinite().all())
 
 
 def checksum(tensor: Any) -> int:
     """It is only for comparing a tensor with itself later. Of a DTensor, this rank's shard."""
+    if isinstance(tensor, Derived):
+        parts = [*map(checksum, tensor.sources), *tensor.constants]
+        return xxhash.xxh3_64_intdigest(repr(parts).encode())
     if not isinstance(tensor, np.ndarray):
         tensor = _shard(tensor)
         if not tensor.is_cpu:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import xxhash
 
-from lockstep import _shared_memory, _tensors
+from lockstep import _ranks, _shared_memory, _tensors
 from lockstep._api import field_numbers, message
-from lockstep._errors import LockstepError, translated_errors
+from lockstep._errors import InvalidRequestError, LockstepError, translated_errors
 from lockstep._results import Weights
 from lockstep._snapshot import Snapshot
 
@@ -50,7 +50,7 @@ def update(
         return senders[transport](start, manifest, snapshot)
     if transport == "cuda_ipc":
         raise ValueError("cuda_ipc would gather every DTensor at once; use another transport")
-    return _on_rank_zero(lambda: senders[transport](start, manifest, snapshot), snapshot)
+    return _on_senders(lambda: senders[transport](start, manifest, snapshot), snapshot)
 
 
 def snapshot_of(named_tensors: NamedTensors) -> Snapshot:
@@ -58,10 +58,21 @@ def snapshot_of(named_tensors: NamedTensors) -> Snapshot:
     if isinstance(named_tensors, Snapshot):
         return named_tensors
     pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+    _refuse_adapters(name for name, _ in pairs)
     snapshot = Snapshot(_scales_first(pairs))
     if isinstance(named_tensors, Iterator):
         _refuse_a_reused_buffer(pairs)
     return snapshot
+
+
+def _refuse_adapters(names: Iterable[str]) -> None:
+    for name in names:
+        if re.search(r"\.lora_(embedding_)?[AB]\.", name):
+            raise InvalidRequestError(
+                f"{name} is a LoRA factor, and the daemon takes merged weights; call "
+                "lockstep.torch.update_weights(model, client)",
+                "INVALID_ARGUMENT",
+            )
 
 
 def _scales_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -88,20 +99,21 @@ def _refuse_a_reused_buffer(pairs: list[tuple[str, Any]]) -> None:
             )
 
 
-def _on_rank_zero(send: Callable[[], Weights], snapshot: Snapshot) -> Weights:
+def _on_senders(send: Callable[[], Weights], snapshot: Snapshot) -> Weights:
     import torch.distributed as distributed
 
-    outcome: list[Any] = [None]
-    if distributed.get_rank() == 0:
+    own: Weights | Exception | None = None
+    if distributed.get_rank() in snapshot.senders:
         try:
-            outcome[0] = send()
+            own = send()
         except (LockstepError, OSError, RuntimeError) as error:
-            outcome[0] = error
-    snapshot.finish()  # Rank 0 too, if it stopped early: the others are waiting for it.
-    distributed.broadcast_object_list(outcome, src=0)
-    if not isinstance(outcome[0], Weights):
-        raise outcome[0]
-    return outcome[0]
+            own = error
+    snapshot.finish()  # A sender too, if it stopped early: the others are waiting for it.
+    outcomes = _ranks.gather(own)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return next(outcome for outcome in outcomes if isinstance(outcome, Weights))
 
 
 def _stream(start: StartCall, manifest: dict[str, Any], snapshot: Snapshot) -> Weights:

@@ -8,6 +8,7 @@ from lockstep.torch._logprobs import token_logprobs
 from lockstep.torch._replay import record_routes, replay_routes
 from lockstep.torch._sequence import sequence_logprobs
 from lockstep.torch._sharding import fully_shard
+from lockstep.torch._sync import update_weights
 
 __all__ = [
     "Difference",
@@ -19,5 +20,6 @@ __all__ = [
     "sequence_logprobs",
     "set_num_threads",
     "token_logprobs",
+    "update_weights",
     "weight_hash",
 ]

@@ -10,11 +10,12 @@ from lockstep import _native
 from lockstep._client import Client
 from lockstep._results import Precision, ServerInfo, differences
 from lockstep._tensors import is_sharded
+from lockstep.torch import _peft
 from lockstep.torch._agreement import check_config, check_tied_head, numerics_difference
 from lockstep.torch._fp32 import upcast
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan, model_types
-from lockstep.torch._transformers import bind, is_served
+from lockstep.torch._transformers import bind, is_served, model_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,8 +40,8 @@ def align(
     What the daemon keeps in fp32, such as a router, becomes an fp32 parameter. If loading
     rounded it, it is read again from `checkpoint`, which defaults to where the model came from.
     If it is not there, that is an error, unless the server has the model's weights as they stand.
-    Indexers, which get no gradient, are frozen. Call this after casting the model, and before
-    wrapping it in DDP or sharding it.
+    Indexers, which get no gradient, are frozen. Call this after casting the model and giving it
+    any LoRA adapters with PEFT, and before wrapping it in DDP or sharding it.
     """
     given: dict[str, Any] = {
         "moe_gate_fp32": moe_gate_fp32,
@@ -59,12 +60,13 @@ def align(
         **{name: value for name, value in given.items() if value is not None},
     )
 
-    if not is_served(model):
+    inner = model_in(model, "align") if _peft.is_peft(model) else model
+    if not is_served(inner):
         raise TypeError(
             f"align takes a transformers model of {model_types()}, before any wrapper such "
             f"as DDP, and got {type(model).__name__}"
         )
-    _align(model, precision, server, checkpoint)
+    _align(inner, precision, server, checkpoint)
     return model
 
 
@@ -79,6 +81,7 @@ def _align(
     binding = bind(model, plan)
     check_config(binding)
     check_tied_head(model)
+    _peft.require_plain_call(binding.each_wrapper())
     if precision.high_precision_norm and not plan.spec.has_qk_norm:
         raise ValueError("high_precision_norm: this model has no q/k RMSNorm for it to act on")
     if server:

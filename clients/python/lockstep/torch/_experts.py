@@ -1,6 +1,6 @@
 """The router and the experts, as autograd functions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,13 @@ from torch.nn import functional
 
 from lockstep._native import constants
 from lockstep.torch import _kernels
-from lockstep.torch._functions import Op, differentiates, swiglu_gradients
-from lockstep.torch._gemm import grouped_input_gradient, grouped_weight_gradient, operand
+from lockstep.torch._functions import LowRank, Op, differentiates, swiglu_gradients
+from lockstep.torch._gemm import (
+    grouped_input_gradient,
+    grouped_weight_gradient,
+    low_rank_gradients,
+    operand,
+)
 
 
 def routing_weights(logits: Tensor, experts: Tensor, scoring: int, normalize: bool) -> Tensor:
@@ -81,45 +86,75 @@ class Experts(Op):
         gate_up: Tensor,
         down: Tensor,
         limit: float,
+        *lora: Any,
     ) -> Tensor:
+        """`lora` is the LowRank of each of the two weights."""
+        first, second = LowRank(*lora[:4]), LowRank(*lora[4:])
         experts, weights = experts.int().contiguous(), weights.float().contiguous()
         offsets, sources, slot_rows = _kernels.dispatch(experts, len(down))
-        both = _kernels.grouped_linear(x, gate_up, offsets, sources)
+        both = _kernels.grouped_linear(x, first.weight(gate_up, x.dtype), offsets, sources)
         gate, up = both.chunk(2, 1)
-        rows = _kernels.grouped_linear(_kernels.swiglu(gate, up, limit), down, offsets, None)
-        ctx.limit = limit
+        inner = _kernels.swiglu(gate, up, limit)
+        rows = _kernels.grouped_linear(inner, second.weight(down, x.dtype), offsets, None)
+        ctx.limit, ctx.scales = limit, (first.scale, second.scale)
         routes = experts, weights, offsets, sources, slot_rows
-        ctx.save_for_backward(x, gate_up, down, both, *routes)
+        matrices = gate_up, first.up, first.down, down, second.up, second.down
+        ctx.save_for_backward(x, both, *routes, *matrices)
         return _kernels.combine(rows, experts, weights, slot_rows)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, gate_up, down, both, experts, weights, offsets, sources, slot_rows = ctx.saved_tensors
-        trains_x, _, _, trains_gate_up, trains_down, _ = ctx.needs_input_grad
+        x, both, experts, weights, offsets, sources, slot_rows, *matrices = ctx.saved_tensors
+        trains_x, _, _, trains_gate_up, trains_down, *_ = ctx.needs_input_grad
         dtype, (gate, up) = x.dtype, both.chunk(2, 1)
-        of_x = of_gate_up = of_down = None
+        first = _Projection(matrices[:3], ctx.scales[0], trains_gate_up, offsets, dtype)
+        second = _Projection(matrices[3:], ctx.scales[1], trains_down, offsets, dtype)
 
         # The routing weights multiply the narrow side of the down projection.
         row_weights = weights.new_empty(len(both), 1).index_put_((slot_rows,), weights[..., None])
         of_rows = operand(grad, dtype).index_select(0, sources)
-        of_inner = grouped_input_gradient(of_rows, down, offsets, dtype)
         inner = _kernels.swiglu(gate, up, ctx.limit).float()
+        rows = operand(inner * row_weights, dtype) if second.needs_rows else None
+        of_inner, of_down, of_second = second.gradients(of_rows, rows, True)
         of_weights = (of_inner * inner).sum(1)[slot_rows]
-        if trains_down:
-            inner = operand(inner.mul_(row_weights), dtype)
-            of_down = grouped_weight_gradient(of_rows, inner, offsets, down.dtype)
-        del of_rows, inner
+        del of_rows, inner, rows
 
         of_both = torch.cat(swiglu_gradients(of_inner.mul_(row_weights), gate, up, ctx.limit), 1)
         of_both = operand(of_both, dtype)
         del of_inner
+        rows = operand(x, dtype).index_select(0, sources) if first.needs_rows else None
+        of_x, of_gate_up, of_first = first.gradients(of_both, rows, trains_x)
         if trains_x:
             # Each token gathers its rows in ascending expert id, so no atomics are needed.
-            of_rows = grouped_input_gradient(of_both, gate_up, offsets, dtype)
-            of_x = _kernels.combine(of_rows, experts, torch.ones_like(weights), slot_rows)
-            del of_rows
-        if trains_gate_up:
-            rows = operand(x, dtype).index_select(0, sources)
-            of_gate_up = grouped_weight_gradient(of_both, rows, offsets, gate_up.dtype)
-        return of_x, None, of_weights, of_gate_up, of_down, None
+            of_x = _kernels.combine(of_x, experts, torch.ones_like(weights), slot_rows)
+        return of_x, None, of_weights, of_gate_up, of_down, None, *of_first, *of_second
+
+
+class _Projection(NamedTuple):
+    """One of the experts' two grouped GEMMs, as backward sees it."""
+
+    matrices: list[Any]  # the weight, and its LoRA factors or two Nones
+    scale: float
+    trains_weight: bool
+    offsets: Tensor
+    dtype: torch.dtype
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.trains_weight or self.matrices[1] is not None
+
+    def gradients(self, grad: Tensor, rows: Any, trains_rows: bool) -> tuple[Any, Any, Any]:
+        """Of its input rows, its weight, and the fields of its LowRank."""
+        (weight, up, down), offsets, dtype = self.matrices, self.offsets, self.dtype
+        of_rows = of_weight = of_up = of_down = None
+        if self.trains_weight:
+            of_weight = grouped_weight_gradient(grad, rows, offsets, weight.dtype)
+        if trains_rows:
+            of_rows = grouped_input_gradient(grad, weight, offsets, dtype)
+        if up is not None:
+            more, of_up, of_down = low_rank_gradients(
+                grad, rows, up, down, self.scale, dtype, offsets
+            )
+            of_rows = None if of_rows is None else of_rows.add_(more)
+        return of_rows, of_weight, (None, None, of_up, of_down)

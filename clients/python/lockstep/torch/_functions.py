@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch.nn import functional
 from lockstep._native import RopeForm
 from lockstep.torch import _kernels
 from lockstep.torch._deterministic import deterministic
-from lockstep.torch._gemm import operand
+from lockstep.torch._gemm import low_rank_gradients, operand
 
 
 class Op(torch.autograd.Function):
@@ -83,46 +83,75 @@ class Embedding(Op):
         return None, of_weight, None
 
 
+class LowRank(NamedTuple):
+    """A weight's LoRA adapters. A GEMM takes these as its last arguments, for autograd to see.
+
+    The merged weight lasts only as long as the kernel needs it. Backward takes the base and the
+    factors instead.
+    """
+
+    merge: Callable[[torch.dtype], Tensor] | None = None
+    scale: float = 1
+    up: Any = None
+    down: Any = None
+
+    def weight(self, base: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.merge(dtype) if self.merge else base
+
+
 class Linear(Op):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *lora: Any
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _kernels.linear(x, weight, bias, dtype)
+        low_rank = LowRank(*lora)
+        ctx.scale = low_rank.scale
+        ctx.save_for_backward(x, weight, low_rank.up, low_rank.down)
+        return _kernels.linear(x, low_rank.weight(weight, x.dtype), bias, dtype)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
-        rows = operand(grad.reshape(-1, len(weight)), x.dtype)
-        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
-        return (
-            (rows @ operand(weight, x.dtype)).view(x.shape) if of_x else None,
-            rows.T @ operand(x.reshape(-1, x.shape[-1]), x.dtype) if of_weight else None,
-            rows.sum(0, dtype=torch.float32) if of_bias else None,
-            None,
-        )
+        x, *matrices = ctx.saved_tensors
+        rows = operand(grad.reshape(-1, grad.shape[-1]), x.dtype)
+        of_x, of_weight, *of_factors = _gradients(ctx, rows, x.reshape(-1, x.shape[-1]), *matrices)
+        of_bias = rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        of_x = None if of_x is None else of_x.view(x.shape)
+        return of_x, of_weight, of_bias, None, None, None, *of_factors
 
 
 class BlockLinear(Op):
     """x is [tokens, groups, inputs], and the weight [groups, outputs, inputs]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _kernels.block_linear(x, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *lora: Any) -> Tensor:
+        low_rank = LowRank(*lora)
+        ctx.scale = low_rank.scale
+        ctx.save_for_backward(x, weight, low_rank.up, low_rank.down)
+        return _kernels.block_linear(x, low_rank.weight(weight, x.dtype))
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
+        x, *matrices = ctx.saved_tensors
         rows = operand(grad, x.dtype).transpose(0, 1)
-        of_x, of_weight = ctx.needs_input_grad
-        return (
-            (rows @ operand(weight, x.dtype)).transpose(0, 1) if of_x else None,
-            rows.mT @ operand(x, x.dtype).transpose(0, 1) if of_weight else None,
-        )
+        of_x, of_weight, *of_factors = _gradients(ctx, rows, x.transpose(0, 1), *matrices)
+        return None if of_x is None else of_x.transpose(0, 1), of_weight, None, None, *of_factors
+
+
+def _gradients(
+    ctx: Any, rows: Tensor, x: Tensor, weight: Tensor, up: Tensor | None, down: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Of x, the weight and its two factors, from the gradient of a GEMM's output rows."""
+    dtype, (trains_x, trains_weight, *_) = x.dtype, ctx.needs_input_grad
+    of_x = rows @ operand(weight, dtype) if trains_x else None
+    if trains_weight or up is not None:
+        x = operand(x, dtype)
+    of_weight = rows.mT @ x if trains_weight else None
+    if up is None:
+        return of_x, of_weight, None, None
+    more, of_up, of_down = low_rank_gradients(rows, x, up, down, ctx.scale, dtype)
+    return None if of_x is None else of_x.add_(more), of_weight, of_up, of_down
 
 
 class RmsNorm(Op):

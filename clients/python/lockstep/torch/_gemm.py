@@ -57,6 +57,34 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, dtype: tor
     return gradient.to(dtype)
 
 
+def low_rank_gradients(
+    grad: Tensor,
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    scale: float,
+    dtype: torch.dtype,
+    offsets: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of x, up and down in x @ (scale * up @ down).T, without a tensor of the weight's size.
+
+    `grad` and x are operands of `dtype`. With `offsets`, the factors are stacks of groups.
+    """
+
+    def times(rows: Tensor, factor: Tensor) -> Tensor:
+        if offsets is None:
+            return rows @ operand(factor, dtype)
+        return grouped_input_gradient(rows, factor, offsets, dtype)
+
+    def outer(left: Tensor, right: Tensor) -> Tensor:
+        if offsets is None:
+            return (left.mT @ right).float()
+        return grouped_weight_gradient(left, right, offsets, torch.float32)
+
+    low, of_low = operand(times(x, down.mT), dtype), operand(times(grad, up) * scale, dtype)
+    return times(of_low, down), outer(grad, low).mul_(scale), outer(of_low, x)
+
+
 def _grouped(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     if not a.numel():  # A GPU's kernel describes its operands by their addresses.
         groups = () if b.dim() == 3 else (len(offsets) - 1,)

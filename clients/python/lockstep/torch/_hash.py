@@ -1,34 +1,25 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 
 from lockstep import _tensors
 from lockstep._results import Precision
-from lockstep.torch._plan import DTYPES, Plan
-from lockstep.torch._transformers import bind, model_in
+from lockstep.torch._served import served_tensors
 
 
 def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa: B008
     """The `weight_hash` of a daemon that serves this model's weights at that precision.
 
-    If the model is sharded, every rank must call this.
+    It may be wrapped, and its adapters count as merged. If it is sharded, all ranks must call this.
     """
     digests = {}
-    model = model_in(model, "weight_hash")
-    plan = Plan.make(model.config, precision)
-    for slot in bind(model, plan).slots.values():
-        if slot.tied:
-            continue
-        tensor = slot.tensor.detach()
-        fp32 = slot.fp32 or not tensor.is_floating_point()
-        for name, part in _canonical(plan.spec.names, slot.name, _tensors.whole(tensor)):
+    plan, served = served_tensors(model, precision, "weight_hash")
+    for full_name, tensor in served.items():
+        for name, part in _canonical(plan.spec.names, full_name, tensor.whole()):
             digest = xxhash.xxh3_128()
-            for piece in _tensors.pieces(
-                part.to(torch.float32 if fp32 else DTYPES[precision.dtype])
-            ):
+            for piece in _tensors.pieces(part if part.is_floating_point() else part.float()):
                 digest.update(piece)
             digests[name.encode()] = digest.digest()
     return xxhash.xxh3_128_hexdigest(b"".join(name + digests[name] for name in sorted(digests)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import _native
+from lockstep.torch import _peft
 from lockstep.torch._agreement import check_config
 from lockstep.torch._layout import Layout
 from lockstep.torch._plan import Plan
@@ -36,6 +37,7 @@ def is_served(module: nn.Module) -> bool:
 
 def model_in(wrapped: nn.Module, caller: str) -> Any:
     """The one served model under any wrappers, aligned or not. `caller` names who needs it."""
+    _peft.require_lora(wrapped)
     served = [each for each in wrapped.modules() if is_served(each)]
     if not served or not set(served) <= set(served[0].modules()):
         raise TypeError(

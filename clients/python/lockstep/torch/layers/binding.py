@@ -1,5 +1,6 @@
 """Ties the parts of the forward pass to a model's modules, by the names of its tensors."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -7,10 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from lockstep.torch import _peft
+from lockstep.torch._lora import Adapted
 from lockstep.torch._plan import Plan
 
-# The attribute in which torch's checkpoint_wrapper keeps its module. It is in no state_dict name.
-_WRAPPED = "_checkpoint_wrapped_module"
+# Where torch's checkpoint_wrapper and PEFT's wrappers keep their module. No tensor's name has them.
+_HOLDERS = ("_checkpoint_wrapped_module", *_peft.HOLDERS)
 
 
 class Forward:
@@ -32,30 +35,43 @@ class Forward:
 class Slot:
     """One of the daemon's tensors, and the place where the model keeps it."""
 
-    def __init__(self, name: str, owner: nn.Module, *, fp32: bool, tied: bool) -> None:
+    def __init__(self, name: str, binding: "Binding", *, fp32: bool, tied: bool) -> None:
         self.name = name  # as in the state_dict of the model without wrappers
         self.fp32 = fp32  # whether the daemon keeps it so, whatever type the activations have
         self.tied = tied  # whether it is only a second name of another slot's tensor
-        self._owner, self._attribute = owner, name.rpartition(".")[2]
+        path, _, self._attribute = name.rpartition(".")
+        self._owner, wrappers = binding.owners[name], binding.wrappers.get(path, [])
+        self.lora = [each for each in wrappers if _peft.adapts(each, self._attribute)]
+        self.copies = next(filter(_peft.holds_copies, wrappers), None)  # of modules_to_save
         self.shape, self._stored = self.tensor.shape, self.tensor.dtype
 
     @property
     def tensor(self) -> Tensor:
-        """Under FSDP2 it is a shard, except while its module runs."""
-        tensor: Tensor = getattr(self._owner, self._attribute)
+        """Without any adapter. Under FSDP2 it is a shard, except while its module runs."""
+        copy = self.copies and _peft.active_copy(self.copies)
+        tensor: Tensor = getattr(copy or self._owner, self._attribute)
         return tensor
 
-    def value(self, dtype: torch.dtype) -> Tensor:
-        """For a kernel whose activations have that type. The kernel does any rounding."""
-        tensor = self.tensor
-        harmless = (torch.float32,) if self.fp32 else (torch.float32, dtype, self._stored)
-        if tensor.dtype not in harmless:
-            raise TypeError(
-                f"{self.name} has been downcast from fp32 since align, to {tensor.dtype}. Cast the "
-                "model before align, and shard it with lockstep.torch.fully_shard, which gives a "
-                "tensor that must stay fp32 a group of its own"
-            )
-        return tensor
+    def factors(self) -> list[_peft.Factors]:
+        """Of the adapters that are active now."""
+        return [factors for wrapper in self.lora for factors in _peft.active_factors(wrapper)]
+
+    def served_dtype(self, activations: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.fp32 else activations
+
+    def value(self, dtype: torch.dtype) -> Any:
+        """For a kernel whose activations have that type, with any adapters merged in."""
+        return self.adapted(dtype).value(self.served_dtype(dtype))
+
+    def adapted(self, dtype: torch.dtype) -> Adapted:
+        """The same with the adapters apart, for an op that keeps to their low rank in backward."""
+        factors, tensor = self.factors(), self.tensor
+        # A kernel would round the tensor to `dtype` anyway, but the merge comes before that.
+        harmless = () if self.fp32 else (self._stored,) if factors else (self._stored, dtype)
+        _require_not_downcast(self.name, tensor, harmless)
+        for factor in (factor for each in factors for factor in (each.a, each.b)):
+            _require_not_downcast(f"an adapter of {self.name}", factor, ())
+        return Adapted(tensor, tuple(each.adapter() for each in factors))
 
 
 class Site:
@@ -73,7 +89,7 @@ class Site:
 
     @property
     def outermost(self) -> Any:
-        """What stands there now: the module, or a checkpoint wrapper of it."""
+        """What stands there now: the module, or a wrapper of it."""
         parent, _, name = self.path.rpartition(".")
         return self.binding.modules[parent]._modules[name]
 
@@ -90,7 +106,7 @@ class Site:
         name = _join(self.path, name)
         if name not in self.binding.owners:
             raise _not_described(name, "absent", list(shape))
-        slot = Slot(name, self.binding.owners[name], fp32=fp32, tied=tied)
+        slot = Slot(name, self.binding, fp32=fp32, tied=tied)
         if slot.shape != shape:
             raise _not_described(name, list(slot.shape), list(shape))
         self.slots.append(slot)
@@ -141,7 +157,7 @@ class Binding:
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.model, self.plan = model, plan
-        self.modules = dict(modules_of(model))
+        self.modules, self.wrappers = _contents(model)
         self.owners = dict(_owners(self.modules))  # by the name of each tensor
         self.slots: dict[str, Slot] = {}
         self.unused: set[str] = set()
@@ -154,9 +170,13 @@ class Binding:
             if name not in self.slots and name not in self.unused:
                 shape = getattr(owner, name.rpartition(".")[2]).shape
                 raise _not_described(name, list(shape), "absent")
+        _check_adapters(self.slots)
+
+    def each_wrapper(self) -> list[tuple[str, nn.Module]]:
+        return [(path, each) for path, wrappers in self.wrappers.items() for each in wrappers]
 
     def require_unpatched(self) -> None:
-        for path, module in self.modules.items():
+        for path, module in [*self.modules.items(), *self.each_wrapper()]:
             if not isinstance(vars(module).get("forward"), Forward | None):
                 raise TypeError(
                     f"the forward of {path or 'the model'} has been replaced, as device_map and "
@@ -171,21 +191,31 @@ class Binding:
             if site.part:
                 site.module.forward = Forward(site.part.forward, self)
         for path in [*self.frozen, *(name.rpartition(".")[0] for name in self.unused)]:
-            self.modules[path].requires_grad_(False)
+            for module in self.modules[path], *self.wrappers.get(path, []):
+                module.requires_grad_(False)
+        for _, wrapper in self.each_wrapper():
+            _peft.upcast(wrapper)
+            wrapper.forward = Forward(functools.partial(_call_wrapped, wrapper), self)
 
     def require_unchanged(self) -> None:
         """A resized vocabulary, an adapter or a kernel patch would go unused, or be misread.
 
         The root may gain modules, such as a value head, and trainers wrap its forward method.
         """
+        modules, wrappers = _contents(self.model)
         live = {
             path: module
-            for path, module in modules_of(self.model)
+            for path, module in modules.items()
             if path.partition(".")[0] in self.modules
         }
         for path in self.modules | live:
-            if live.get(path) is not self.modules.get(path):
+            rewrapped = wrappers.get(path) != self.wrappers.get(path)
+            if rewrapped or live.get(path) is not self.modules.get(path):
                 raise _replaced(path)
+        for path, wrapper in self.each_wrapper():
+            if not isinstance(vars(wrapper).get("forward"), Forward):
+                raise _replaced(path)
+        _peft.require_plain_call(self.each_wrapper())
         for site in self.root.walk():
             self.require_installed(site)
         tensors = {name for name, owner in _owners(live) if owner is not self.model}
@@ -200,7 +230,7 @@ class Binding:
 
     def require_installed(self, site: Site) -> None:
         if site.path and site.part:
-            forward = vars(_unwrapped(site.outermost)).get("forward")
+            forward = vars(_nested(site.outermost)[-1]).get("forward")
             if not isinstance(forward, Forward) or forward.binding is not self:
                 raise _replaced(site.path)
 
@@ -222,18 +252,69 @@ def binding_of(model: nn.Module, caller: str) -> Binding:
     return found[0]
 
 
-def modules_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """As named_modules, but a checkpoint wrapper stands aside for the module that it holds."""
-    module = _unwrapped(module)
-    yield path, module
-    for name, child in module._modules.items():
+def modules_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As named_modules, but a wrapper stands aside for the module that it holds."""
+    return ((path, nested[-1]) for path, nested in _walk(module, ""))
+
+
+def _contents(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, list[nn.Module]]]:
+    """The modules by their paths, and PEFT's wrappers of those that have some."""
+    modules, wrappers = {}, {}
+    for path, (*around, module) in _walk(model, ""):
+        modules[path] = module
+        if of_peft := [each for each in around if _peft.is_peft(each)]:
+            wrappers[path] = of_peft
+        for wrapper in of_peft:
+            _peft.require_mergeable(path, wrapper)
+    return modules, wrappers
+
+
+def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, list[nn.Module]]]:
+    nested = _nested(module)
+    yield path, nested
+    for name, child in nested[-1]._modules.items():
         if child is not None:
-            yield from modules_of(child, _join(path, name))
+            yield from _walk(child, _join(path, name))
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    inner = module._modules.get(_WRAPPED)
-    return module if inner is None else _unwrapped(inner)
+def _nested(module: nn.Module) -> list[nn.Module]:
+    """The module, the one that it wraps, and so on."""
+    for holder in _HOLDERS:
+        if (inner := module._modules.get(holder)) is not None:
+            return [module, *_nested(inner)]
+    return [module]
+
+
+def _call_wrapped(wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The slots apply what the wrapper adds."""
+    return nn.Module.__call__(_nested(wrapper)[1], *args, **kwargs)
+
+
+def _check_adapters(slots: dict[str, Slot]) -> None:
+    for slot in slots.values():
+        if slot.copies and slot.fp32:
+            raise ValueError(
+                f"modules_to_save names the module of {slot.name}, which must stay fp32; adapt it "
+                "with target_parameters, or call requires_grad_() on it"
+            )
+    for head in (slot for slot in slots.values() if slot.tied):
+        pair = head, slots["model.embed_tokens.weight"]
+        apart = any(each.copies for each in pair) and head.tensor is not pair[1].tensor
+        if apart or any(each.lora for each in pair):
+            raise ValueError(
+                "tie_word_embeddings is true, so the daemon has one tensor for embed_tokens and "
+                "lm_head, and an adapter would make two; leave both out of the adapter, or untie "
+                "them and serve that"
+            )
+
+
+def _require_not_downcast(name: str, tensor: Tensor, harmless: tuple[torch.dtype, ...]) -> None:
+    if tensor.dtype not in (torch.float32, *harmless):
+        raise TypeError(
+            f"{name} has been downcast from fp32 since align, to {tensor.dtype}. Cast the model "
+            "before align, and shard it with lockstep.torch.fully_shard, which gives a tensor that "
+            "must stay fp32 a group of its own"
+        )
 
 
 def _owners(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:

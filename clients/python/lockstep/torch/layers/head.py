@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from lockstep.torch import _kernels
-from lockstep.torch._functions import Divide, Linear, Op, operand
+from lockstep.torch._functions import Divide, Linear, LowRank, Op
+from lockstep.torch._gemm import low_rank_gradients, operand
 from lockstep.torch._kept import IGNORED
 from lockstep.torch._logprobs import logit_gradients, row_logprobs
 from lockstep.torch.layers.binding import Part, Site
@@ -56,10 +57,10 @@ class Head(Part):
 
     def forward(self, x: Tensor, targets: Targets | None = None) -> Any:
         """Without targets it is the stock module, whose logits are not yet divided."""
-        weight, dtype = self._weight.value(x.dtype), self.plan.rounding(x.dtype).logits
+        weight, dtype = self._weight.adapted(x.dtype), self.plan.rounding(x.dtype).logits
         if targets is None:
-            return Linear.apply(x, weight, None, dtype)
-        return _ChunkedHead.apply(x, weight, targets, dtype, self._divisor)
+            return Linear.apply(x, weight.base, None, dtype, *weight.low_rank())
+        return _ChunkedHead.apply(x, weight.base, targets, dtype, self._divisor, *weight.low_rank())
 
 
 class _ChunkedHead(Op):
@@ -67,16 +68,23 @@ class _ChunkedHead(Op):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Targets, dtype: torch.dtype, divisor: float
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Targets,
+        dtype: torch.dtype,
+        divisor: float,
+        *lora: Any,
     ) -> tuple[Tensor, Tensor]:
         labels, kept, temperature, wants_entropy = targets
         logprobs, entropy = (x.new_zeros(len(x), dtype=torch.float32) for _ in range(2))
-        for rows, logits in _chunks(x, weight, dtype, divisor):
+        ctx.lora = low_rank = LowRank(*lora)
+        for rows, logits in _chunks(x, low_rank.weight(weight, x.dtype), dtype, divisor):
             logprobs[rows] = row_logprobs(logits, labels[rows], kept[rows], temperature)
             if wants_entropy:
                 logs = _log_softmax(logits, temperature)
                 entropy[rows] = -logs.exp().mul_(logs).sum(1)
-        ctx.save_for_backward(x, weight, labels, kept, entropy)
+        ctx.save_for_backward(x, weight, labels, kept, entropy, low_rank.up, low_rank.down)
         ctx.constants = temperature, dtype, divisor
         ctx.set_materialize_grads(False)
         return logprobs, entropy
@@ -84,12 +92,16 @@ class _ChunkedHead(Op):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
-        x, weight, labels, kept, entropy = ctx.saved_tensors
+        x, weight, labels, kept, entropy, up, down = ctx.saved_tensors
+        weight = ctx.lora.weight(weight, x.dtype)
         temperature, dtype, divisor = ctx.constants
         of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
         trains_x, trains_weight, *_ = ctx.needs_input_grad
         of_x = torch.empty_like(x) if trains_x else None
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        of_up = of_down = None
+        if any(ctx.needs_input_grad[-2:]):
+            of_up, of_down = torch.zeros_like(up), torch.zeros_like(down)
         factor = operand(weight, x.dtype) if trains_x else weight
         with torch.autocast(x.device.type, enabled=False):
             for rows, logits in _chunks(x, weight, dtype, divisor):
@@ -104,7 +116,12 @@ class _ChunkedHead(Op):
                     of_x[rows] = grad @ factor
                 if of_weight is not None:
                     _add_product(of_weight, grad.T, operand(x[rows], x.dtype))
-        return of_x, of_weight, None, None, None
+                if of_up is not None and of_down is not None:
+                    inputs = operand(x[rows], x.dtype)
+                    _, *parts = low_rank_gradients(grad, inputs, up, down, ctx.lora.scale, x.dtype)
+                    of_up += parts[0]
+                    of_down += parts[1]
+        return of_x, of_weight, None, None, None, None, None, of_up, of_down
 
 
 def _chunks(

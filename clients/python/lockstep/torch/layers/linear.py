@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.torch import _functions
+from lockstep.torch._lora import Adapted
 from lockstep.torch.layers.binding import Part, Site
 
 
@@ -19,7 +20,8 @@ class Linear(Part):
 
     def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Any:
         bias = self._bias and self._bias.value(x.dtype)
-        return _functions.Linear.apply(x, self._weight.value(x.dtype), bias, out_dtype or x.dtype)
+        weight, dtype = self._weight.adapted(x.dtype), out_dtype or x.dtype
+        return _functions.Linear.apply(x, weight.base, bias, dtype, *weight.low_rank())
 
 
 class BlockLinear(Part):
@@ -30,8 +32,11 @@ class BlockLinear(Part):
         self._weight = site.tensor("weight", groups * outputs, inputs)
 
     def forward(self, x: Tensor) -> Any:
-        weight = self._weight.value(x.dtype).unflatten(0, (x.shape[1], -1))
-        return _functions.BlockLinear.apply(x, weight)
+        return block_linear(x, self._weight.adapted(x.dtype).blocks(x.shape[1]))
+
+
+def block_linear(x: Tensor, weight: Adapted) -> Any:
+    return _functions.BlockLinear.apply(x, weight.base, *weight.low_rank())
 
 
 class Embedding(Part):
@@ -46,5 +51,7 @@ class Embedding(Part):
 
     def forward(self, token_ids: Tensor) -> Tensor:
         dtype, padding = self.activations(), getattr(self.site.module, "padding_idx", None)
-        rows: Tensor = _functions.Embedding.apply(token_ids, self.weight.value(dtype), padding)
-        return rows.to(dtype)
+        flat, table = token_ids.flatten(), self.weight.adapted(dtype)
+        rows = table.rows(lambda each: _functions.Embedding.apply(flat, each, padding))
+        merged: Tensor = rows.value(dtype)
+        return merged.unflatten(0, token_ids.shape).to(dtype)

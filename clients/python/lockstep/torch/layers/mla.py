@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.torch._functions import BlockLinear, Rope
+from lockstep.torch._functions import Rope
 from lockstep.torch._layout import KeySets
 from lockstep.torch._sparse_attention import SparseAttention
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
 from lockstep.torch.layers.indexer import first_selection, select_keys
-from lockstep.torch.layers.linear import Linear
+from lockstep.torch.layers.linear import Linear, block_linear
 from lockstep.torch.layers.norm import LayerNorm, RmsNorm
 
 
@@ -55,10 +55,11 @@ class Mla(Part):
             batch.trace("q_latent", low_q)
         q = self._q_up(low_q).unflatten(1, (-1, nope_dim + rope_dim))
         q = Rope.apply(q, *rope, nope_dim, mla.interleaved_rope)
-        up = self._kv_up.value(x.dtype).unflatten(0, (mla.heads, -1))
-        key_up, value_up = up[:, :nope_dim].mT, up[:, nope_dim:]
+        up = self._kv_up.adapted(x.dtype).blocks(mla.heads)
+        key_up = up.rows(lambda rows: rows[:, :nope_dim]).transposed()
+        value_up = up.rows(lambda rows: rows[:, nope_dim:])
         q_nope, q_rope = q.split([nope_dim, rope_dim], 2)
-        q = torch.cat([BlockLinear.apply(q_nope, key_up), q_rope], 2)
+        q = torch.cat([block_linear(q_nope, key_up), q_rope], 2)
         batch.trace("q", q)
 
         latent, k_rope = self._kv_down(x).split([rank, rope_dim], 1)
@@ -72,7 +73,7 @@ class Mla(Part):
         key_sets = KeySets(tokens, tokens, selected)
         attended = SparseAttention.apply(q, key, None, None, key_sets, mla.scale, rank)
         batch.trace("context", attended)
-        out = self._o_proj(BlockLinear.apply(attended, value_up).flatten(1))
+        out = self._o_proj(block_linear(attended, value_up).flatten(1))
         return layout.unpack(out), selected
 
 

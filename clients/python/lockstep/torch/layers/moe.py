@@ -91,8 +91,11 @@ class Experts:
         self._down = site.tensor(down, moe.experts, hidden, moe.width)
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-        matrices = self._gate_up.value(x.dtype), self._down.value(x.dtype)
-        return _experts.Experts.apply(x, chosen, weights, *matrices, self._limit)
+        gate_up, down = self._gate_up.adapted(x.dtype), self._down.adapted(x.dtype)
+        lora = *gate_up.low_rank(), *down.low_rank()
+        return _experts.Experts.apply(
+            x, chosen, weights, gate_up.base, down.base, self._limit, *lora
+        )
 
 
 class ExpertsModule(Part):
