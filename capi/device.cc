@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <optional>
+#include <string_view>
 
 #include "base/status.h"
 #include "capi/internal.h"
@@ -14,12 +16,21 @@ static_assert(LOCKSTEP_IPC_HANDLE_BYTES == cuda::kIpcHandleBytes);
 
 thread_local std::string last_error;
 
-absl::Status Open(absl::StatusOr<std::unique_ptr<Backend>> made, lockstep_device** device) {
+absl::Status Open(absl::StatusOr<std::unique_ptr<Backend>> made, lockstep_device** device,
+                  std::optional<Arithmetic> required = std::nullopt) {
   LS_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, std::move(made));
-  LS_ASSIGN_OR_RETURN(const Arithmetic arithmetic, SelfCheck(*backend));
+  LS_ASSIGN_OR_RETURN(const Arithmetic arithmetic, SelfCheck(*backend, required));
   ShapeLimits limits = backend->device().Limits();
   *device = new lockstep_device{std::move(backend), std::move(limits), arithmetic};
   return absl::OkStatus();
+}
+
+absl::StatusOr<Arithmetic> ArithmeticNamed(const char* name) {
+  const std::string_view given = name != nullptr ? name : "";
+  for (const Arithmetic arithmetic : {Arithmetic::kFma, Arithmetic::kHopper, Arithmetic::kAmpere}) {
+    if (given == NameOf(arithmetic)) return arithmetic;
+  }
+  return Invalid("arithmetic is %s; expected fma, hopper or ampere", Quoted(given));
 }
 
 }  // namespace
@@ -43,6 +54,13 @@ int32_t lockstep_numerics_version() { return kNumericsVersion; }
 
 int lockstep_open_cpu(int32_t threads, lockstep_device** device) {
   return Guard([&] { return Open(MakeCpuBackend({.threads = threads}), device); });
+}
+
+int lockstep_open_cpu_as(const char* arithmetic, int32_t threads, lockstep_device** device) {
+  return Guard([&]() -> absl::Status {
+    LS_ASSIGN_OR_RETURN(const Arithmetic wanted, ArithmeticNamed(arithmetic));
+    return Open(MakeCpuBackend({.threads = threads, .arithmetic = wanted}), device, wanted);
+  });
 }
 
 int lockstep_open_cuda(int32_t ordinal, void* stream, lockstep_device** device) {

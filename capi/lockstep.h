@@ -124,9 +124,11 @@ int lockstep_compare_numerics(const char* trainer, const char* server);
  * compressed attention that have a compressor. */
 int lockstep_rope_table(const char* json, int32_t compressed, int32_t positions, float* table);
 
-/* Both run the self-check. On a CPU an op has finished when it returns. On a GPU it has been queued
- * on `stream`, a cudaStream_t; open the GPU once for each stream. */
+/* These run the self-check. On a CPU an op has finished when it returns. On a GPU it has been
+ * queued on `stream`, a cudaStream_t; open the GPU once for each stream. */
 int lockstep_open_cpu(int32_t threads, lockstep_device** device);
+/* A CPU that gives the bits of that arithmetic: "hopper", "ampere", or its own "fma". */
+int lockstep_open_cpu_as(const char* arithmetic, int32_t threads, lockstep_device** device);
 int lockstep_open_cuda(int32_t ordinal, void* stream, lockstep_device** device);
 void lockstep_close(lockstep_device* device);
 /* Of its bf16 GEMMs, as GetServerInfo spells it. */

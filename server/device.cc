@@ -46,7 +46,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Choose(const ServerOptions& options,
   const absl::Status found = automatic ? FindGpu() : absl::OkStatus();
   if (!found.ok()) LogInfo("--device auto chose cpu: %s", found.message());
   if (!found.ok() || options.device == DeviceChoice::kCpu) {
-    return MakeCpuBackend({.threads = options.threads});
+    return MakeCpuBackend(
+        {.threads = options.threads, .arithmetic = options.arithmetic.value_or(Arithmetic::kFma)});
   }
   absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu(options.ranks.local_rank, spec);
   if (!gpu.ok()) return GpuRefusal(options.device, gpu.status());
@@ -67,11 +68,20 @@ absl::Status LogReport(const absl::Status& failure) {
 absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const ModelSpec& spec) {
   OpenedDevice device;
   LS_ASSIGN_OR_RETURN(device.backend, Choose(options, spec));
-  const absl::StatusOr<SelfCheckResult> checked = RunSelfCheck(*device.backend);
+  const bool gpu = device.backend->device().Memory().has_value();
+  const absl::StatusOr<SelfCheckResult> checked =
+      RunSelfCheck(*device.backend, gpu ? std::nullopt : options.arithmetic);
   if (!checked.ok()) return LogReport(checked.status());
   device.arithmetic = checked->arithmetic;
   // Tensor cores take no part in fp32.
   if (options.loading.precision.dtype == DType::kF32) device.arithmetic = Arithmetic::kFma;
+  if (options.arithmetic && *options.arithmetic != device.arithmetic) {
+    return Invalid(
+        "--arithmetic is %s, and that of %s is %s; a GPU computes only its own, so leave the flag "
+        "out or add --device cpu",
+        NameOf(*options.arithmetic), device.backend->device().Description(),
+        NameOf(device.arithmetic));
+  }
 
   LogInfo("device: %s; self-check passed; arithmetic %s, numerics_version %d",
           device.backend->device().Description(), NameOf(device.arithmetic), kNumericsVersion);

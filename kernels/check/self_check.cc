@@ -1,6 +1,7 @@
 #include "kernels/check/self_check.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
@@ -90,8 +91,8 @@ class ArithmeticEvidence {
 // One run of all the cases.
 class SelfCheckRun {
  public:
-  explicit SelfCheckRun(Backend& backend)
-      : backend_(backend), stop_(backend.device().Synchronize()) {
+  SelfCheckRun(Backend& backend, std::optional<Arithmetic> required)
+      : backend_(backend), required_(required), stop_(backend.device().Synchronize()) {
     if (!stop_.ok()) failures_.push_back(absl::StrCat("Before the first case: ", stop_.message()));
     for (const DType dtype : {DType::kBf16, DType::kF32}) {
       for (const OpCase& op : SelfCheckCases(dtype)) Try(op, dtype);
@@ -101,6 +102,7 @@ class SelfCheckRun {
   absl::StatusOr<SelfCheckResult> Result() const {
     SelfCheckResult result{.arithmetic = evidence_.Find()};
     if (!failures_.empty()) return Failure(result.arithmetic);
+    if (required_) result.arithmetic = *required_;
     if (result.arithmetic == Arithmetic::kUnknown) result.ruled_out = evidence_.RuledOut();
     return result;
   }
@@ -124,6 +126,8 @@ class SelfCheckRun {
     LS_ASSIGN_OR_RETURN(const Outputs actual, Run(backend_, op));
     if (dtype == DType::kF32 || !op.exact) {
       LS_RETURN_IF_ERROR(CheckAgainst(Arithmetic::kFma, op, actual));
+    } else if (required_) {
+      LS_RETURN_IF_ERROR(CheckAgainst(*required_, op, actual));
     } else {
       // A result outside the bound would rule out every model, and so says nothing about any.
       LS_RETURN_IF_ERROR(CheckWithinBound(op, actual));
@@ -169,6 +173,7 @@ class SelfCheckRun {
   }
 
   Backend& backend_;
+  std::optional<Arithmetic> required_;
   absl::Status stop_;  // why no further case can run
   int cases_ = 0;
   int tried_ = 0;
@@ -180,12 +185,12 @@ class SelfCheckRun {
 }  // namespace
 }  // namespace check
 
-absl::StatusOr<SelfCheckResult> RunSelfCheck(Backend& backend) {
-  return check::SelfCheckRun(backend).Result();
+absl::StatusOr<SelfCheckResult> RunSelfCheck(Backend& backend, std::optional<Arithmetic> required) {
+  return check::SelfCheckRun(backend, required).Result();
 }
 
-absl::StatusOr<Arithmetic> SelfCheck(Backend& backend) {
-  LS_ASSIGN_OR_RETURN(const SelfCheckResult result, RunSelfCheck(backend));
+absl::StatusOr<Arithmetic> SelfCheck(Backend& backend, std::optional<Arithmetic> required) {
+  LS_ASSIGN_OR_RETURN(const SelfCheckResult result, RunSelfCheck(backend, required));
   return result.arithmetic;
 }
 

@@ -1,6 +1,7 @@
 // The start-up self-check: every op on small inputs, against the reference.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,14 +19,17 @@ struct SelfCheckResult {
 
 // A case fails if its result depends on the batch or the tile, lies outside the fp64 error bound,
 // or differs from the reference where no tensor core takes part. The other cases still run, unless
-// the device has faulted or has no memory for them.
+// the device has faulted or has no memory for them. A backend that was built for an arithmetic
+// gives it as `required`, and then no case may differ from that reference.
 //
 // The error has several lines. The first names the device, our version and the ops that failed,
 // and the last says what the user should do. Between them is a line for each case that failed or
 // that ruled out a tensor-core model, which starts with the case's name.
-absl::StatusOr<SelfCheckResult> RunSelfCheck(Backend& backend);
+absl::StatusOr<SelfCheckResult> RunSelfCheck(Backend& backend,
+                                             std::optional<Arithmetic> required = std::nullopt);
 
 // RunSelfCheck's arithmetic alone.
-absl::StatusOr<Arithmetic> SelfCheck(Backend& backend);
+absl::StatusOr<Arithmetic> SelfCheck(Backend& backend,
+                                     std::optional<Arithmetic> required = std::nullopt);
 
 }  // namespace lockstep

@@ -33,7 +33,8 @@ endfunction()
 
 set(scalar_sources cpu_backend.cc thread_pool.cc)
 add_library(lockstep_cpu STATIC ${scalar_sources})
-target_link_libraries(lockstep_cpu PUBLIC lockstep_kernels PRIVATE hwy::hwy Threads::Threads)
+target_link_libraries(lockstep_cpu
+  PUBLIC lockstep_kernels PRIVATE lockstep_reference hwy::hwy Threads::Threads)
 
 file(GLOB simd_sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM simd_sources ${scalar_sources})

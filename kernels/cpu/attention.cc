@@ -76,7 +76,8 @@ struct CausalBlock {
 void Attention(Context& context, const AttentionArgs& args) {
   if (args.batch.num_sequences == 0) return;
   const std::span sequences(args.batch.sequences, args.batch.num_sequences);
-  const AttentionShape shape{.dtype = args.k.dtype,
+  const AttentionShape shape{.arithmetic = context.ArithmeticOf(args.k.dtype),
+                             .dtype = args.k.dtype,
                              .key_dim = args.head_dim,
                              .value_dim = args.head_dim,
                              .scale = args.scale,

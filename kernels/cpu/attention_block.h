@@ -23,6 +23,7 @@ LS_BEGIN_TARGET
 static_assert(kKeyTile % kPanel == 0);
 
 struct AttentionShape {
+  Arithmetic arithmetic;
   DType dtype;
   int key_dim;
   int value_dim;
@@ -201,7 +202,8 @@ class BlockAttention {
       PackPanel(dtype, {tile.keys + j, offset, shape_.key_dim},
                 workspace_.panels + j / kPanel * key_panel_bytes);
     }
-    MultiplyInSteps({.x = workspace_.q + first * shape_.query_stride(),
+    MultiplyInSteps({.arithmetic = shape_.arithmetic,
+                     .x = workspace_.q + first * shape_.query_stride(),
                      .x_stride = shape_.query_stride(),
                      .rows = rows,
                      .depth = shape_.key_dim,
@@ -230,7 +232,8 @@ class BlockAttention {
                 std::min(kPanel, tile.count - j), workspace_.panels + j * LineBytes(dtype),
                 value_panel_bytes);
     }
-    MultiplyInSteps({.x = workspace_.scores,
+    MultiplyInSteps({.arithmetic = shape_.arithmetic,
+                     .x = workspace_.scores,
                      .x_stride = kKeyTile,
                      .rows = rows,
                      .depth = tile.count,

@@ -1,4 +1,4 @@
-// What a CPU kernel has besides its arguments: threads and scratch memory.
+// What a CPU kernel has besides its arguments: an arithmetic, threads and scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <memory>
 #include <new>
 
+#include "kernels/backend.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace lockstep::cpu {
@@ -68,8 +69,15 @@ class Scratch {
 };
 
 struct Context {
-  explicit Context(int threads) : pool(threads), per_thread(threads), shared(1) {}
+  Context(Arithmetic arithmetic, int threads)
+      : arithmetic(arithmetic), pool(threads), per_thread(threads), shared(1) {}
 
+  // Tensor cores take no part in fp32.
+  Arithmetic ArithmeticOf(DType dtype) const {
+    return dtype == DType::kBf16 ? arithmetic : Arithmetic::kFma;
+  }
+
+  const Arithmetic arithmetic;
   ThreadPool pool;
   Scratch per_thread;
   Scratch shared;

@@ -8,7 +8,8 @@ namespace lockstep {
 namespace cpu {
 
 // target_backend.cc defines it once for each target in CMakeLists.txt.
-using Factory = std::unique_ptr<Backend>(int threads, std::string description);
+using Factory = std::unique_ptr<Backend>(Arithmetic arithmetic, int threads,
+                                         std::string description);
 namespace avx3 {
 Factory MakeBackend;
 }
@@ -59,9 +60,12 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const CpuOptions& option
     return absl::InvalidArgumentError(
         absl::StrFormat("threads: %d, expected 1 to %d", options.threads, kMaxThreads));
   }
+  if (options.arithmetic == Arithmetic::kUnknown) {
+    return absl::InvalidArgumentError("arithmetic: unknown, expected fma, hopper or ampere");
+  }
   for (const Target& target : RunnableTargets()) {
     if (!options.target.empty() && options.target != target.name) continue;
-    return target.make(options.threads,
+    return target.make(options.arithmetic, options.threads,
                        absl::StrFormat("%s, %d thread%s", target.name, options.threads,
                                        options.threads == 1 ? "" : "s"));
   }

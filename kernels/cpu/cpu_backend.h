@@ -1,5 +1,5 @@
-// The CPU backend. It equals ReferenceBackend(Arithmetic::kFma) bit for bit, on every SIMD target
-// and with any number of threads.
+// The CPU backend. It equals the ReferenceBackend of its arithmetic bit for bit, on every SIMD
+// target and with any number of threads.
 #pragma once
 
 #include <memory>
@@ -14,6 +14,8 @@ namespace lockstep {
 struct CpuOptions {
   int threads = 1;     // counts the thread that calls the ops
   std::string target;  // one of CpuTargets(); empty: the best one that this CPU runs
+  // That of a GPU gives the GPU's bits, in several times the time.
+  Arithmetic arithmetic = Arithmetic::kFma;
 };
 
 // Every SIMD target that this machine can run, best first. The last is always "portable".

@@ -101,7 +101,8 @@ void MultiplyByPlain(PanelGemm gemm, const Matrix& weight, const Block& block, i
   }
 }
 
-void Accumulate(const Gemm& gemm, const Block& block, const Workspace& workspace) {
+void Accumulate(Arithmetic arithmetic, const Gemm& gemm, const Block& block,
+                const Workspace& workspace) {
   const int total_depth = gemm.x.cols;
   const int deepest = std::min(kMaxDepth, kBlockElements / block.rows.count / kMxBlock * kMxBlock);
   const int block_depth = RoundUp(CeilDiv(total_depth, CeilDiv(total_depth, deepest)), kMxBlock);
@@ -118,7 +119,8 @@ void Accumulate(const Gemm& gemm, const Block& block, const Workspace& workspace
     }
     for (int factor = 0; factor < factors; ++factor) {
       const Weight& weight = *gemm.factors[factor].weight;
-      PanelGemm part{.x = workspace.x,
+      PanelGemm part{.arithmetic = arithmetic,
+                     .x = workspace.x,
                      .x_stride = x_stride,
                      .rows = block.rows.count,
                      .depth = depth,
@@ -215,7 +217,7 @@ void Run(Context& context, const Gemm& gemm) {
       const Block block{.rows = row_blocks[begin / strips],
                         .first_col = first_col,
                         .cols = std::min(count * kStripCols, gemm.out.cols - first_col)};
-      Accumulate(gemm, block, workspace);
+      Accumulate(context.ArithmeticOf(gemm.x.dtype), gemm, block, workspace);
       StoreBlock(gemm, block, workspace);
       begin += count;
     }

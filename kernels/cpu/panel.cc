@@ -1,7 +1,7 @@
 // Packs panels and multiplies by them: the inner loops of GEMMs and of attention.
 //
 // Order: an output has one lane of one accumulator, which takes one fused multiply-add for each
-// step along K, upward. Nothing else is rounded.
+// step along K, upward. Nothing else is rounded. tensor_core_panel.cc has the other arithmetics.
 // May vary: the vector width, and how many rows and panels a tile of registers covers.
 
 #include "kernels/cpu/panel.h"
@@ -13,6 +13,7 @@
 
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/row.h"
+#include "kernels/cpu/tensor_core_panel.h"
 
 LS_BEGIN_TARGET
 namespace {
@@ -233,7 +234,9 @@ void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* fir
 }
 
 void Multiply(const PanelGemm& gemm) {
-  if (gemm.rows <= kTileRows) {
+  if (gemm.arithmetic != Arithmetic::kFma) {
+    MultiplyAsTensorCores(gemm);
+  } else if (gemm.rows <= kTileRows) {
     MultiplyFewRows<kMostPanels>(gemm, 0);
   } else {
     MultiplyManyRows(gemm);

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/backend.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/views.h"
 
@@ -54,8 +55,10 @@ void PackPanel(DType dtype, const ScatteredRows& channels, char* panel);
 void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* first_line,
                int64_t panel_bytes);
 
-// sums[row][channel] is a chain of fused multiply-adds, upward along `depth`.
+// sums[row][channel] is a chain of the arithmetic's steps, upward along `depth`.
 struct PanelGemm {
+  Arithmetic arithmetic = Arithmetic::kFma;  // any other needs bf16 values, in x too
+
   const float* x = nullptr;  // [rows, depth]
   int x_stride = 0;
   int rows = 0;

@@ -1,5 +1,6 @@
-// GEMMs by a quantised weight. A few rows use each line as it is dequantised. For more, a piece of
-// a panel is dequantised into the L1 cache, and goes through the inner loop of bf16 weights.
+// GEMMs by a quantised weight. A few rows of fused multiply-adds use each line as it is
+// dequantised. Otherwise a piece of a panel is dequantised into the L1 cache, and goes through the
+// inner loop of bf16 weights.
 //
 // Order: that of panel.cc. Between two pieces a sum rests in memory, unrounded.
 // Rounding: dequantize.h.
@@ -95,7 +96,8 @@ void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, cha
   const char* const data = static_cast<const char*>(from.weight.GroupData(from.group));
   const int block_cols = from.weight.quantization.block_cols;
   // The spare line of an odd depth can be left out only if it is stored.
-  const bool direct = gemm.rows <= kFewRows && gemm.depth % 2 == 0;
+  const bool direct =
+      gemm.arithmetic == Arithmetic::kFma && gemm.rows <= kFewRows && gemm.depth % 2 == 0;
   const Kernel kernel = KernelFor(layout.form(), direct ? gemm.rows : 0);
   const int depth = direct ? gemm.depth : kPieceDepth;
 

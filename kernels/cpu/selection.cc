@@ -72,7 +72,7 @@ void AddHeads(const float* products, const float* weights, int heads, int count,
 }
 
 // `ranks` are those of the task's tokens.
-void Score(const SelectArgs& args, const Task& task, const Ranks* ranks,
+void Score(Arithmetic arithmetic, const SelectArgs& args, const Task& task, const Ranks* ranks,
            const Workspace& workspace) {
   const Matrix& keys = args.keys.rows;
   const int heads = args.weights.cols;
@@ -110,7 +110,8 @@ void Score(const SelectArgs& args, const Task& task, const Ranks* ranks,
       if (count <= 0) continue;
       for (int j = 0; j < count; j += kPanel) {
         next.Step();
-        Multiply({.x = workspace.q + t * heads * stride,
+        Multiply({.arithmetic = arithmetic,
+                  .x = workspace.q + t * heads * stride,
                   .x_stride = stride,
                   .rows = heads,
                   .depth = keys.cols,
@@ -208,7 +209,8 @@ void RunWave(Context& context, const SelectArgs& args, const Wave& wave) {
   context.pool.Run(scoring, [&](int begin, int end, int thread) {
     const Workspace workspace = context.per_thread.Get(layout, thread);
     for (const Task& task : std::span(plan.tasks + begin, plan.tasks + end)) {
-      Score(args, task, plan.ranks + (task.first_token - wave.first_token), workspace);
+      Score(context.ArithmeticOf(args.keys.rows.dtype), args, task,
+            plan.ranks + (task.first_token - wave.first_token), workspace);
     }
   });
   const Loop choosing = LoopOver(wave.tokens, args.top_k + int64_t{8} * wave.scores / wave.tokens);

@@ -49,6 +49,9 @@ LS_INLINE Words Truncate(Vec a) {
   return Words{reinterpret_cast<decltype(Words::raw)>(__builtin_convertvector(a.raw, Ints))};
 }
 LS_INLINE Vec ToFloat(Words a) { return hn::ConvertTo(FloatTag(), hn::BitCast(IntTag(), a)); }
+LS_INLINE Words AbsOfSigned(Words a) {
+  return hn::BitCast(WordTag(), hn::Abs(hn::BitCast(IntTag(), a)));
+}
 
 // Words go through bytes, which may alias anything and need no alignment.
 template <typename Tag = WordTag>
@@ -104,6 +107,9 @@ LS_INLINE Words SubtractHalves(Words a, Words b) {
 }
 LS_INLINE Words MinOfHalves(Words a, Words b) {
   return hn::BitCast(WordTag(), hn::Min(As<uint16_t>(a), As<uint16_t>(b)));
+}
+LS_INLINE Words MaxOfHalves(Words a, Words b) {
+  return hn::BitCast(WordTag(), hn::Max(As<uint16_t>(a), As<uint16_t>(b)));
 }
 
 // Each block of four lanes comes from every fourth row.

@@ -54,6 +54,7 @@ LS_LANEWISE(Sub(const Vec& a, const Vec& b), a.lane[i] - b.lane[i])
 LS_LANEWISE(Mul(const Vec& a, const Vec& b), a.lane[i] * b.lane[i])
 LS_LANEWISE(Div(const Vec& a, const Vec& b), a.lane[i] / b.lane[i])
 LS_LANEWISE(Neg(const Vec& a), -a.lane[i])
+LS_LANEWISE(Abs(const Vec& a), std::abs(a.lane[i]))
 LS_LANEWISE(Sqrt(const Vec& a), std::sqrt(a.lane[i]))
 LS_LANEWISE(SwapPairs(const Vec& a), a.lane[i ^ 1])
 LS_LANEWISE(MulAdd(const Vec& a, const Vec& b, const Vec& c),
@@ -64,6 +65,8 @@ LS_LANEWISE(Max(const Vec& a, const Vec& b), a.lane[i] > b.lane[i] ? a.lane[i] :
 LS_LANEWISE(Eq(const Vec& a, const Vec& b), a.lane[i] == b.lane[i])
 LS_LANEWISE(Lt(const Vec& a, const Vec& b), a.lane[i] < b.lane[i])
 LS_LANEWISE(IsNaN(const Vec& a), std::isnan(a.lane[i]))
+LS_LANEWISE(And(const Mask& a, const Mask& b), a.lane[i] && b.lane[i])
+LS_LANEWISE(AndNot(const Mask& no, const Mask& yes), !no.lane[i] && yes.lane[i])
 LS_LANEWISE(FirstLanes(int count), i < count)
 LS_LANEWISE(IfThenElse(const Mask& mask, const Vec& yes, const Vec& no),
             mask.lane[i] ? yes.lane[i] : no.lane[i])
@@ -71,19 +74,22 @@ LS_LANEWISE(IfThenElse(const Mask& mask, const Vec& yes, const Vec& no),
 LS_LANEWISE(AsWords(const Vec& a), BitsOf(a.lane[i]))
 LS_LANEWISE(AsVec(const Words& a), FloatOf(a.lane[i]))
 LS_LANEWISE(Add(const Words& a, const Words& b), a.lane[i] + b.lane[i])
+LS_LANEWISE(Sub(const Words& a, const Words& b), a.lane[i] - b.lane[i])
 LS_LANEWISE(And(const Words& a, const Words& b), a.lane[i] & b.lane[i])
+LS_LANEWISE(AndNot(const Words& no, const Words& yes), ~no.lane[i] & yes.lane[i])
 LS_LANEWISE(Or(const Words& a, const Words& b), a.lane[i] | b.lane[i])
+// These three see words as signed. Truncate gives any word for a value that int32 does not hold.
+LS_LANEWISE(AbsOfSigned(const Words& a), a.lane[i] >> 31 != 0 ? -a.lane[i] : a.lane[i])
+LS_LANEWISE(ToFloat(const Words& a), static_cast<float>(static_cast<int32_t>(a.lane[i])))
+LS_LANEWISE(Truncate(const Vec& a),
+            std::abs(a.lane[i]) < 0x1p31f ? uint32_t(static_cast<int32_t>(a.lane[i])) : 0u)
 template <int kBits>
 LS_LANEWISE(ShiftLeft(const Words& a), a.lane[i] << kBits)
 template <int kBits>
 LS_LANEWISE(ShiftRight(const Words& a), a.lane[i] >> kBits)
-// Conversions of values in [0, 2^24].
-LS_LANEWISE(Truncate(const Vec& a), static_cast<uint32_t>(a.lane[i]))
-    LS_LANEWISE(ToFloat(const Words& a), static_cast<float>(a.lane[i]))
 #undef LS_LANEWISE
 
-        inline Vec
-        operator+(const Vec& a, const Vec& b) {
+inline Vec operator+(const Vec& a, const Vec& b) {
   return Add(a, b);
 }
 inline Vec operator-(const Vec& a, const Vec& b) { return Sub(a, b); }
@@ -152,6 +158,9 @@ inline Words SubtractHalves(const Words& a, const Words& b) {
 // Unsigned.
 inline Words MinOfHalves(const Words& a, const Words& b) {
   return EachPart<uint16_t>(a, b, [](auto& x, auto& y, int i) { return std::min(x[i], y[i]); });
+}
+inline Words MaxOfHalves(const Words& a, const Words& b) {
+  return EachPart<uint16_t>(a, b, [](auto& x, auto& y, int i) { return std::max(x[i], y[i]); });
 }
 
 // Reads four words at `offset` in each of kLanes rows. Lane i of result j is word j of row i.

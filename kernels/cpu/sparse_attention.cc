@@ -64,7 +64,8 @@ int RowsPerBlock(const SparseAttentionArgs& args, int threads) {
 void SparseAttention(Context& context, const SparseAttentionArgs& args) {
   if (args.q.rows == 0) return;
   const int rows = RowsPerBlock(args, context.pool.threads());
-  const AttentionShape shape{.dtype = args.q.dtype,
+  const AttentionShape shape{.arithmetic = context.ArithmeticOf(args.q.dtype),
+                             .dtype = args.q.dtype,
                              .key_dim = args.key_dim,
                              .value_dim = args.value_dim,
                              .scale = args.scale,

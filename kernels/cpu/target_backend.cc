@@ -15,8 +15,8 @@ namespace target = LS_TARGET;
 
 // It owns the threads and the scratch memory, which the other parts share.
 struct CpuDevice final : HostDevice {
-  CpuDevice(int threads, std::string description)
-      : HostDevice(std::move(description)), context(threads) {}
+  CpuDevice(Arithmetic arithmetic, int threads, std::string description)
+      : HostDevice(std::move(description)), context(arithmetic, threads) {}
 
   Context context;
 };
@@ -59,8 +59,8 @@ class TargetPacker final : public WeightPacker {
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeBackend(int threads, std::string description) {
-  auto device = std::make_unique<CpuDevice>(threads, std::move(description));
+std::unique_ptr<Backend> MakeBackend(Arithmetic arithmetic, int threads, std::string description) {
+  auto device = std::make_unique<CpuDevice>(arithmetic, threads, std::move(description));
   Context& context = device->context;
   return std::make_unique<Backend>(Backend::Parts{std::move(device),
                                                   std::make_unique<TargetOps>(context),

@@ -102,6 +102,12 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--dtype",
                Choice(precision.dtype, {{"bfloat16", DType::kBf16}, {"float32", DType::kF32}}),
                "The type of weights and activations (bfloat16)");
+  settings.Add("--arithmetic",
+               Choice(options.arithmetic, {{"auto", std::nullopt},
+                                           {"fma", Arithmetic::kFma},
+                                           {"hopper", Arithmetic::kHopper},
+                                           {"ampere", Arithmetic::kAmpere}}),
+               "A CPU computes that GPU's bits, and a GPU must have them (the device's own)");
 
   settings.Group("Weight updates");
   settings.Add("--dynamic-load-weight", Switch(options.dynamic_load_weight),
@@ -231,6 +237,14 @@ absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* 
   options.logprobs_mode =
       rl.logprobs_mode.value_or(options.rl_mode ? LogProbsMode::kProcessed : LogProbsMode::kRaw);
   options.control = options.dynamic_load_weight.value_or(options.rl_mode);
+
+  if (options.loading.precision.dtype == DType::kF32 &&
+      options.arithmetic.value_or(Arithmetic::kFma) != Arithmetic::kFma) {
+    return Invalid(
+        "--arithmetic is %s, but with --dtype float32 tensor cores take no part and every "
+        "device's arithmetic is fma; leave out one of the two",
+        NameOf(*options.arithmetic));
+  }
 
   absl::StatusOr<KernelChoices> choices = KernelChoices::Parse(kernel_choices);
   LS_RETURN_IF_ERROR(WithContext(choices.status(), "--kernel-choices"));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/backend.h"
 #include "runtime/engine/request.h"
 #include "runtime/executor/model_options.h"
 
@@ -52,6 +53,7 @@ struct ServerOptions {
   int max_output_mb = 1024;
   int max_total_output_mb = 16384;
   DeviceChoice device = DeviceChoice::kAuto;
+  std::optional<Arithmetic> arithmetic;  // nothing: the device's own
   int threads = 1;
   bool rl_mode = false;
   bool dry_run = false;

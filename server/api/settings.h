@@ -123,8 +123,9 @@ class Settings {
     for (const auto& [option, kind] : settings_) {
       for (const std::string& name : option->get_lnames()) known.insert(VariableOf(name));
     }
-    constexpr std::string_view kChangeResults[] = {
-        "FP32", "FP16", "BF16", "FLOAT", "DTYPE", "QUANT", "PRECISION", "_RL_", "_AOA_", "LOGPROB"};
+    constexpr std::string_view kChangeResults[] = {"FP32",  "FP16",    "BF16",      "FLOAT",
+                                                   "DTYPE", "QUANT",   "PRECISION", "_RL_",
+                                                   "_AOA_", "LOGPROB", "ARITH"};
     return CheckVariables(known, kChangeResults);
   }
 

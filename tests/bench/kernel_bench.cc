@@ -3,6 +3,7 @@
 //   LOCKSTEP_THREADS=2 kernel_bench --benchmark_filter=Experts/qwen
 //
 // LOCKSTEP_CPU_TARGET names a target other than the best one, such as AVX2.
+// LOCKSTEP_ARITHMETIC=hopper or ampere times the replay of that GPU.
 //
 // Compare `bytes` and `flops` with machine_limits. Weights and keys rotate through more memory than
 // a cache holds, as they do in a forward pass. The conformance suite checks the results.
@@ -14,6 +15,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -40,9 +42,16 @@ constexpr Quantization kMxfp4{Encoding::kE2m1, 1, kMxBlock};
 CpuOptions Options() {
   const char* threads = std::getenv("LOCKSTEP_THREADS");
   const char* target = std::getenv("LOCKSTEP_CPU_TARGET");
-  return {threads != nullptr ? std::stoi(threads)
-                             : static_cast<int>(std::thread::hardware_concurrency()),
-          target != nullptr ? target : ""};
+  const char* arithmetic = std::getenv("LOCKSTEP_ARITHMETIC");
+  CpuOptions options{threads != nullptr ? std::stoi(threads)
+                                        : static_cast<int>(std::thread::hardware_concurrency()),
+                     target != nullptr ? target : ""};
+  if (arithmetic == nullptr) return options;
+  options.arithmetic = Arithmetic::kUnknown;  // which the backend refuses
+  for (const Arithmetic each : {Arithmetic::kFma, Arithmetic::kHopper, Arithmetic::kAmpere}) {
+    if (std::string_view(arithmetic) == NameOf(each)) options.arithmetic = each;
+  }
+  return options;
 }
 
 // A backend, and random data in its memory.

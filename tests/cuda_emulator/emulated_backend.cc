@@ -1,11 +1,13 @@
 // MakeCudaBackend for the programs that link the emulator. docs/cuda.md has its variables.
 
 #include <cstdlib>
+#include <string_view>
 
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/device_backend.h"
+#include "kernels/reference/tensor_core.h"
 #include "tests/cuda_emulator/emulator.h"
 
 namespace lockstep {
@@ -39,6 +41,14 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::option
   if (mebibytes) options.gpu.memory = size_t{*mebibytes} << 20;
   LS_ASSIGN_OR_RETURN(const auto seed, NumberIn("CUDA_EMULATOR_CLOCK_SEED"));
   if (seed) options.clock = std::bind_front(SeededTime, *seed);
+  if (const char* arithmetic = std::getenv("CUDA_EMULATOR_ARITHMETIC")) {
+    if (std::string_view(arithmetic) == NameOf(Arithmetic::kAmpere)) {
+      options.tensor_core = reference::kAmpereTensorCore;
+    } else if (std::string_view(arithmetic) != NameOf(Arithmetic::kHopper)) {
+      return Invalid("CUDA_EMULATOR_ARITHMETIC is %s; expected hopper or ampere",
+                     Quoted(arithmetic));
+    }
+  }
   return cuda::MakeBackend(emulator::MakeDevice(options));
 }
 

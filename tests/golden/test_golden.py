@@ -32,6 +32,11 @@ def test_the_emulator_gives_the_golden_bits(case):
     assert outcome.arithmetic == gpu_arithmetic(case)
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_the_cpu_replays_the_golden_bits_of_hopper(model):
+    assert assert_golden(Case(model, "lm-head-fp32"), "--arithmetic=hopper").arithmetic == "hopper"
+
+
 def test_no_recorded_case_has_been_dropped():
     assert set(GOLDENS) == {
         f"{arithmetic}/{case}" for case in CASES for arithmetic in ("fma", gpu_arithmetic(case))

@@ -127,6 +127,13 @@ TEST(SelfCheck, AdmitsAnAccurateGpuThatMatchesNoModel) {
                   ContainsRegex("^MatMul bf16 .* rules out ampere .* cases: MatMul, ")));
 }
 
+TEST(SelfCheck, StopsABackendThatLacksTheArithmeticItWasBuiltFor) {
+  FakeBackend backend(NewGpu{});
+  const std::vector<std::string> lines =
+      absl::StrSplit(SelfCheck(backend, Arithmetic::kHopper).status().message(), '\n');
+  EXPECT_THAT(lines.front(), ContainsRegex(" cases: Attention$"));
+}
+
 struct NewGpuThatOverruns : Overruns {
   void Attention(const AttentionArgs& args) override { NewGpu().Attention(args); }
 };

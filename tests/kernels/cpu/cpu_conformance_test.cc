@@ -24,6 +24,11 @@ std::vector<Subject> CpuSubjects() {
                           .make = [=] { return MakeCpuBackend({threads, target}); },
                           .arithmetic = Arithmetic::kFma});
     }
+    for (const Arithmetic gpu : {Arithmetic::kHopper, Arithmetic::kAmpere}) {
+      subjects.push_back({.name = target + "_" + NameOf(gpu),
+                          .make = [=] { return MakeCpuBackend({3, target, gpu}); },
+                          .arithmetic = gpu});
+    }
   }
   return subjects;
 }
@@ -44,6 +49,7 @@ TEST(CpuBackend, TakesTheBestTargetUnlessOneIsNamed) {
 TEST(CpuBackend, RefusesBadOptionsByName) {
   EXPECT_THAT(ErrorOf({.threads = 0}), HasSubstr("threads: 0"));
   EXPECT_THAT(ErrorOf({.threads = 100'000}), HasSubstr("threads: 100000"));
+  EXPECT_THAT(ErrorOf({.arithmetic = Arithmetic::kUnknown}), HasSubstr("arithmetic: unknown"));
   EXPECT_THAT(ErrorOf({.target = "MMX"}), AllOf(HasSubstr("\"MMX\""), HasSubstr("portable")));
 }
 
