@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e import checkpoints
+from tests.e2e.checkpoints import bits, random_tokens
 from tests.e2e.quantize import BLOCKS, CHANNELS, MXFP4, quantize
 from tests.e2e.test_invariance import assert_scores_agree, requests, run_together
 from tests.e2e.test_quantized import WHOLE_BLOCKS
@@ -20,17 +21,23 @@ def emulated_gpu(folder, arithmetic, *flags):
     return Daemon(folder, "--device=cuda", *flags, program="lockstepd-emulated", env=env)
 
 
+def logits_of(daemon):
+    """A log-prob often rounds away the last bits, in which alone two arithmetics differ."""
+    return bits(daemon.score(random_tokens(9), return_logits=True).logits)
+
+
 def assert_replays(folder, arithmetic):
     batch = requests([1, 62, 9], max_tokens=3)
     with emulated_gpu(folder, arithmetic, *FLAGS) as gpu:
         assert gpu.call("GetServerInfo").arithmetic == arithmetic
-        rollout = run_together(gpu, batch)
+        rollout, logits = run_together(gpu, batch), logits_of(gpu)
     with Daemon(folder, *FLAGS, f"--arithmetic={arithmetic}", "--threads=2") as cpu:
         assert cpu.call("GetServerInfo").arithmetic == arithmetic
         assert_scores_agree(cpu, batch, rollout)
         assert run_together(cpu, batch) == rollout
+        assert logits_of(cpu) == logits
     with Daemon(folder, *FLAGS) as cpu:
-        assert run_together(cpu, batch) != rollout
+        assert logits_of(cpu) != logits
 
 
 @pytest.mark.parametrize("arithmetic", GPUS)

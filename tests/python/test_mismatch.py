@@ -170,6 +170,15 @@ def test_check_names_a_field_that_gives_routes_another_shape(
     assert (status, f"Differs: {field} in the trainer" in text) == (1, True), text
 
 
+def test_check_replays_a_gpus_arithmetic_only_when_asked(checkpoint, serve, run_check):
+    folder = checkpoint("llama")
+    address = serve(folder, "--enable-rl", "--lm-head-fp32", "--arithmetic=hopper").daemon.address
+    status, text = run_check(folder, address, "-n1", "--lm-head-fp32")
+    assert (status, "--arithmetic hopper to lockstep.check" in text) == (1, True), text
+    status, text = run_check(folder, address, "-n1", "--lm-head-fp32", "--arithmetic=hopper")
+    assert (status, "\n0 of 96 aligned log-probs differ" in text) == (0, True), text
+
+
 def test_check_fails_on_unknown_arithmetics_though_every_bit_agrees(checkpoint, serve, run_check):
     client = serve(checkpoint("llama"), "--enable-rl")
     info = dataclasses.replace(client.info(), arithmetic="unknown")

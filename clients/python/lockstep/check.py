@@ -27,6 +27,7 @@ from lockstep.torch import (
     weight_hash,
 )
 from lockstep.torch._agreement import numerics_difference
+from lockstep.torch._devices import ARITHMETICS
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
 
 PROMPTS = [
@@ -52,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--tls-ca-file")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--arithmetic", choices=ARITHMETICS, help="a CPU computes that GPU's bits")
     parser.add_argument("--prompt", action="append", help="may be repeated")
     parser.add_argument("-n", type=int, default=2, help="samples of each prompt")
     parser.add_argument("--max-tokens", type=int, default=64)
@@ -108,7 +110,7 @@ def routes_are_comparable(plan: Plan, info: ServerInfo) -> bool:
 def differences(model: Any, plan: Plan, dtype: torch.dtype, info: ServerInfo) -> list[str]:
     found = [
         numerics_difference(plan, info),
-        arithmetic_difference(info.arithmetic, model.device, dtype),
+        arithmetic_difference(info.arithmetic, model.device, dtype, plan.chosen_arithmetic),
         *_results.differences(info, weight_hash=weight_hash(model, info.precision)),
     ]
     return [each for each in found if each]
@@ -138,7 +140,7 @@ def check(client: Client, args: argparse.Namespace) -> bool:
         if (own := getattr(model.config, name)) != getattr(info, name):
             raise ValueError(f"{name} is {own} in --model and {getattr(info, name)} on the server")
 
-    plan = Plan.make(model.config, precision, info.arithmetic)
+    plan = Plan.make(model.config, precision, info.arithmetic, args.arithmetic)
     for name, norm in model.named_modules():
         if name.endswith("norm"):  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
             norm.to(DTYPES[args.dtype])
@@ -146,7 +148,7 @@ def check(client: Client, args: argparse.Namespace) -> bool:
     results = {"stock": compare(model, samples, args.temperature, routed=routed)}
     if routed:
         results["replayed"] = compare(model, samples, args.temperature, routed=True, replay=True)
-    align(model, **dataclasses.asdict(precision))
+    align(model, arithmetic=args.arithmetic, **dataclasses.asdict(precision))
     results["aligned"] = aligned = compare(model, samples, args.temperature, routed=routed)
 
     print(mismatch.table(results), end="\n\n")

@@ -12,6 +12,7 @@ from lockstep._results import Precision, ServerInfo, differences
 from lockstep._tensors import is_sharded
 from lockstep.torch import _peft
 from lockstep.torch._agreement import check_config, check_tied_head, numerics_difference
+from lockstep.torch._devices import ARITHMETICS
 from lockstep.torch._fp32 import upcast
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import DTYPES, Plan, model_types
@@ -29,6 +30,7 @@ def align(
     high_precision_norm: bool | None = None,
     lm_head_fp32: bool | None = None,
     dtype: torch.dtype | str | None = None,
+    arithmetic: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Makes a transformers model compute its forward pass with the daemon's kernels, in place.
@@ -36,6 +38,9 @@ def align(
     With a `client`, or its info, the precision is the server's, and anything that would keep the
     bits from agreeing is an error. Without one the defaults are RL mode's, an fp32 router and
     fp32 RoPE, and `dtype` follows autocast, or else the weights.
+
+    With `arithmetic="hopper"` or `"ampere"`, this model computes that GPU's bits on a CPU, which
+    is several times slower. On a GPU it is an error if the GPU's arithmetic is another.
 
     What the daemon keeps in fp32, such as a router, becomes an fp32 parameter. If loading
     rounded it, it is read again from `checkpoint`, which defaults to where the model came from.
@@ -59,6 +64,7 @@ def align(
         server.precision if server else Precision(dtype=""),
         **{name: value for name, value in given.items() if value is not None},
     )
+    _check_choice(arithmetic, precision, server)
 
     inner = model_in(model, "align") if _peft.is_peft(model) else model
     if not is_served(inner):
@@ -66,18 +72,36 @@ def align(
             f"align takes a transformers model of {model_types()}, before any wrapper such "
             f"as DDP, and got {type(model).__name__}"
         )
-    _align(inner, precision, server, checkpoint)
+    _align(inner, precision, server, arithmetic, checkpoint)
     return model
+
+
+def _check_choice(arithmetic: str | None, precision: Precision, server: ServerInfo | None) -> None:
+    if arithmetic is None:
+        return
+    if arithmetic not in ARITHMETICS:
+        raise ValueError(f"arithmetic is {arithmetic!r}; expected fma, hopper or ampere")
+    if arithmetic != "fma" and precision.dtype == "float32":
+        raise ValueError(
+            f"arithmetic is {arithmetic}, but in float32 tensor cores take no part and every "
+            "device's arithmetic is fma; leave arithmetic out"
+        )
+    if server and arithmetic != server.arithmetic:
+        raise ValueError(
+            f"arithmetic is {arithmetic}, and the server's is {server.arithmetic}; bits agree only "
+            "if the two are the same"
+        )
 
 
 def _align(
     model: Any,
     precision: Precision,
     server: ServerInfo | None,
+    arithmetic: str | None,
     checkpoint: str | os.PathLike[str] | None,
 ) -> None:
     """Nothing that the model computes changes until everything has been checked."""
-    plan = Plan.make(model.config, precision, server.arithmetic if server else None)
+    plan = Plan.make(model.config, precision, server.arithmetic if server else None, arithmetic)
     binding = bind(model, plan)
     check_config(binding)
     check_tied_head(model)

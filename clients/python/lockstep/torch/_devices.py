@@ -1,8 +1,11 @@
 """The C ABI's devices, each opened on first use. Those of idle CUDA streams are closed."""
 
+import contextlib
 import functools
 import threading
 import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
@@ -12,8 +15,10 @@ from lockstep import _native
 
 KEPT_STREAMS = 3
 IDLE_SECONDS = 30.0
+ARITHMETICS = ("fma", "hopper", "ampere")
 
 _threads: int | None = None
+_cpu_arithmetic = ContextVar("cpu_arithmetic", default="fma")
 
 
 def set_num_threads(threads: int | None) -> None:
@@ -22,6 +27,20 @@ def set_num_threads(threads: int | None) -> None:
     if threads is not None and threads < 1:
         raise ValueError(f"threads is {threads}; expected 1 or more")
     _threads = threads
+
+
+def cpu_arithmetic() -> str:
+    return _cpu_arithmetic.get()
+
+
+@contextlib.contextmanager
+def cpu_computes(arithmetic: str | None) -> Iterator[None]:
+    """Gives this thread's CPU kernels that arithmetic. None is the CPU's own."""
+    token = _cpu_arithmetic.set(arithmetic or "fma")
+    try:
+        yield
+    finally:
+        _cpu_arithmetic.reset(token)
 
 
 class Device:
@@ -90,13 +109,15 @@ _gpus: dict[int, Gpu] = {}
 
 
 @functools.cache
-def _cpu(threads: int) -> Device:
-    return Device(_native.library(), "cpu", threads)
+def _cpu(arithmetic: str, threads: int) -> Device:
+    if arithmetic == "fma":
+        return Device(_native.library(), "cpu", threads)
+    return Device(_native.library(), "cpu_as", arithmetic.encode(), threads)
 
 
 def device_for(where: torch.device) -> Device:
     if where.type == "cpu":
-        return _cpu(_threads or torch.get_num_threads())
+        return _cpu(cpu_arithmetic(), _threads or torch.get_num_threads())
     if where.type != "cuda":
         raise ValueError(f"Lockstep has kernels for cpu and cuda, and this tensor is on {where}")
     gpu = _gpus.get(where.index) or _gpus.setdefault(where.index, Gpu(where.index))
@@ -113,6 +134,7 @@ def device_for(where: torch.device) -> Device:
     return device
 
 
-def arithmetic(where: torch.device, dtype: torch.dtype) -> str:
-    """As GetServerInfo spells it. Tensor cores take no part in fp32."""
-    return "fma" if dtype == torch.float32 else device_for(where).arithmetic
+def arithmetic(where: torch.device, dtype: torch.dtype, chosen: str | None) -> str:
+    """As GetServerInfo spells it. A CPU has the `chosen` one. Tensor cores take no part in fp32."""
+    with cpu_computes(chosen):
+        return "fma" if dtype == torch.float32 else device_for(where).arithmetic

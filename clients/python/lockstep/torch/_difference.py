@@ -132,6 +132,6 @@ def _cause(
     )
     return (
         numerics_difference(plan, server, dtype)
-        or arithmetic_difference(server.arithmetic, device, dtype)
+        or arithmetic_difference(server.arithmetic, device, dtype, plan.chosen_arithmetic)
         or (weights if own_hash != server.weight_hash else None)
     )

@@ -24,15 +24,20 @@ _NOT_STRUCTURE = (
 )
 
 
-def arithmetic_difference(server: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def arithmetic_difference(
+    server: str, device: torch.device, dtype: torch.dtype, chosen: str | None
+) -> str | None:
     """Two GPUs that match no known arithmetic need not match each other."""
-    own = _devices.arithmetic(device, dtype)
+    own = _devices.arithmetic(device, dtype, chosen)
     if own == server != "unknown":
         return None
-    return (
-        f"the server's arithmetic is {server}, and that of {device} is {own}; bits agree only on "
-        "devices of one known arithmetic, or with --dtype float32"
-    )
+    way_out = "bits agree only on devices of one known arithmetic, or with --dtype float32"
+    if device.type == "cpu" and dtype != torch.float32 and server in _devices.ARITHMETICS:
+        way_out = (
+            f'to compute the server\'s bits on this CPU, pass arithmetic="{server}" to align, or '
+            f"--arithmetic {server} to lockstep.check"
+        )
+    return f"the server's arithmetic is {server}, and that of {device} is {own}; {way_out}"
 
 
 def model_types() -> str:
@@ -42,9 +47,15 @@ def model_types() -> str:
 class Plan:
     """What the modules of an aligned model share. It survives deepcopy and pickle."""
 
-    def __init__(self, config: bytes, precision: Precision, arithmetic: str | None) -> None:
-        """`precision.dtype` is empty if the weights and autocast decide."""
+    def __init__(
+        self, config: bytes, precision: Precision, arithmetic: str | None, chosen: str | None = None
+    ) -> None:
+        """`precision.dtype` is empty if the weights and autocast decide.
+
+        `arithmetic` is the server's, and `chosen` is one that the caller of align asked for.
+        """
         self._config, self._precision, self._arithmetic = config, precision, arithmetic
+        self.chosen_arithmetic = chosen
         self._tables: dict[tuple[torch.device, int], Tensor] = {}
         self._roundings = {}
         for dtype in DTYPES.values():  # Only the rounding depends on it.
@@ -52,8 +63,14 @@ class Plan:
             self._roundings[_kernels.dtype_code(dtype)] = vars(self.spec).pop("rounding")
 
     @classmethod
-    def make(cls, config: Any, precision: Precision, arithmetic: str | None = None) -> "Plan":
-        return cls(_config_without(config), precision, arithmetic)
+    def make(
+        cls,
+        config: Any,
+        precision: Precision,
+        arithmetic: str | None = None,
+        chosen: str | None = None,
+    ) -> "Plan":
+        return cls(_config_without(config), precision, arithmetic, chosen)
 
     @classmethod
     def of_structure(cls, config: Any) -> "Plan":
@@ -96,7 +113,14 @@ class Plan:
         return bool(self.rounding(torch.bfloat16).router_logits == torch.float32)
 
     def check_arithmetic(self, device: torch.device, dtype: torch.dtype) -> None:
-        if self._arithmetic and (problem := arithmetic_difference(self._arithmetic, device, dtype)):
+        chosen, server = self.chosen_arithmetic, self._arithmetic
+        if chosen and chosen != (own := _devices.arithmetic(device, dtype, chosen)):
+            raise RuntimeError(
+                f"arithmetic is {chosen}, and that of {device} in {dtype} is {own}; only a CPU "
+                "with bfloat16 activations computes another device's, so use that or leave "
+                "arithmetic out"
+            )
+        if server and (problem := arithmetic_difference(server, device, dtype, chosen)):
             raise RuntimeError(problem)
 
     def rope_table(self, layer: Any, positions: int, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lockstep.torch import _peft
+from lockstep.torch import _devices, _peft
 from lockstep.torch._lora import Adapted
 from lockstep.torch._plan import Plan
 
@@ -24,7 +24,8 @@ class Forward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+        with _devices.cpu_computes(self.binding.plan.chosen_arithmetic):
+            return self._function(*args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:

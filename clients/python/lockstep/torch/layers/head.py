@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from lockstep.torch import _kernels
+from lockstep.torch import _devices, _kernels
 from lockstep.torch._functions import Divide, Linear, LowRank, Op
 from lockstep.torch._gemm import low_rank_gradients, operand
 from lockstep.torch._kept import IGNORED
@@ -85,7 +85,7 @@ class _ChunkedHead(Op):
                 logs = _log_softmax(logits, temperature)
                 entropy[rows] = -logs.exp().mul_(logs).sum(1)
         ctx.save_for_backward(x, weight, labels, kept, entropy, low_rank.up, low_rank.down)
-        ctx.constants = temperature, dtype, divisor
+        ctx.constants = temperature, dtype, divisor, _devices.cpu_arithmetic()
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
@@ -94,7 +94,7 @@ class _ChunkedHead(Op):
     def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
         x, weight, labels, kept, entropy, up, down = ctx.saved_tensors
         weight = ctx.lora.weight(weight, x.dtype)
-        temperature, dtype, divisor = ctx.constants
+        temperature, dtype, divisor, arithmetic = ctx.constants
         of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
         trains_x, trains_weight, *_ = ctx.needs_input_grad
         of_x = torch.empty_like(x) if trains_x else None
@@ -103,7 +103,7 @@ class _ChunkedHead(Op):
         if any(ctx.needs_input_grad[-2:]):
             of_up, of_down = torch.zeros_like(up), torch.zeros_like(down)
         factor = operand(weight, x.dtype) if trains_x else weight
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False), _devices.cpu_computes(arithmetic):
             for rows, logits in _chunks(x, weight, dtype, divisor):
                 of_rows = of_logprobs[rows] / divisor
                 grad = logit_gradients(logits, labels[rows], kept[rows], temperature, of_rows)
