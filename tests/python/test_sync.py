@@ -236,6 +236,7 @@ def run_rank(rank, store, jobs):
 
     # A change in one rank's shard counts, and one daemon that has fallen behind is caught up.
     client = clients[rank]
+    model.reshard()
     model.model.model.norm.weight.to_local().add_(rank)
     assert sync(model, client, senders={0, 1}) == [[NORM]]
     if rank == 1:
