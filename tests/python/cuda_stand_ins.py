@@ -22,15 +22,13 @@ def require_deterministic_mode():
     assert not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-def flash_backward(
-    grad, q, k, v, out, lse, offsets, key_offsets, max_q, max_k, dropout, causal, *_, scale
-):
-    """As mha_varlen_bwd in flash_api.cpp."""
-    require_deterministic_mode()
+def flash_sequences(tensors, offsets, key_offsets, max_q, max_k, dropout):
+    """Makes the checks of flash_api.cpp, and gives each sequence's tensors in the CPU's layout."""
+    q, k, v, *like_q = tensors
     tokens, heads, dim = q.shape
-    for each in (grad, q, k, v, out):
+    for each in tensors:
         assert (each.dtype, each.stride(2), each.data_ptr() % 16) == (torch.bfloat16, 1, 0)
-    assert grad.shape == out.shape == q.shape
+    assert all(each.shape == q.shape for each in like_q)
     assert k.shape == v.shape == (tokens, k.shape[1], dim)
     assert (heads % k.shape[1], dim % 8, dropout) == (0, 0, 0)
     assert dim <= 256
@@ -38,18 +36,39 @@ def flash_backward(
     assert torch.equal(offsets, key_offsets)
     assert (offsets[0], offsets[-1]) == (0, tokens)
     assert max_q == max_k >= offsets.diff().max()
+    for rows in itertools.starmap(slice, itertools.pairwise(offsets.tolist())):
+        yield rows, [each[None, rows].float().transpose(1, 2) for each in tensors]
+
+
+def flash_result(sequences):
+    return torch.cat(sequences, 2)[0].transpose(0, 1).bfloat16().contiguous()
+
+
+def flash_forward(q, k, v, *arguments, scale):
+    """As mha_varlen_fwd."""
+    *sequences, causal, _ = arguments
+    results = [
+        aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale)
+        for _, inputs in flash_sequences((q, k, v), *sequences)
+    ]
+    outs, lses = zip(*results, strict=True)
+    return flash_result(outs), torch.cat(lses, 2)[0].contiguous(), *torch.empty(3, 0)
+
+
+def flash_backward(grad, q, k, v, out, lse, *arguments, scale):
+    """As mha_varlen_bwd."""
+    require_deterministic_mode()
+    *sequences, causal, _, _ = arguments
+    tokens, heads, _ = q.shape
     assert (lse.dtype, lse.numel()) == (torch.float32, heads * tokens)
     lse = lse.as_strided((heads, tokens), (tokens, 1)).T  # It takes the address, and no strides.
-
-    def one(first, end):
-        inputs = (each[None, first:end].float().transpose(1, 2) for each in (grad, q, k, v, out))
-        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *inputs, lse[None, first:end].contiguous().mT, 0.0, causal, scale=scale
+    results = [
+        aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            of_out, *inputs, lse[None, rows].contiguous().mT, 0.0, causal, scale=scale
         )
-        return [each[0].transpose(0, 1) for each in gradients]
-
-    parts = zip(*itertools.starmap(one, itertools.pairwise(offsets.tolist())), strict=True)
-    return tuple(torch.cat(each).bfloat16() for each in parts)
+        for rows, (*inputs, of_out) in flash_sequences((q, k, v, out, grad), *sequences)
+    ]
+    return tuple(map(flash_result, zip(*results, strict=True)))
 
 
 def grouped_mm(a, b, offs):
@@ -72,6 +91,7 @@ def bmm_with_dtype(a, b, dtype):
 
 
 STAND_INS = {
+    aten._flash_attention_forward.default: flash_forward,
     aten._flash_attention_backward.default: flash_backward,
     aten._grouped_mm.default: grouped_mm,
     aten.bmm.dtype: bmm_with_dtype,

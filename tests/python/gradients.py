@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from lockstep.torch._attention import attend
+from lockstep.torch._attention import AsAttention, attend
 from lockstep.torch._experts import Experts
 from lockstep.torch._functions import Embedding
 from lockstep.torch._layout import KeySets, Layout
@@ -78,7 +78,8 @@ def experts(lengths, _, limit):
     return Case(inputs, ours, formula)
 
 
-def gqa(lengths, _, heads, kv_heads, dim):
+def gqa(lengths, _, heads, kv_heads, dim, value_dim=0):
+    """With a `value_dim` it is MLA after the keys and values have been expanded."""
     layout, sequences, positions = packed(lengths)
     seen = (sequences[:, None] == sequences) & (positions[:, None] >= positions)
     scale = 0.8 * dim**-0.5
@@ -88,9 +89,14 @@ def gqa(lengths, _, heads, kv_heads, dim):
         scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~seen, -math.inf)
         return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
 
-    shapes = {"q": heads, "k": kv_heads, "v": kv_heads}
-    inputs = {name: noise(sum(lengths), count, dim) for name, count in shapes.items()}
-    return Case(inputs, lambda q, k, v: attend(q, k, v, scale, layout), formula)
+    def ours(q, k, v):
+        if value_dim:
+            return AsAttention.apply(torch.empty_like(v), q, k, v, scale, layout)
+        return attend(q, k, v, scale, layout)
+
+    shapes = {"q": (heads, dim), "k": (kv_heads, dim), "v": (kv_heads, value_dim or dim)}
+    inputs = {name: noise(sum(lengths), *shape) for name, shape in shapes.items()}
+    return Case(inputs, ours, formula)
 
 
 def shared_keys(lengths, dtype, ratio=0, top_k=0, window=0, value_dim=48):
@@ -132,10 +138,13 @@ CASES = {
     "clamped experts": functools.partial(experts, limit=1.5),
     "GQA": functools.partial(gqa, heads=8, kv_heads=2, dim=128),
     "MHA": functools.partial(gqa, heads=3, kv_heads=3, dim=80),
-    "MLA": functools.partial(shared_keys, ratio=1, value_dim=32),
+    "MLA": functools.partial(gqa, heads=4, kv_heads=4, dim=192, value_dim=128),
+    "MLA with wide values": functools.partial(gqa, heads=4, kv_heads=4, dim=48, value_dim=256),
+    "MLA too wide to fuse": functools.partial(gqa, heads=2, kv_heads=2, dim=272, value_dim=16),
     "DSA": functools.partial(shared_keys, ratio=1, top_k=9, value_dim=32),
     "sliding window": functools.partial(shared_keys, window=7),
     "CSA": functools.partial(shared_keys, ratio=4, top_k=3, window=7),
+    "CSA that selects all": functools.partial(shared_keys, ratio=4, window=7),
     "HCA": functools.partial(shared_keys, ratio=10, window=7),
 }
 

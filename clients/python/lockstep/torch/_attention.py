@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lockstep.torch import _kernels
 from lockstep.torch._deterministic import deterministic
@@ -13,6 +14,7 @@ from lockstep.torch._layout import Layout
 
 # Where backward is not fused, it makes the probabilities again, about this many at a time.
 BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 27}
+_MAX_FLASH_DIM = 256
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout) -> Tensor:
@@ -39,38 +41,75 @@ class _Attention(Op):
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
         q, k, v, out, log_sum_exp = ctx.saved_tensors
-        if q.is_cuda and q.dtype == torch.bfloat16 and len(q):
-            return *_flash(ctx.scale, ctx.layout, grad, q, k, v, out, log_sum_exp), None, None
-        return *_blockwise(ctx.scale, ctx.layout, q, k, v, log_sum_exp[..., None], grad), None, None
+        if _can_fuse(q, v):
+            return *_flash(ctx.scale, ctx.layout, grad, q, k, v, out, log_sum_exp.T), None, None
+        return *_blockwise(ctx.scale, ctx.layout, q, k, v, grad), None, None
+
+
+class AsAttention(Op):
+    """Gives `out`, with the gradient of attention over q, k and v, which have no padding.
+
+    It is for an `out` that an equal formula gave. The values need not be as wide as the keys.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, layout: Layout
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.scale, ctx.layout = scale, layout
+        return out
+
+    @staticmethod
+    @differentiates
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        inputs = q, _, v = ctx.saved_tensors
+        if not _can_fuse(q, v):
+            return None, *_blockwise(ctx.scale, ctx.layout, *inputs, grad), None, None
+        # Flash attention has one head size, and channels of zeros change no other.
+        dim = max(q.shape[2], v.shape[2])
+        grad, *padded = (
+            functional.pad(each, (0, dim - each.shape[2])) if each.shape[2] < dim else each
+            for each in (grad, *inputs)
+        )
+        out, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(
+            *(each.contiguous() for each in padded),
+            **_flash_options(ctx.scale, ctx.layout),
+            return_debug_mask=False,
+        )
+        gradients = _flash(ctx.scale, ctx.layout, grad, *padded, out, log_sum_exp)
+        cut = (each[..., : like.shape[2]] for each, like in zip(gradients, inputs, strict=True))
+        return None, *cut, None, None
+
+
+def _can_fuse(q: Tensor, v: Tensor) -> bool:
+    """Flash attention needs a multiple of 8 channels too, as our own GEMMs on a GPU do."""
+    fits = len(q) > 0 and max(q.shape[2], v.shape[2]) <= _MAX_FLASH_DIM
+    return q.is_cuda and q.dtype == torch.bfloat16 and fits
+
+
+def _flash_options(scale: float, layout: Layout) -> dict[str, Any]:
+    offsets, longest = layout.offsets, max(layout.lengths)
+    sequences = {"cum_seq_q": offsets, "cum_seq_k": offsets, "max_q": longest, "max_k": longest}
+    return sequences | {"dropout_p": 0.0, "is_causal": True, "scale": scale}
 
 
 def _flash(scale: float, layout: Layout, *tensors: Tensor) -> Any:
-    """FlashAttention-2's backward, from our forward's output and log-sum-exp.
+    """FlashAttention-2's backward, of grad, q, k, v, out and the log-sum-exp as [heads, tokens].
 
-    It takes every head size that our kernel does. Without the deterministic mode, its blocks of
-    keys would add to a query's gradient in the order in which they happen to finish.
+    Without the deterministic mode, its blocks of keys would add to a query's gradient in the order
+    in which they happen to finish.
     """
-    *rows, log_sum_exp = tensors
-    inputs = [each.contiguous() for each in (*rows, log_sum_exp.T)]
-    longest = max(layout.lengths)
-    unused = log_sum_exp.new_empty(2, dtype=torch.uint64)  # dropout's random state
+    inputs = [each.contiguous() for each in tensors]
+    unused = tensors[0].new_empty(2, dtype=torch.uint64)  # dropout's random state
     with deterministic():
         return torch.ops.aten._flash_attention_backward(
-            *inputs,
-            cum_seq_q=layout.offsets,
-            cum_seq_k=layout.offsets,
-            max_q=longest,
-            max_k=longest,
-            dropout_p=0.0,
-            is_causal=True,
-            rng_state=unused,
-            unused=unused,
-            scale=scale,
+            *inputs, **_flash_options(scale, layout), rng_state=unused, unused=unused
         )
 
 
 def _blockwise(scale: float, layout: Layout, *tensors: Tensor) -> list[Tensor]:
-    """In fp32, which flash attention lacks on a GPU. On a CPU, torch's fused op is no faster."""
+    """Of q, k, v and grad, in fp32. On a CPU, torch's fused op is no faster than this."""
     q = tensors[0]
     gradients = [torch.empty_like(each) for each in tensors[:3]]
     budget, start = BLOCK_SCORES[q.device.type] // q.shape[1], 0
@@ -94,7 +133,7 @@ def _gradients(scale: float, block: int, *tensors: Tensor) -> list[Tensor]:
     kv_heads = tensors[1].shape[2]
     group = heads // kv_heads
     # [sequences * KV heads, tokens * the heads that share one, width]: a block is a slice of rows.
-    q, k, v, log_sum_exp, grad = (
+    q, k, v, grad = (
         each.float().unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         for each in tensors
     )
@@ -108,7 +147,8 @@ def _gradients(scale: float, block: int, *tensors: Tensor) -> list[Tensor]:
         rows = slice(first * group, end * group)
         scores = q[:, rows] @ k[:, :end].mT
         scores[..., first:].masked_fill_(future[: scores.shape[1], : end - first], -torch.inf)
-        weights = scores.sub_(log_sum_exp[:, rows]).exp_()
+        weights = scores.softmax(2)
+        del scores
         of_scores = (grad[:, rows] @ v[:, :end].mT).mul_(weights)
         of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
         of_v[:, :end] += weights.mT @ grad[:, rows]
