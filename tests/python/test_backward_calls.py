@@ -7,8 +7,11 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from lockstep.torch import _attention, _gemm, align, sequence_logprobs
+from lockstep.torch import _attention, _gemm, _kernels, align, sequence_logprobs
+from lockstep.torch._layout import KeySets, Layout
+from lockstep.torch._sparse_attention import SparseAttention
 from tests.e2e.checkpoints import make_model, random_tokens
 from tests.families import FAMILIES
 from tests.families.deepseek_v4 import HEAVY, SLIDING, SPARSE
@@ -37,12 +40,15 @@ class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.counts, self.syncs = collections.Counter(), collections.Counter()
+        self.sizes = set()
 
     def __torch_dispatch__(self, function, _, args=(), kwargs=None):
         self.counts[function] += 1
         if would_sync(function, args, kwargs or {}):
             self.syncs[function] += 1
-        return function(*args, **(kwargs or {}))
+        out = function(*args, **(kwargs or {}))
+        self.sizes.update(each.numel() for each in tree_leaves(out) if torch.is_tensor(each))
+        return out
 
 
 def would_sync(function, args, kwargs):
@@ -120,6 +126,44 @@ def test_host_syncs_do_not_grow_with_the_layers_and_backward_has_none(monkeypatc
         return forward.syncs
 
     assert syncs(2) == syncs(4)
+
+
+@pytest.mark.parametrize(
+    ("width", "ratio", "top_k", "window", "most_calls"),
+    [
+        (576, 1, 2048, 0, 5400),
+        (512, 0, 0, 128, 400),
+        (512, 4, 512, 128, 2000),
+        (512, 128, 0, 128, 800),
+    ],
+    ids=["DSA", "sliding window", "CSA", "HCA"],
+)
+def test_a_gpu_takes_32k_tokens_in_large_blocks_of_bounded_size(
+    monkeypatch, width, ratio, top_k, window, most_calls
+):
+    """The sizes are those of GLM-5 and DeepSeek-V4-Flash. A meta tensor has no value to read."""
+    tokens, budget = 32768, _attention.BLOCK_SCORES["cuda"]
+    monkeypatch.setitem(_attention.BLOCK_SCORES, "meta", budget)
+    monkeypatch.setattr(_kernels, "_run", lambda *_: None)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+    layout, q = Layout(empty(1, tokens), {}), empty(tokens, 64, width)
+    selected = empty(tokens, top_k, dtype=torch.int32) if top_k else None
+    key_sets = KeySets(layout.runs(), layout.runs(ratio or 1), selected, window)
+    distant = empty(tokens // ratio, width) if ratio else None
+    recent, sinks = (
+        (empty(tokens, width), empty(64, dtype=torch.float32)) if window else (None, None)
+    )
+    out = SparseAttention.apply(q, distant, recent, sinks, key_sets, 0.1, 512)
+    of_out = torch.empty_like(out)
+    with Calls() as calls:
+        torch.autograd.grad(out, q, of_out)
+    assert sum(count for op, count in calls.counts.items() if not op.is_view) <= most_calls
+    assert budget // 2 < max(calls.sizes - {q.numel(), out.numel()}) <= 2 * budget
 
 
 @pytest.mark.parametrize("family", FAMILIES)
