@@ -17,6 +17,7 @@ from tests.families import FAMILIES
 from tests.families.deepseek_v4 import HEAVY, SLIDING, SPARSE
 from tests.python.cuda_stand_ins import aten, cuda_stand_ins
 from tests.python.equality import arrange, load
+from tests.python.lora import with_lora
 
 INPUTS, _ = arrange([random_tokens(length, seed=length) for length in (40, 5, 23)], "left")
 
@@ -166,14 +167,22 @@ def test_a_gpu_takes_32k_tokens_in_large_blocks_of_bounded_size(
     assert budget // 2 < max(calls.sizes - {q.numel(), out.numel()}) <= 2 * budget
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_gpus_path_no_sum_is_left_to_atomics(checkpoint, family):
-    model = align(load(checkpoint(family, cuda_sizes=True)))
+@pytest.mark.filterwarnings("ignore:::peft.*")
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [*((family, False) for family in FAMILIES), ("qwen3_moe", True), ("deepseek_v3", True)],
+)
+def test_on_a_gpus_path_no_sum_is_left_to_atomics(checkpoint, family, lora):
+    model = load(checkpoint(family, cuda_sizes=True))
+    model = align(with_lora(model) if lora else model)
     loss = sequence_logprobs(model, **INPUTS).sum()
     with cuda_stand_ins() as mode:
         loss.backward()
     assert mode.calls[aten.embedding_dense_backward.default] == 1
     assert mode.collisions == []
+    fused = not (FAMILIES[family].has_indexer or FAMILIES[family].has_compressed_attention)
+    layers = model.config.num_hidden_layers
+    assert mode.calls[aten._flash_attention_backward.default] == fused * layers
     assert all(each.grad.isfinite().all() for each in model.parameters() if each.requires_grad)
 
 

@@ -89,7 +89,7 @@ def test_an_fp32_base_is_merged_before_it_is_rounded(checkpoint, serve):
     assert_equal_bits(model, client, 0.7, ["left"], (9,))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v3"])
 def test_merged_weights_and_gradients_are_pefts(checkpoint, family):
     """Ours in fp32 may be as far from PEFT's in fp64 as a few of PEFT's own errors in fp32."""
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.torch import _functions
+from lockstep.torch._attention import AsAttention
 from lockstep.torch._functions import Rope
 from lockstep.torch._layout import KeySets
 from lockstep.torch._sparse_attention import SparseAttention
@@ -59,8 +61,8 @@ class Mla(Part):
         key_up = up.rows(lambda rows: rows[:, :nope_dim]).transposed()
         value_up = up.rows(lambda rows: rows[:, nope_dim:])
         q_nope, q_rope = q.split([nope_dim, rope_dim], 2)
-        q = torch.cat([block_linear(q_nope, key_up), q_rope], 2)
-        batch.trace("q", q)
+        absorbed = torch.cat([block_linear(q_nope, key_up), q_rope], 2)
+        batch.trace("q", absorbed)
 
         latent, k_rope = self._kv_down(x).split([rank, rope_dim], 1)
         key = torch.cat([self._kv_norm(latent, high_precision=high_precision), k_rope], 1)
@@ -71,10 +73,21 @@ class Mla(Part):
             selected = self._indexer(x, low_q, batch)
             batch.trace("indexer.selection", selected, first_selection(mla.indexer.top_k))
         key_sets = KeySets(tokens, tokens, selected)
-        attended = SparseAttention.apply(q, key, None, None, key_sets, mla.scale, rank)
+        attended = SparseAttention.apply(absorbed, key, None, None, key_sets, mla.scale, rank)
         batch.trace("context", attended)
-        out = self._o_proj(block_linear(attended, value_up).flatten(1))
-        return layout.unpack(out), selected
+        out = block_linear(attended, value_up)
+        if selected is None and out.requires_grad:
+            out = AsAttention.apply(out.detach(), q, *self._expand(key), mla.scale, layout)
+        return layout.unpack(self._o_proj(out.flatten(1))), selected
+
+    def _expand(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's keys and values, for backward. They are narrow enough for flash attention."""
+        mla, up = self._layer.mixer, self._kv_up.adapted(key.dtype)
+        latent, k_rope = key.split([mla.kv_lora_rank, mla.qk_rope_head_dim], 1)
+        both = _functions.Linear.apply(latent, up.base, None, key.dtype, *up.low_rank())
+        sizes = mla.qk_nope_head_dim, mla.v_head_dim
+        k_nope, v = both.unflatten(1, (mla.heads, -1)).split(sizes, 2)
+        return torch.cat([k_nope, k_rope[:, None].expand(-1, mla.heads, -1)], 2), v
 
 
 class Indexer(Part):
