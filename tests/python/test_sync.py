@@ -153,6 +153,16 @@ def test_the_guards_cover_adapters(model, client):
     assert client.info() == before
 
 
+def test_a_head_that_has_come_untied_is_refused(checkpoint, serve):
+    client = serve(checkpoint("granitemoe"), "--enable-rl")
+    model = load(checkpoint("granitemoe"))
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    assert "lm_head.weight" not in sync(model, client)[0]
+    step(model, "lm_head")
+    with pytest.raises(ValueError, match="differs from the embedding"):
+        update_weights(model, client)
+
+
 def test_wrappers_are_removed(checkpoint, client):
     model = load(checkpoint("qwen3_moe"), torch.float32)
     layers = model.model.layers

@@ -7,7 +7,7 @@ import torch
 
 from lockstep import _native
 from lockstep._results import ServerInfo
-from lockstep._tensors import is_sharded
+from lockstep._tensors import is_sharded, whole
 from lockstep.torch._plan import Plan
 from lockstep.torch.layers import Binding
 
@@ -45,14 +45,15 @@ def check_config(binding: Binding) -> None:
                 )
 
 
-def check_tied_head(model: Any) -> None:
-    """It passes a model that is not all here, which cannot tell."""
+def check_tied_head(model: Any, *, gather: bool = False) -> None:
+    """It passes a model that is not all here, unless it may gather shards, as a collective."""
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if not model.config.tie_word_embeddings or head is None or head.weight is embedding.weight:
         return
-    if any(each.weight.is_meta or is_sharded(each.weight) for each in (head, embedding)):
+    weights = head.weight, embedding.weight
+    if any(each.is_meta or (is_sharded(each) and not gather) for each in weights):
         return
-    if not torch.equal(head.weight, embedding.weight):
+    if not torch.equal(*map(whole, weights)):
         raise ValueError(
             "tie_word_embeddings is true, and lm_head.weight differs from the embedding; call "
             "model.tie_weights(), or set it to false and serve that"
