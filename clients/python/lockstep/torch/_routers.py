@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.torch._plan import Plan
-from lockstep.torch.layers.binding import modules_of
+from lockstep.torch.layers.tree import modules_of
 
 # From a layer's logits, routing weights and experts to the weights and experts that it is to use.
 Choose = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -33,7 +33,7 @@ def fully_shard(model: Model, **options: Any) -> Model:
             f"fully_shard takes a whole aligned model, and not a {type(model).__name__}"
         )
 
-    def policy_for(*sites: Site) -> fsdp.MixedPrecisionPolicy:
+    def policy_for(*sites: Site) -> Any:
         below = (slot for site in sites for each in site.walk() for slot in each.slots)
         # FSDP would not upcast a copy's gradient again if its first call were in disable_adapter().
         adapted = any(slot.lora or slot.copies for slot in below)

@@ -5,8 +5,9 @@ forward method of the module that holds them, so hooks and FSDP see the calls th
 """
 
 from lockstep.torch.layers.batch import Batch
-from lockstep.torch.layers.binding import Binding, Slot
+from lockstep.torch.layers.binding import Binding
 from lockstep.torch.layers.decoder import Decoder
 from lockstep.torch.layers.head import Head, Targets
+from lockstep.torch.layers.slot import Slot
 
 __all__ = ["Batch", "Binding", "Decoder", "Head", "Slot", "Targets"]

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep.torch import _devices, _peft
-from lockstep.torch._lora import Adapted
 from lockstep.torch._plan import Plan
-
-# Where torch's checkpoint_wrapper and PEFT's wrappers keep their module. No tensor's name has them.
-_HOLDERS = ("_checkpoint_wrapped_module", *_peft.HOLDERS)
+from lockstep.torch.layers.slot import Slot, check_adapters
+from lockstep.torch.layers.tree import call_wrapped, contents_of, join, nesting
 
 
 class Forward:
@@ -31,48 +29,6 @@ class Forward:
     def __signature__(self) -> inspect.Signature:
         """Trainers read it to choose what to pass."""
         return inspect.signature(self._function)
-
-
-class Slot:
-    """One of the daemon's tensors, and the place where the model keeps it."""
-
-    def __init__(self, name: str, binding: "Binding", *, fp32: bool, tied: bool) -> None:
-        self.name = name  # as in the state_dict of the model without wrappers
-        self.fp32 = fp32  # whether the daemon keeps it so, whatever type the activations have
-        self.tied = tied  # whether it is only a second name of another slot's tensor
-        path, _, self._attribute = name.rpartition(".")
-        self._owner, wrappers = binding.owners[name], binding.wrappers.get(path, [])
-        self.lora = [each for each in wrappers if _peft.adapts(each, self._attribute)]
-        self.copies = next(filter(_peft.holds_copies, wrappers), None)  # of modules_to_save
-        self.shape, self._stored = self.tensor.shape, self.tensor.dtype
-
-    @property
-    def tensor(self) -> Tensor:
-        """Without any adapter. Under FSDP2 it is a shard, except while its module runs."""
-        copy = self.copies and _peft.active_copy(self.copies)
-        tensor: Tensor = getattr(copy or self._owner, self._attribute)
-        return tensor
-
-    def factors(self) -> list[_peft.Factors]:
-        """Of the adapters that are active now."""
-        return [factors for wrapper in self.lora for factors in _peft.active_factors(wrapper)]
-
-    def served_dtype(self, activations: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.fp32 else activations
-
-    def value(self, dtype: torch.dtype) -> Any:
-        """For a kernel whose activations have that type, with any adapters merged in."""
-        return self.adapted(dtype).value(self.served_dtype(dtype))
-
-    def adapted(self, dtype: torch.dtype) -> Adapted:
-        """The same with the adapters apart, for an op that keeps to their low rank in backward."""
-        factors, tensor = self.factors(), self.tensor
-        # A kernel would round the tensor to `dtype` anyway, but the merge comes before that.
-        harmless = () if self.fp32 else (self._stored,) if factors else (self._stored, dtype)
-        _require_not_downcast(self.name, tensor, harmless)
-        for factor in (factor for each in factors for factor in (each.a, each.b)):
-            _require_not_downcast(f"an adapter of {self.name}", factor, ())
-        return Adapted(tensor, tuple(each.adapter() for each in factors))
 
 
 class Site:
@@ -95,19 +51,20 @@ class Site:
         return self.binding.modules[parent]._modules[name]
 
     def child(self, name: str) -> "Site":
-        self.children.append(Site(self.binding, _join(self.path, name)))
+        self.children.append(Site(self.binding, join(self.path, name)))
         return self.children[-1]
 
     def spelling(self, names: list[str]) -> str:
         """Whichever of a tensor's names the model has, or else the last."""
-        held = (name for name in names if _join(self.path, name) in self.binding.owners)
+        held = (name for name in names if join(self.path, name) in self.binding.owners)
         return next(held, names[-1])
 
     def tensor(self, name: str, *shape: int, fp32: bool = False, tied: bool = False) -> Slot:
-        name = _join(self.path, name)
+        name = join(self.path, name)
         if name not in self.binding.owners:
             raise _not_described(name, "absent", list(shape))
-        slot = Slot(name, self.binding, fp32=fp32, tied=tied)
+        wrappers = self.binding.wrappers.get(name.rpartition(".")[0], [])
+        slot = Slot(name, self.binding.owners[name], wrappers, fp32=fp32, tied=tied)
         if slot.shape != shape:
             raise _not_described(name, list(slot.shape), list(shape))
         self.slots.append(slot)
@@ -116,7 +73,7 @@ class Site:
 
     def leave_unused(self, name: str) -> None:
         """For a module that the model may have, although nothing ever calls it."""
-        prefix = _join(self.path, name) + "."
+        prefix = join(self.path, name) + "."
         self.binding.unused |= {each for each in self.binding.owners if each.startswith(prefix)}
 
     def freeze(self) -> None:
@@ -158,7 +115,7 @@ class Binding:
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.model, self.plan = model, plan
-        self.modules, self.wrappers = _contents(model)
+        self.modules, self.wrappers = contents_of(model)
         self.owners = dict(_owners(self.modules))  # by the name of each tensor
         self.slots: dict[str, Slot] = {}
         self.unused: set[str] = set()
@@ -171,7 +128,7 @@ class Binding:
             if name not in self.slots and name not in self.unused:
                 shape = getattr(owner, name.rpartition(".")[2]).shape
                 raise _not_described(name, list(shape), "absent")
-        _check_adapters(self.slots)
+        check_adapters(self.slots)
 
     def each_wrapper(self) -> list[tuple[str, nn.Module]]:
         return [(path, each) for path, wrappers in self.wrappers.items() for each in wrappers]
@@ -196,14 +153,14 @@ class Binding:
                 module.requires_grad_(False)
         for _, wrapper in self.each_wrapper():
             _peft.upcast(wrapper)
-            wrapper.forward = Forward(functools.partial(_call_wrapped, wrapper), self)
+            wrapper.forward = Forward(functools.partial(call_wrapped, wrapper), self)
 
     def require_unchanged(self) -> None:
         """A resized vocabulary, an adapter or a kernel patch would go unused, or be misread.
 
         The root may gain modules, such as a value head, and trainers wrap its forward method.
         """
-        modules, wrappers = _contents(self.model)
+        modules, wrappers = contents_of(self.model)
         live = {
             path: module
             for path, module in modules.items()
@@ -231,7 +188,7 @@ class Binding:
 
     def require_installed(self, site: Site) -> None:
         if site.path and site.part:
-            forward = vars(_nested(site.outermost)[-1]).get("forward")
+            forward = vars(nesting(site.outermost)[-1]).get("forward")
             if not isinstance(forward, Forward) or forward.binding is not self:
                 raise _replaced(site.path)
 
@@ -253,81 +210,12 @@ def binding_of(model: nn.Module, caller: str) -> Binding:
     return found[0]
 
 
-def modules_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """As named_modules, but a wrapper stands aside for the module that it holds."""
-    return ((path, nested[-1]) for path, nested in _walk(module, ""))
-
-
-def _contents(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, list[nn.Module]]]:
-    """The modules by their paths, and PEFT's wrappers of those that have some."""
-    modules, wrappers = {}, {}
-    for path, (*around, module) in _walk(model, ""):
-        modules[path] = module
-        if of_peft := [each for each in around if _peft.is_peft(each)]:
-            wrappers[path] = of_peft
-        for wrapper in of_peft:
-            _peft.require_mergeable(path, wrapper)
-    return modules, wrappers
-
-
-def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, list[nn.Module]]]:
-    nested = _nested(module)
-    yield path, nested
-    for name, child in nested[-1]._modules.items():
-        if child is not None:
-            yield from _walk(child, _join(path, name))
-
-
-def _nested(module: nn.Module) -> list[nn.Module]:
-    """The module, the one that it wraps, and so on."""
-    for holder in _HOLDERS:
-        if (inner := module._modules.get(holder)) is not None:
-            return [module, *_nested(inner)]
-    return [module]
-
-
-def _call_wrapped(wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The slots apply what the wrapper adds."""
-    return nn.Module.__call__(_nested(wrapper)[1], *args, **kwargs)
-
-
-def _check_adapters(slots: dict[str, Slot]) -> None:
-    for slot in slots.values():
-        if slot.copies and slot.fp32:
-            raise ValueError(
-                f"modules_to_save names the module of {slot.name}, which must stay fp32; adapt it "
-                "with target_parameters, or call requires_grad_() on it"
-            )
-    for head in (slot for slot in slots.values() if slot.tied):
-        pair = head, slots["model.embed_tokens.weight"]
-        apart = any(each.copies for each in pair) and head.tensor is not pair[1].tensor
-        if apart or any(each.lora for each in pair):
-            raise ValueError(
-                "tie_word_embeddings is true, so the daemon has one tensor for embed_tokens and "
-                "lm_head, and an adapter would make two; leave both out of the adapter, or untie "
-                "them and serve that"
-            )
-
-
-def _require_not_downcast(name: str, tensor: Tensor, harmless: tuple[torch.dtype, ...]) -> None:
-    if tensor.dtype not in (torch.float32, *harmless):
-        raise TypeError(
-            f"{name} has been downcast from fp32 since align, to {tensor.dtype}. Cast the model "
-            "before align, and shard it with lockstep.torch.fully_shard, which gives a tensor that "
-            "must stay fp32 a group of its own"
-        )
-
-
 def _owners(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     """The name of each tensor of the state_dict, and its module."""
     for path, module in modules.items():
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield _join(path, name), module
-
-
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
+                yield join(path, name), module
 
 
 def _replaced(name: str) -> TypeError:

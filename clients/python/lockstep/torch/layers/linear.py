@@ -53,5 +53,5 @@ class Embedding(Part):
         dtype, padding = self.activations(), getattr(self.site.module, "padding_idx", None)
         flat, table = token_ids.flatten(), self.weight.adapted(dtype)
         rows = table.rows(lambda each: _functions.Embedding.apply(flat, each, padding))
-        merged: Tensor = rows.value(dtype)
-        return merged.unflatten(0, token_ids.shape).to(dtype)
+        merged: Tensor = rows.value(dtype).unflatten(0, token_ids.shape)
+        return merged.to(dtype)
