@@ -16,6 +16,10 @@ std::vector<std::string> TensorNames::Aliases(const std::string& name) const {
     aliases.push_back(alias);
     if (alias.starts_with("layers.")) aliases.push_back("model." + alias);
   }
+  // transformers 5.10 renames only the projection of an expert.
+  if (const size_t expert = name.find("experts."); expert != std::string::npos) {
+    aliases.push_back(name.substr(0, expert) + Original(name.substr(expert)));
+  }
   return aliases;
 }
 
