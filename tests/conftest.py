@@ -11,6 +11,7 @@ from tests.harness.daemon import BUILD, ROOT, Daemon
 # The package with its built parts, here and in subprocesses.
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join([str(BUILD / "python"), str(ROOT)])
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that is made.
 
 # A login shell's limit, so that a leak of descriptors also shows where the limit is higher.
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -1,29 +1,31 @@
 """TRL's trainer."""
 
 import dataclasses
-import datetime
 import functools
-import os
 import random
 import re
+import subprocess
+import sys
 import threading
-from pathlib import Path
 from unittest import mock
 
 import datasets
 import pytest
 import torch
-import torch.distributed as distributed
 import transformers
-import trl
 
 import lockstep
 from lockstep.torch import weight_hash
 from lockstep.trl import MismatchError
 from tests.harness.daemon import Daemon, free_ports
-from tests.python.trl_runs import after_step, disturb, logged, make_trainer, mean_id, write_model
-
-EQUAL_BITS = "lockstep/equal_bits"
+from tests.python.trl_runs import (
+    EQUAL_BITS,
+    assert_same_weights,
+    logged,
+    make_trainer,
+    mean_id,
+    write_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +42,6 @@ def client(folder):
 @pytest.fixture
 def make(folder, client, tmp_path):
     return functools.partial(make_trainer, folder, client, tmp_path)
-
-
-def assert_same_weights(first, second):
-    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -87,37 +85,11 @@ def test_the_loss_is_over_the_distribution_that_was_sampled_from(make, truncatio
     assert 0 < sizes.min() <= sizes.max() < 301
 
 
-def test_turns_after_a_tool_call_are_checked_and_the_tools_tokens_are_not(make, folder):
-    def ping() -> str:
-        """Answers."""
-        return "pong"
-
-    def calls_on_odd_lengths(tokenizer, ids, prefix, **_):
-        calls = [{"type": "function", "function": {"name": "ping", "arguments": {}}}]
-        return {"role": "assistant", "content": "", "tool_calls": calls * (len(prefix) % 2)}
-
-    template = Path(trl.__file__).with_name("chat_templates") / "qwen3.jinja"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        folder, chat_template=template.read_text()
-    )
-    chats = [[{"role": "user", "content": text}] for text in ("Hi", "Hi!")]
-    own = {
-        "tools": [ping],
-        "processing_class": tokenizer,
-        "train_dataset": datasets.Dataset.from_dict({"prompt": chats}),
-    }
-    trainer = make(
-        own=own, top_k=20, max_steps=1, max_completion_length=120, max_tool_calling_iterations=1
-    )
-    trainer.eos_token_ids = list(range(50))  # So the first turn is short.
-    with (
-        mock.patch("trl.trainer.grpo_trainer.parse_response", calls_on_odd_lengths),
-        mock.patch.object(trainer, "_compute_loss", wraps=trainer._compute_loss) as loss,
-    ):
-        trainer.train()
-    turns = 1 + (loss.call_args.args[1]["tool_mask"].diff() == 1).sum(1)
-    assert sorted(turns.tolist()) == [1, 1, 2, 2]
-    assert logged(trainer, EQUAL_BITS) == [1]
+def test_a_step_adds_under_a_byte_to_its_peak_for_each_added_logit():
+    """The peak levels off once the LM head has two whole chunks, of 220 tokens each."""
+    command = [sys.executable, "-m", "tests.python.trl_memory", "--tokens", "448", "896"]
+    report = subprocess.check_output(command, text=True)
+    assert float(re.findall(r"(\S+) bytes for each added logit", report)[0]) < 1
 
 
 def test_a_repetition_penalty_is_refused_or_logged_as_the_mismatch_that_it_is(make):
@@ -139,6 +111,24 @@ def test_a_differing_bit_raises_before_the_optimizer_steps(make):
     assert rollout != own
     assert "neftune_noise_alpha" in str(caught.value)
     assert weight_hash(trainer.model) == before
+
+
+def test_a_mismatch_names_where_it_begins_unless_the_trace_fails(make, client):
+    trainer = make(prompts=2, max_completion_length=1)
+    mark = trainer.processing_class.encode("!")[0]
+    marked = []  # The second prompt has one, at position 2.
+    decoder = trainer.model.model
+    decoder.embed_tokens.register_forward_pre_hook(lambda _, args: marked.append(args[0] == mark))
+    decoder.layers[1].self_attn.v_proj.register_forward_hook(
+        lambda _, __, out: out + marked[-1].unsqueeze(-1)
+    )
+    with pytest.raises(MismatchError, match=r"^2 of 4 .* is layers\.1\.attn\.v at position 2\."):
+        trainer.train()
+    with (
+        mock.patch.object(client, "trace", side_effect=lockstep.UnavailableError("gone")),
+        pytest.raises(MismatchError, match=r"^2 of 4 .* could not be traced: .*gone"),
+    ):
+        trainer.train()
 
 
 @pytest.mark.parametrize(
@@ -172,7 +162,9 @@ def test_every_sample_is_checked_under_the_weights_that_sampled_it(
     for index in range(4 * per_generation):
         with (
             mock.patch.object(client, "generate_batch", functools.partial(one_bit_off, index)),
-            pytest.raises(MismatchError, match=f"^1 of .* sample {index} of rank 0 at step 0"),
+            pytest.raises(
+                MismatchError, match=f"^1 of .* sample {index} of rank 0 at step 0.*agrees"
+            ),
         ):
             trainer.train()
         assert trainer.state.global_step == 0
@@ -325,61 +317,3 @@ def test_a_checkpoint_whose_experts_would_be_dropped_is_refused(make, tmp_path):
     resumed = make(max_steps=1)
     resumed.train(checkpoint)
     assert_same_weights(resumed, first)
-
-
-def run_rank(rank, folder, out, addresses):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{out}/store", datetime.timedelta(minutes=5), world_size=2, rank=rank
-    )
-
-    def make(address, **options):
-        client = lockstep.Client(address, timeout=600)
-        client.update_weights = mock.Mock(wraps=client.update_weights)
-        return make_trainer(
-            folder, client, out, **{"ddp_backend": "gloo", "max_steps": 2} | options
-        )
-
-    # A daemon each, and then one daemon under two names.
-    shared = [addresses[0], f"ipv4:{addresses[0]}"]
-    for address, updates in [(addresses[rank], 3), (shared[rank], 0 if rank else 3)]:
-        trainer = make(address, steps_per_generation=1)
-        trainer.train()
-        assert logged(trainer, EQUAL_BITS) == [1, 1]
-        assert trainer.client.update_weights.call_count == updates
-        info = trainer.client.info()
-        assert (info.weight_version, info.weight_hash) == ("2", weight_hash(trainer.model))
-
-    options = {"steps_per_generation": 2, "max_steps": 3}
-    unbroken = make(addresses[rank], save_strategy="steps", save_steps=1, **options)
-    unbroken.train()
-    resumed = make(addresses[rank], **options)
-    resumed.train(str(out / "checkpoint-1"))
-    assert_same_weights(resumed, unbroken)
-
-    trainer = make(addresses[rank], max_completion_length=1)
-    disturb(trainer, lambda: rank == 1)
-    with pytest.raises(MismatchError, match="of rank 1 at step 0"):
-        trainer.train()
-    trainer = make(addresses[rank], max_completion_length=1, own={"allow_mismatch": True})
-    disturb(trainer, lambda: rank == 1)
-    trainer.train()
-    assert logged(trainer, EQUAL_BITS) == [0.5, 0.5]
-
-    trainer = make(addresses[rank])
-    if rank == 1:
-        after_step(trainer, 1, lambda: trainer.model.lm_head.weight.data.mul_(2))
-    with pytest.raises(lockstep.LockstepError, match="rank 1's daemon serves version '1'"):
-        trainer.train()
-
-    trainer = make(addresses[rank], max_completion_length=10**6 if rank else 1)
-    with pytest.raises(lockstep.InvalidRequestError, match="max_tokens"):
-        trainer.train()
-    distributed.destroy_process_group()
-
-
-def test_ranks_update_each_daemon_once_and_fail_together(folder, serve, tmp_path):
-    addresses = [serve(folder, "--enable-rl").daemon.address for _ in range(2)]
-    torch.multiprocessing.spawn(run_rank, (folder, tmp_path, addresses), nprocs=2)

@@ -8,6 +8,13 @@ from lockstep._errors import LockstepError
 Result = TypeVar("Result")
 
 
+def own() -> int:
+    """This process's rank. It is no collective."""
+    import torch.distributed as distributed
+
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
 def gather(value: Result) -> list[Result]:
     """Each rank's value, in order of rank. A process with no group is the only rank."""
     import torch.distributed as distributed

@@ -1,4 +1,4 @@
-"""What TRL's GRPOTrainer lacks for a resumed run to equal an unbroken one in every bit."""
+"""What TRL's GRPOTrainer lacks to save every model, and to resume a run in every bit."""
 
 import contextlib
 import functools
@@ -9,9 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import is_peft_model
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import StateDictType
+from transformers.trainer import FSDP_MODEL_NAME
 from trl.trainer.grpo_trainer import GRPOTrainer
 
-from lockstep import _ranks
+from lockstep import _ranks, _tensors
 
 _REFERENCE_FILE = "ref_model.pth"
 
@@ -65,6 +69,19 @@ class ReproducibleTrainer(GRPOTrainer):
         )
         super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # A checkpoint holds FSDP's shards. Asked for the model, Trainer would write nothing.
+        if self._saves_shards and not _internal_call:
+            state_dict = self.accelerator.get_state_dict(self.model)
+            if self.args.should_save:
+                self._save(output_dir, state_dict=state_dict)
+        super().save_model(output_dir, _internal_call)
+
+    @property
+    def _saves_shards(self) -> bool:
+        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        return plugin is not None and plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
+
     def _save(self, *args: Any, **kwargs: Any) -> None:
         # Resuming is a plain load_state_dict, which would drop experts saved under hub names.
         model = self.accelerator.unwrap_model(self.model)
@@ -73,6 +90,21 @@ class ReproducibleTrainer(GRPOTrainer):
             super()._save(*args, **kwargs)
         finally:
             del model.save_pretrained
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.is_fsdp_enabled:  # One rank alone would fail to read it, and the others would wait.
+            name = FSDP_MODEL_NAME + ("_0" if self._saves_shards else ".bin")
+            if not _ranks.gather(Path(resume_from_checkpoint, name).exists())[0]:
+                raise ValueError(
+                    f"{resume_from_checkpoint} has no {name}, so FSDP did not save it with this "
+                    "state_dict_type. Resume as it was saved, or pass it as the model of a new run"
+                )
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        # If there are adapters in subfolders, such as TRL's "ref", Trainer loads only those.
+        has_default = Path(resume_from_checkpoint, "adapter_config.json").exists()
+        if has_default and is_peft_model(self.model) and not self.is_fsdp_enabled:
+            trainable = self.model.active_adapter == "default"
+            self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=trainable)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         if dropped := sorted(load_result.unexpected_keys):
@@ -98,15 +130,25 @@ class ReproducibleTrainer(GRPOTrainer):
             "batches": steps * self.args.gradient_accumulation_steps,
         }
         torch.save(state, self._rollouts_file(output_dir))
-        if self.args.sync_ref_model and self.args.should_save:
-            torch.save(self._reference().state_dict(), Path(output_dir, _REFERENCE_FILE))
+        if self.args.sync_ref_model:
+            self._save_reference(Path(output_dir, _REFERENCE_FILE))
+
+    def _save_reference(self, path: Path) -> None:
+        weights = {}
+        for name, tensor in self._reference().state_dict().items():
+            whole = _tensors.whole(tensor)  # Every rank takes part in the gather.
+            if self.args.should_save:
+                weights[name] = whole.cpu()
+        if self.args.should_save:
+            torch.save(weights, path)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[no-untyped-call]
         if checkpoint is None or not self.args.sync_ref_model:
             return
-        if weights := _load(Path(checkpoint, _REFERENCE_FILE), "cpu"):
-            self._reference().load_state_dict(weights)
+        if weights := _load(Path(checkpoint, _REFERENCE_FILE), "cpu", mmap=True):
+            options = StateDictOptions(full_state_dict=True)
+            set_model_state_dict(self._reference(), weights, options=options)
 
     def _saved_state(self, checkpoint: str) -> Any:
         """With None TRL samples afresh, which all ranks must do together."""
@@ -134,9 +176,9 @@ class ReproducibleTrainer(GRPOTrainer):
         ]
 
 
-def _load(path: Path, device: torch.device | str) -> Any:
+def _load(path: Path, device: torch.device | str, mmap: bool = False) -> Any:
     """None for a checkpoint of an earlier release, or of TRL's own trainer."""
-    return torch.load(path, device, weights_only=True) if path.exists() else None
+    return torch.load(path, device, weights_only=True, mmap=mmap) if path.exists() else None
 
 
 @contextlib.contextmanager
