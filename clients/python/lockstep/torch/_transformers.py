@@ -83,7 +83,7 @@ class BaseModel(Part):
             raise ValueError("give input_ids or inputs_embeds")
         tracer = kwargs.pop("lockstep_tracer", None)
         markers = kwargs | {"attention_mask": attention_mask, "position_ids": position_ids}
-        decoded = self._decoder(
+        decoded: Any = self._decoder(
             Batch(Layout(tokens, markers), input_ids, tracer),
             inputs_embeds,
             hidden_states=_option(module, kwargs, "output_hidden_states"),
@@ -128,9 +128,10 @@ class CausalLm(Part):
             inputs_embeds=inputs_embeds,
             **kwargs | {"return_dict": True},
         )
-        x, aux_loss = body.last_hidden_state, None
+        x = body.last_hidden_state
+        aux_loss: Any = None
         # The families that balance their experts with a bias have no such loss.
-        aux_weight = getattr(module.config, "router_aux_loss_coef", None)
+        aux_weight: Any = getattr(module.config, "router_aux_loss_coef", None)
         if body.router_logits and aux_weight is not None:
             layers = self.plan.spec.layers
             top_k = next(each.ffn.rule.top_k for each in layers if each.ffn.type == "moe")

@@ -70,7 +70,8 @@ class Decoder:
             x = x[:, :, None].expand(-1, -1, spec.hyper_connections.streams, -1).contiguous()
 
         inputs, selected = [], None
-        batch.router_logits = logits = [] if router_logits else None
+        logits: list[Tensor] | None = [] if router_logits else None
+        batch.router_logits = logits
         try:
             for layer in self._layers:
                 inputs += [x] if hidden_states else []
