@@ -1,7 +1,7 @@
 """Teaches a small random MoE to sort digits by GRPO, against a live daemon, on a CPU.
 
-It runs twice, with `align` and without, and shows each run's importance ratios. The one line that
-differs is marked. It needs `lockstepd` and this package with its `torch` extra.
+It runs twice, with `align` and without, and shows each run's importance ratios. It needs
+`lockstepd` and this package with its `torch` extra, and for --lora also PEFT.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 
 import lockstep
 from lockstep import mismatch
-from lockstep.torch import align, record_routes, token_logprobs
+from lockstep.torch import align, record_routes, sequence_logprobs, token_logprobs, update_weights
 
 DIGITS = 4
 EQUALS = 10  # the token that ends a prompt
@@ -58,6 +58,19 @@ def make_policy() -> Any:
     return model_class.from_config(config, experts_implementation="eager").train()
 
 
+def with_lora(policy: Any) -> Any:
+    """A random model has no features to build on, so its embedding and head get adapters too."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=8,
+        lora_alpha=8,
+        target_modules=["embed_tokens", "q_proj", "k_proj", "v_proj", "o_proj", "lm_head"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    return peft.get_peft_model(policy, config)
+
+
 @contextlib.contextmanager
 def serve(policy: Any, lockstepd: str) -> Iterator[lockstep.Client]:
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "w") as stderr:
@@ -75,9 +88,19 @@ def serve(policy: Any, lockstepd: str) -> Iterator[lockstep.Client]:
                 daemon.terminate()
 
 
-def train(policy: Any, client: lockstep.Client, steps: int, name: str) -> Run:
+def score(policy: Any, ids: torch.Tensor, aligned: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The log-probs and entropies of the answers."""
+    if aligned:
+        return sequence_logprobs(policy, ids, logits_to_keep=DIGITS, return_entropy=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = policy(ids, use_cache=False).logits[:, -DIGITS - 1 : -1]
+    distribution: Any = torch.distributions.Categorical(logits=logits.float())
+    return token_logprobs(logits, ids[:, -DIGITS:]), distribution.entropy()
+
+
+def train(policy: Any, client: lockstep.Client, steps: int, lr: float, name: str) -> Run:
     run, random = Run(), np.random.default_rng(0)
-    optimizer = torch.optim.AdamW(policy.parameters(), lr=3e-4, betas=(0.9, 0.99))
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=lr, betas=(0.9, 0.99))
     for step in range(steps):
         questions = random.integers(10, size=(PROMPTS, DIGITS))
         groups = client.generate_batch(
@@ -98,17 +121,15 @@ def train(policy: Any, client: lockstep.Client, steps: int, name: str) -> Run:
         rewards = (answers == torch.tensor(np.sort(questions))[:, None]).float().mean(2)
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
 
-        with torch.autocast("cpu", torch.bfloat16), record_routes(policy) as routes:
-            logits = policy(ids, use_cache=False).logits[:, -DIGITS - 1 : -1]
-        logprobs = token_logprobs(logits, ids[:, -DIGITS:])
+        with record_routes(policy) as routes:
+            logprobs, entropy = score(policy, ids, name == "aligned")
         ratios, advantages = (logprobs - rollout).exp(), advantages.view(-1, 1)
         gain = torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages)
-        entropy = torch.distributions.Categorical(logits=logits.float()).entropy()
         torch.autograd.backward(-(gain + 0.1 * entropy).mean())
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        client.update_weights(policy.state_dict(), version=step + 1)
+        update_weights(policy, client, version=step + 1)
 
         run.rewards.append(rewards.mean().item())
         run.worst_ratios.append((ratios - 1).abs().max().item())
@@ -145,6 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lockstepd", default="lockstepd", help="the daemon's program")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--lora", action="store_true", help="train adapters on a frozen model")
     parser.add_argument("--plot", default="grpo.png")
     args = parser.parse_args()
 
@@ -152,9 +174,11 @@ def main() -> None:
     for name in ("aligned", "stock"):
         policy = make_policy()
         with serve(policy, args.lockstepd) as client:
+            if args.lora:
+                policy = with_lora(policy)
             if name == "aligned":
-                align(policy, client)  # <- the one line
-            runs[name] = train(policy, client, args.steps, name)
+                align(policy, client)
+            runs[name] = train(policy, client, args.steps, 2e-3 if args.lora else 3e-4, name)
 
     print(mismatch.table({name: mismatch.measure(*run.record) for name, run in runs.items()}))
     for name, run in runs.items():
