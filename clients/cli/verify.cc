@@ -125,8 +125,9 @@ class Verifier {
     LS_ASSIGN_OR_RETURN(const v1::ScoreResponse expected, Score(reference_, suspect_));
     const auto& logprobs = actual.logprobs();
     const auto at = std::ranges::mismatch(logprobs, expected.logprobs(), SameBits).in1;
-    if (at != logprobs.end())
+    if (at != logprobs.end()) {
       difference_ = {"head.logprob", static_cast<int>(at - logprobs.begin())};
+    }
     return absl::OkStatus();
   }
 

@@ -20,8 +20,9 @@ void Scheduler::Remove(Sequence& sequence) {
 const std::vector<Chunk>& Scheduler::Plan() {
   chunks_.clear();
   tokens_left_ = limits_.max_tokens;
+  traced_left_ = traced_tokens_;
 
-  // Only the youngest can be in the middle of a prefill, so every decode comes before it.
+  // Traces apart, only the youngest can be in the middle of a prefill, so decodes come before it.
   const int64_t earlier_preemptions = preemptions_;
   for (auto next = running_.begin(); next != running_.end() && tokens_left_ > 0; ++next) {
     Sequence& sequence = **next;
@@ -78,7 +79,12 @@ void Scheduler::ForgetEverything() {
 }
 
 void Scheduler::AddChunk(Sequence& sequence) {
-  const int count = std::min<int>(tokens_left_, sequence.tokens.size() - sequence.computed_);
+  int count = std::min<int>(tokens_left_, sequence.tokens.size() - sequence.computed_);
+  if (const int untraced = std::max(sequence.first_traced - sequence.computed_, 0);
+      count > untraced) {
+    count = std::min(count, untraced + std::max(traced_left_, 1));
+    traced_left_ -= count - untraced;
+  }
   chunks_.push_back({&sequence, sequence.computed_, count});
   sequence.computed_ += count;
   tokens_left_ -= count;

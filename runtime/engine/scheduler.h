@@ -1,6 +1,7 @@
 // Decides which tokens each step computes. Plain host code.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 #include <list>
 #include <vector>
@@ -9,10 +10,16 @@
 
 namespace lockstep {
 
+// A traced token's values are read back and hashed, which for a large model is tens of megabytes.
+// So that a step stays well within the ranks' timeout, it has this many, and one more a sequence.
+inline constexpr int kTracedTokensPerStep = 128;
+
 class Sequence : public CachedSequence {
  public:
   // The tokens that came from the cache when it last began to run.
   int reused() const { return reused_; }
+
+  int first_traced = INT_MAX;  // The positions from here on count against kTracedTokensPerStep.
 
  private:
   friend class Scheduler;
@@ -40,8 +47,9 @@ struct Chunk {
 // what is left.
 class Scheduler {
  public:
-  Scheduler(const CacheSpec& cache, const SchedulingLimits& limits)
-      : limits_(limits), cache_(cache, limits) {}
+  Scheduler(const CacheSpec& cache, const SchedulingLimits& limits,
+            int traced_tokens = kTracedTokensPerStep)
+      : limits_(limits), traced_tokens_(traced_tokens), cache_(cache, limits) {}
 
   // The sequence must stay at its address until it is removed, and never outgrow the cache.
   void Add(Sequence& sequence);
@@ -76,6 +84,7 @@ class Scheduler {
   void PreemptYoungest();
 
   const SchedulingLimits limits_;
+  const int traced_tokens_;
   CacheManager cache_;
   // Each in order of arrival. Every running sequence is older than every waiting one.
   std::list<Sequence*> running_, waiting_;
@@ -85,6 +94,7 @@ class Scheduler {
 
   std::vector<Chunk> chunks_;
   int tokens_left_ = 0;
+  int traced_left_ = 0;
 };
 
 }  // namespace lockstep

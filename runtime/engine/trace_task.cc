@@ -20,7 +20,7 @@ class TraceTask final : public Task {
   void Plan(const Chunk& chunk, StepInput& step) override {
     end_ = std::max(chunk.end(), reusable);
     first_result_ = static_cast<int>(step.traced.size());
-    for (int position = std::max(reusable, request_.first_position); position < end_; ++position) {
+    for (int position = first_traced; position < end_; ++position) {
       step.traced.push_back(step.tokens() - chunk.end() + position);
     }
     count_ = static_cast<int>(step.traced.size()) - first_result_;
@@ -34,6 +34,7 @@ class TraceTask final : public Task {
       return true;
     }
     reusable = end_;
+    first_traced = std::max(first_traced, end_);
     if (end_ == std::ssize(tokens)) tokens = std::span(request_.token_ids).first(end_ + 1);
     return false;
   }
@@ -42,6 +43,7 @@ class TraceTask final : public Task {
     const std::span all(request_.token_ids);
     tokens = all.first(all.size() - request_.decode_tokens);
     reusable = 0;
+    first_traced = request_.first_position;
     values_.clear();
   }
 

@@ -131,6 +131,20 @@ def test_decoded_tokens_take_a_step_each_and_nothing_comes_from_the_prefix_cache
         assert daemon.metric("iteration_tokens_total_sum") == tokens + len(TOKENS)
 
 
+@pytest.mark.parametrize(("family", "blocks"), [("llama", 400), ("deepseek_v4", 130)])
+def test_long_traces_share_few_positions_a_step(checkpoint, serve, family, blocks):
+    tokens, flags = random_tokens(300), ["--block-size=4", f"--num-kv-blocks={blocks}"]
+    client = serve(checkpoint(family), "--enable-rl", *flags)
+    daemon = client.daemon
+    expected = trace(daemon, tokens)
+    assert daemon.metric("iteration_tokens_total_count") == 3
+    assert trace(daemon, tokens, first_position=200) == from_position(expected, 200)
+    assert daemon.metric("iteration_tokens_total_count") == 4
+    assert in_a_crowd(client, tokens, [{}] * 3)[0] == [expected] * 3
+    steps = daemon.metric("iteration_tokens_total_count")
+    assert steps >= 4 + 3 * len(tokens) // (128 + 3)
+
+
 def test_a_trace_that_an_update_interrupts_starts_again(checkpoint, serve, tmp_path):
     def double(tensors):
         tensors["model.embed_tokens.weight"] *= 2

@@ -14,6 +14,7 @@ from lockstep.torch import (
     first_difference,
     fully_shard,
     sequence_logprobs,
+    update_weights,
 )
 from lockstep.torch.layers import gqa, head
 from tests.e2e.checkpoints import bits, edit_config, random_tokens, write
@@ -21,6 +22,7 @@ from tests.families import FAMILIES, QK_NORM_FAMILIES
 from tests.golden.models import VOCAB
 from tests.harness.daemon import Daemon
 from tests.python.equality import emulated_kernels, load
+from tests.python.lora import with_lora
 
 TOKENS = random_tokens(45)
 AT = 23  # It ends a run of 4 tokens, and every indexer selects there.
@@ -237,6 +239,21 @@ def test_it_sees_the_training_mode_and_leaves_the_model_as_it_was(pair):
     assert bits(sequence_logprobs(model, ids)[0].tolist()) == bits(client.score(TOKENS).logprobs)
 
 
+@pytest.mark.filterwarnings("ignore:::peft.*")
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
+def test_a_peft_model_differs_until_its_merged_weights_are_sent(checkpoint, serve, family):
+    client = serve(checkpoint(family), "--enable-rl")
+    model = align(with_lora(load(checkpoint(family))), client)
+    assert first_difference(model, client, TOKENS).cause.startswith("weight_hash is")
+    with model.disable_adapter():
+        assert first_difference(model, client, TOKENS) is None
+    update_weights(model, client)
+    assert_no_difference(model, client, TOKENS)
+    plant(model, "base_model.model.model.layers.1.mlp")
+    found = first_difference(model, client, TOKENS)
+    assert (place(found), found.cause) == ((1, "layers.1.mlp.out", AT), None)
+
+
 def test_bad_arguments_are_named(pair, checkpoint):
     model, client = pair("llama")
     with pytest.raises(TypeError, match="first_difference takes one aligned model"):
@@ -268,6 +285,15 @@ def run_rank(rank, store, folder, address):
     with mock.patch.dict(head.CHUNK_LOGITS, cpu=10 * VOCAB):
         assert first_difference(model, client, tokens) is None
     assert all(now is before for now, before in zip(model.parameters(), shards, strict=True))
+
+    def gradients(between):
+        model.zero_grad()
+        loss = sequence_logprobs(model, torch.tensor([TOKENS])).sum()
+        between()
+        loss.backward()
+        return [bits(each.grad.to_local().flatten().tolist()) for each in shards]
+
+    assert gradients(lambda: first_difference(model, client, tokens)) == gradients(lambda: None)
     if rank == 0:
         plant(model, "model.layers.1.mlp")
     found = first_difference(model, client, tokens)

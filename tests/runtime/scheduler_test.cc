@@ -43,8 +43,10 @@ CacheSpec WithWindows(const std::vector<int>& lookbacks) {
 // length are shared.
 class World {
  public:
+  static constexpr int kTraced = 3;  // tokens a step
+
   World(const CacheSpec& cache, const SchedulingLimits& limits, uint32_t seed)
-      : cache_(cache), limits_(limits), scheduler_(cache, limits), random_(seed) {
+      : cache_(cache), limits_(limits), scheduler_(cache, limits, kTraced), random_(seed) {
     for (const CacheGroupSpec& group : cache.groups) rows_.emplace_back(group.SpareRow(limits));
   }
 
@@ -58,6 +60,7 @@ class World {
       client.id = next_id_;
       client.length = length;
       client.scope = scope;
+      if (Below(5) == 0) client.first_traced = Below(length);
       scheduler_.Add(client);
     }
   }
@@ -75,6 +78,7 @@ class World {
     if (clients_.empty()) return;
     EXPECT_EQ(chunks[0].sequence, clients_.begin()->second.get()) << "the oldest must advance";
     EXPECT_LE(std::ssize(chunks), limits_.max_sequences);
+    ExpectFewTracedTokens(chunks);
     Batch batch = Write(chunks);
     Copy(batch);
     Read(chunks, batch);
@@ -172,6 +176,15 @@ class World {
     }
     scheduler_.Remove(client);
     clients_.erase(client.id);
+  }
+
+  static void ExpectFewTracedTokens(const std::vector<Chunk>& chunks) {
+    int beyond_one = 0;
+    for (const Chunk& chunk : chunks) {
+      const int first = std::max(chunk.first, chunk.sequence->first_traced);
+      beyond_one += std::max(chunk.end() - 1 - first, 0);
+    }
+    EXPECT_LT(beyond_one, kTraced);
   }
 
   void ExpectThePoolsCountTheHeldBlocks() const {
