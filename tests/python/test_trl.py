@@ -87,7 +87,7 @@ def test_the_loss_is_over_the_distribution_that_was_sampled_from(make, truncatio
 
 def test_a_step_adds_under_a_byte_to_its_peak_for_each_added_logit():
     """The peak levels off once the LM head has two whole chunks, of 220 tokens each."""
-    command = [sys.executable, "-m", "tests.python.trl_memory", "--tokens", "448", "896"]
+    command = [sys.executable, "-m", "tests.python.trl_memory", "--tokens", "448", "1344"]
     report = subprocess.check_output(command, text=True)
     assert float(re.findall(r"(\S+) bytes for each added logit", report)[0]) < 1
 

@@ -7,6 +7,7 @@ top-k, and trains on them with an entropy bonus.
 """
 
 import argparse
+import gc
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,7 @@ VOCABULARY = 151_936
 def peak_of_a_step(folder: Path, client: Client, tokens: int) -> int:
     sizes = {"per_device_train_batch_size": 2, "max_completion_length": tokens // 2}
     options = {"max_steps": 1, "top_k": 512, "entropy_coef": 0.01}
+    gc.collect()  # An earlier trainer is a cycle.
     trainer = make_trainer(folder, client, folder / "out", **sizes, **options)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.eos_token_ids = []
