@@ -72,7 +72,7 @@ LS_INLINE Words BiasedExponents(Words sums) {
 
 // Some rows of x, each filled up with zeros to whole steps.
 struct Block {
-  Block(const PanelGemm& gemm, int first_row, int rows, int k, int depth)
+  [[gnu::noinline]] Block(const PanelGemm& gemm, int first_row, int rows, int k, int depth)
       : stride(RoundUp(depth, kLongestStep)) {
     for (int row = 0; row < rows; ++row) {
       const Row from(gemm.x + (first_row + row) * gemm.x_stride + k);
@@ -118,7 +118,8 @@ class Step {
     const Words exponents = BiasedExponents(greatest);
     Sum low(Load(sums), ShiftLeft<23>(exponents));
     Sum high(Load(sums + kLanes), ShiftLeft<7>(UpperHalves(exponents)));
-#pragma GCC unroll 16
+    // Unrolled whole, the integer sums get regrouped, and the factors spill.
+#pragma GCC unroll 4
     for (int i = 0; i < kCore.products; ++i) {
       const Vec factor = Splat(x[i]);
       low.Take(factor * Load(values_[i]));

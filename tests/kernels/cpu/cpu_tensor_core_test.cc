@@ -145,7 +145,8 @@ TEST_P(Conformance, TheGreatestSumsOfAStepEqualTheReference) {
   const auto values = [](int row, int col) {
     const float sign = row % 2 == 0 ? 1 : -1;
     if (col == 0) return sign * (1.40625f - static_cast<float>(row) / 64);
-    return col >= 16 && col < 32 ? sign * (2 - static_cast<float>(1 + row / 8) / 128) : 0.0f;
+    const int below_two = 1 + row / 8;  // in the last place
+    return col >= 16 && col < 32 ? sign * (2 - static_cast<float>(below_two) / 128) : 0.0f;
   };
   ExpectConforms({ProductCase("greatest sums", values, values)});
 }
