@@ -1,5 +1,6 @@
 """align finds a model's parts by its tensors, and runs nothing of transformers' own."""
 
+import copy
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from lockstep.torch import align
+from lockstep.torch import align, weight_hash
 from tests.e2e.checkpoints import make_model, random_tokens
 from tests.families import FAMILIES
 
@@ -81,6 +82,32 @@ def test_a_head_may_be_added_beside_the_decoder():
     expected = model(IDS).logits
     model.value_head = nn.Linear(78, 1)
     assert torch.equal(model(IDS).logits, expected)
+    assert weight_hash(model) == weight_hash(make_model("llama"))
+
+
+def test_a_copy_of_one_module_leaves_the_model_behind():
+    model, memo = align(make_model("llama")), {}
+    norm = copy.deepcopy(model.model.norm, memo)
+    assert id(model.lm_head.weight) not in memo
+    with pytest.raises(TypeError, match="copied out of an aligned model"):
+        norm(torch.ones(1, 78))
+    assert torch.equal(copy.deepcopy(model.model)(IDS)[0], model.model(IDS)[0])
+
+
+def test_a_head_that_comes_untied_is_an_error():
+    model = align(make_model("granitemoe"))
+    model.lm_head.weight = nn.Parameter(2 * model.lm_head.weight.detach())
+    for use in (lambda: model(IDS), lambda: weight_hash(model)):
+        with pytest.raises(ValueError, match="tie_weights"):
+            use()
+
+
+def test_an_moe_block_can_be_called_alone():
+    model, seen = align(make_model("glm4_moe")), []
+    block = model.model.layers[1].mlp
+    with block.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])):
+        model(IDS)
+    assert torch.equal(block(seen[0]), seen[1])
 
 
 def test_the_layers_import_no_transformers():

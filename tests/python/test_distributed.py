@@ -113,6 +113,9 @@ def run_rank(rank, store, jobs):
         assert_one_ranks_bad_shard_fails_both(model.state_dict(), client, rank)
         with pytest.raises(TypeError, match="group of its own"):
             loss_of(fsdp.fully_shard(align(load(folder, torch.float32)), mp_policy=BF16), client, 0)
+        masters = fully_shard(align(load(folder), dtype="float32").float(), mp_policy=BF16)
+        with pytest.raises(TypeError, match="downcast from fp32"):
+            chunked_loss_of(masters, client, 0)
         rounding = fsdp.MixedPrecisionPolicy(output_dtype=torch.bfloat16)
         rounded = fsdp.fully_shard(align(load(folder, torch.float32)), mp_policy=rounding)
         with pytest.raises(TypeError, match="log-probs have been rounded"):

@@ -89,6 +89,19 @@ def test_ignored_labels_give_zero_and_logits_to_keep_gives_the_last():
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_aux_loss_trains_the_routers_under_checkpointing(reentrant):
+    plain, checkpointed = (align(make_model("qwen3_moe").train()) for _ in range(2))
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    expected = plain(IDS, output_router_logits=True).aux_loss
+    _, aux_loss = sequence_logprobs(checkpointed, IDS, return_aux_loss=True)
+    assert aux_loss == expected
+    torch.autograd.backward([expected, aux_loss])
+    first, second = (each.model.layers[2].mlp.gate.weight.grad for each in (plain, checkpointed))
+    assert first.any()
+    assert torch.equal(first, second)
+
+
 def test_kept_sets_give_a_rollouts_processed_logprobs(checkpoint, client):
     prompt = SEQUENCES[2]
     options = {"top_k": 5, "logprobs_mode": "processed", "ignore_eos": True}

@@ -130,9 +130,11 @@ def test_a_gpus_checksum_sees_changes_that_cancel_in_a_plain_sum():
     for first, second in [(0, 1), (0, 2048), (-1, -2)]:
         changes.append(tensor.clone())
         changes[-1][[first, second]] = tensor[[second, first]]
-    sums = _tensors._marginal_sums(tensor)
-    assert torch.equal(sums, _tensors._marginal_sums(tensor.clone()))
-    assert not any(torch.equal(sums, _tensors._marginal_sums(each)) for each in changes)
+    changes.append(tensor.clone())  # These cancel in every row and column.
+    changes[-1].view(torch.int16)[[0, 1, 2048, 2049]] += torch.tensor([1, -1, -1, 1]).short()
+    sums = _tensors._weighted_sums(tensor)
+    assert torch.equal(sums, _tensors._weighted_sums(tensor.clone()))
+    assert not any(torch.equal(sums, _tensors._weighted_sums(each)) for each in changes)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ _DTYPES = {
 _HOST_COPY_BYTES = 64 << 20
 _BLOCK_VALUES = 1 << 22  # that a check converts at once
 _ROW_VALUES = 1 << 11
+_ROW_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 36, _ROW_VALUES)  # No sum overflows.
 
 
 class Derived(abc.ABC):
@@ -116,23 +117,23 @@ def checksum(tensor: Any) -> int:
     if not isinstance(tensor, np.ndarray):
         tensor = _shard(tensor)
         if not tensor.is_cpu:
-            tensor = _marginal_sums(tensor)
+            tensor = _weighted_sums(tensor)
     digest = xxhash.xxh3_64()
     for piece in pieces(tensor):
         digest.update(piece)
     return digest.intdigest()
 
 
-def _marginal_sums(tensor: Any) -> Any:
-    """Spares a GPU the copy to the host. A change must cancel in every row and column to hide."""
+def _weighted_sums(tensor: Any) -> Any:
+    """Spares a GPU the copy to the host. A changed row keeps its sum once in 2^36 times."""
     import torch
 
     words = tensor.contiguous().view(-1).view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
     in_rows = len(words) - len(words) % _ROW_VALUES
+    weights = torch.as_tensor(_ROW_WEIGHTS, device=words.device)
     sums = [words[in_rows:].long()]
     for block in _blocks(words[:in_rows]):
-        matrix = block.view(-1, _ROW_VALUES).long()
-        sums += [matrix.sum(0), matrix.sum(1)]
+        sums.append((block.view(-1, _ROW_VALUES) * weights).sum(1))
     return torch.cat(sums)
 
 

@@ -1,6 +1,7 @@
 """A sequence's log-probs without all of its logits."""
 
-from typing import Any, Literal, overload
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,30 +11,6 @@ from lockstep.torch._logprobs import check_labels, logprob_temperature
 from lockstep.torch._transformers import CausalLm, Evaluation
 from lockstep.torch.layers import Targets
 from lockstep.torch.layers.binding import binding_of
-
-
-@overload
-def sequence_logprobs(
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor | None = None,
-    temperature: float = 1.0,
-    *,
-    return_entropy: Literal[False] = False,
-    **options: Any,
-) -> Tensor: ...
-
-
-@overload
-def sequence_logprobs(
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor | None = None,
-    temperature: float = 1.0,
-    *,
-    return_entropy: Literal[True],
-    **options: Any,
-) -> tuple[Tensor, Tensor]: ...
 
 
 def sequence_logprobs(
@@ -46,6 +23,7 @@ def sequence_logprobs(
     kept: KeptSets = None,
     logits_to_keep: int = 0,
     return_entropy: bool = False,
+    return_aux_loss: bool = False,
     **inputs: Any,
 ) -> Any:
     """`token_logprobs` of tokens 1 onward, [batch, length - 1], with the same bits.
@@ -56,7 +34,8 @@ def sequence_logprobs(
     `labels` has the shape of `input_ids` and takes their place as the tokens to score. A label of
     -100 gives 0 and costs nothing. With `logits_to_keep`, only that many last tokens are scored and
     returned. `kept` is as for `token_logprobs`, with a set for each result. `return_entropy` adds a
-    second result: the entropy at that temperature, over the whole vocabulary. Other keywords, such
+    second result: the entropy at that temperature, over the whole vocabulary. `return_aux_loss`
+    adds a last one: the load-balancing loss, or None for a family without it. Other keywords, such
     as `position_ids`, go to the model.
     """
     result = evaluate(
@@ -68,9 +47,11 @@ def sequence_logprobs(
         kept=kept,
         logits_to_keep=logits_to_keep,
         return_entropy=return_entropy,
+        return_aux_loss=return_aux_loss,
         **inputs,
     )
-    return (result.logprobs, result.entropy) if return_entropy else result.logprobs
+    wanted = tuple(itertools.compress(result, (True, return_entropy, return_aux_loss)))
+    return wanted if len(wanted) > 1 else result.logprobs
 
 
 def evaluate(
@@ -113,7 +94,8 @@ def evaluate(
             input_ids=input_ids,
             attention_mask=attention_mask,
             lockstep_targets=targets,
-            **inputs | {"output_router_logits": return_aux_loss},
+            output_router_logits=return_aux_loss,
+            **inputs,
         )
     )
     if result.logprobs.dtype != torch.float32:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from lockstep import _tensors
 from lockstep._results import Precision
+from lockstep.torch._agreement import check_tied_head
 from lockstep.torch._lora import Adapted
 from lockstep.torch._plan import DTYPES, Plan
 from lockstep.torch._transformers import bind, model_in
@@ -51,7 +52,8 @@ def served_tensors(
     model = model_in(wrapped, caller)
     reshard(wrapped)
     plan = Plan.make(model.config, precision)
-    slots = bind(model, plan).slots.values()
+    slots = bind(model, plan, other_heads=True).slots.values()
+    check_tied_head(model, gather=True)
     dtype = DTYPES[precision.dtype]
     return plan, {slot.name: Served(slot, dtype) for slot in slots if not slot.tied}
 

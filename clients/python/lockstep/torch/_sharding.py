@@ -9,6 +9,7 @@ from lockstep.torch import _peft
 from lockstep.torch.layers.binding import Site, bindings_in
 from lockstep.torch.layers.decoder import Layer
 from lockstep.torch.layers.linear import Embedding
+from lockstep.torch.layers.slot import tied_pairs
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,6 +56,14 @@ def fully_shard(model: Model, **options: Any) -> Model:
             fsdp.fully_shard(module, mp_policy=kept_fp32 if fp32 else policy_for(site), **options)
 
     for binding in bindings:
+        for slot in binding.slots.values():
+            slot.stored = slot.tensor.dtype  # The model may have been upcast since align.
+        for head, _ in tied_pairs(binding.slots) if binding.wrappers else ():
+            if head.tensor.requires_grad and (head.tensor.dtype != torch.float32):
+                raise TypeError(
+                    f"the tied embedding is trained beside fp32 adapters, and is {head.stored}; "
+                    "FSDP2 needs one type, so load the model in fp32, or freeze the embedding"
+                )
         parts = (site.part for site in binding.root.walk())
         usual = {part.weight.tensor.dtype for part in parts if isinstance(part, Embedding)}
         visit(binding.root, usual, False)

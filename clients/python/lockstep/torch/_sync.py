@@ -14,9 +14,7 @@ from lockstep._errors import LockstepError
 from lockstep._results import ServerInfo, Weights
 from lockstep._snapshot import Snapshot
 from lockstep._updates import Transport
-from lockstep.torch._agreement import check_tied_head
 from lockstep.torch._served import Served, reshard, served_tensors
-from lockstep.torch._transformers import model_in
 
 
 class _Sent(NamedTuple):
@@ -53,7 +51,6 @@ def update_weights(
     rank = distributed.get_rank() if sharded else 0
     daemons = _daemons_of(senders, client) if sharded else {rank: client.info()}
     _, served = served_tensors(model, _precision_of(daemons), "update_weights")
-    check_tied_head(model_in(model, "update_weights"), gather=True)  # Only one of them is sent.
     pairs = [(name, _for_transport(name, each, transport)) for name, each in served.items()]
     snapshot = Snapshot(pairs, senders=daemons.keys())
     checksums = snapshot.checksums()

@@ -47,11 +47,11 @@ def model_in(wrapped: nn.Module, caller: str) -> Any:
     return served[0]
 
 
-def bind(model: nn.Module, plan: Plan) -> Binding:
+def bind(model: nn.Module, plan: Plan, *, other_heads: bool = False) -> Binding:
     """Of a causal LM, or of its decoder alone. It raises if their tensors are not the plan's."""
     binding = Binding(model, plan)
     (CausalLm if "model" in binding.modules else BaseModel)(binding.root)
-    binding.finish()
+    binding.finish(other_heads=other_heads)
     return binding
 
 

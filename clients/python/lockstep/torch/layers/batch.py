@@ -11,8 +11,9 @@ class Batch:
         self, layout: Layout, token_ids: Tensor | None, tracer: Tracer | None = None
     ) -> None:
         self.layout, self.token_ids, self._tracer = layout, token_ids, tracer
-        # While this is a list, each learned router adds its logits to it.
+        # While this is a list, each layer with a learned router adds its logits to it.
         self.router_logits: list[Tensor] | None = None
+        self.latest_router_logits: Tensor | None = None  # on their way from a router to its layer
 
     def trace(
         self, name: str, value: Tensor | None, first_position: int = 0, ratio: int = 1

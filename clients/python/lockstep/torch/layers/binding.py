@@ -1,16 +1,17 @@
 """Ties the parts of the forward pass to a model's modules, by the names of its tensors."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import nn
 
 from lockstep.torch import _devices, _peft
 from lockstep.torch._plan import Plan
-from lockstep.torch.layers.slot import Slot, check_adapters
+from lockstep.torch.layers.slot import Slot, check_adapters, require_still_tied
 from lockstep.torch.layers.tree import call_wrapped, contents_of, join, nesting
 
 
@@ -29,6 +30,22 @@ class Forward:
     def __signature__(self) -> inspect.Signature:
         """Trainers read it to choose what to pass."""
         return inspect.signature(self._function)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of one module, such as PEFT makes, must not bring the whole model along."""
+        if not any(id(self.binding.modules.get(path)) in memo for path in ("", "model")):
+            return _orphaned
+        memo[id(self)] = twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def _orphaned(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("this module was copied out of an aligned model; copy the whole model instead")
+
+
+def _is_ours(forward: Any) -> bool:
+    return forward is _orphaned or isinstance(forward, Forward)
 
 
 class Site:
@@ -122,10 +139,15 @@ class Binding:
         self.frozen: list[str] = []
         self.root = Site(self, "")
 
-    def finish(self) -> None:
-        """Every tensor must be accounted for, or the daemon would compute without it."""
+    def finish(self, *, other_heads: bool) -> None:
+        """Every tensor must be accounted for, or the daemon would compute without it.
+
+        With `other_heads` the root may have modules beside ours, such as a value head.
+        """
+        ours = {site.path.partition(".")[0] for site in self.root.children}
         for name, owner in self.owners.items():
-            if name not in self.slots and name not in self.unused:
+            beside = other_heads and name.partition(".")[0] not in ours
+            if not (name in self.slots or name in self.unused or beside):
                 shape = getattr(owner, name.rpartition(".")[2]).shape
                 raise _not_described(name, list(shape), "absent")
         check_adapters(self.slots)
@@ -135,7 +157,7 @@ class Binding:
 
     def require_unpatched(self) -> None:
         for path, module in [*self.modules.items(), *self.each_wrapper()]:
-            if not isinstance(vars(module).get("forward"), Forward | None):
+            if "forward" in vars(module) and not _is_ours(module.forward):
                 raise TypeError(
                     f"the forward of {path or 'the model'} has been replaced, as device_map and "
                     "kernel patches do; call align first, on a model that is on one device"
@@ -143,7 +165,7 @@ class Binding:
 
     def install(self) -> None:
         for module in self.model.modules():
-            if isinstance(vars(module).get("forward"), Forward):
+            if _is_ours(vars(module).get("forward")):
                 del module.forward
         for site in self.root.walk():
             if site.part:
@@ -185,6 +207,7 @@ class Binding:
                     f"{slot.name} has the shape {list(slot.tensor.shape)}, and had "
                     f"{list(slot.shape)} at align; call align again"
                 )
+        require_still_tied(self.slots)
 
     def require_installed(self, site: Site) -> None:
         if site.path and site.part:

@@ -104,21 +104,29 @@ class Layer(Part):
 
     def forward(self, hidden_states: Tensor, selected: Tensor | None, *, batch: Batch) -> Any:
         """If the next layer shares this one's selection of keys, that is a second result."""
-        module, run = self.site.module, functools.partial(self._run, batch)
+        module, wanted = self.site.module, batch.router_logits
+        run = functools.partial(self._run, batch, wanted is not None)
         # gradient_checkpointing_enable leaves these two on each layer.
         checkpoints = getattr(module, "gradient_checkpointing", False) and module.training
         if checkpoints and torch.is_grad_enabled():
-            return module._gradient_checkpointing_func(run, hidden_states, selected)
-        return run(hidden_states, selected)
+            run = functools.partial(module._gradient_checkpointing_func, run)
+        stream, selected, logits = run(hidden_states, selected)
+        if wanted is not None and logits is not None:
+            wanted.append(logits)
+        return (stream, selected) if self._passes_selection else stream
 
-    def _run(self, batch: Batch, stream: Tensor, selected: Tensor | None) -> Any:
+    def _run(
+        self, batch: Batch, gives_logits: bool, stream: Tensor, selected: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Under reentrant checkpointing, only what this returns has a gradient."""
         x, coefficients = self._before_mixer.read(batch, stream)
-        delta, selected = self._mixer(x, batch=batch, selected=selected)
+        delta, selected = self._mixer(hidden_states=x, batch=batch, selected=selected)
         stream = self._before_mixer.write(batch, stream, delta, coefficients)
         batch.trace("residual", stream)
         x, coefficients = self._before_ffn.read(batch, stream)
         stream = self._before_ffn.write(batch, stream, self._ffn(x, batch=batch), coefficients)
-        return (stream, selected) if self._passes_selection else stream
+        logits, batch.latest_router_logits = batch.latest_router_logits, None
+        return stream, selected, logits if gives_logits else None
 
 
 class Residual:

@@ -26,7 +26,10 @@ class Gqa(Part):
             self._q_norm = RmsNorm(site.child("q_norm"), gqa.head_dim, layer.norm_epsilon)
             self._k_norm = RmsNorm(site.child("k_norm"), gqa.head_dim, layer.norm_epsilon)
 
-    def forward(self, x: Tensor, *, batch: Batch, selected: None) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, *, batch: Batch, selected: None
+    ) -> tuple[Tensor, None]:
+        x = hidden_states
         gqa, layout, rounding = self._layer.mixer, batch.layout, self.plan.rounding(x.dtype)
         q, k, v = (each(x).flatten(0, 1).unflatten(1, (-1, gqa.head_dim)) for each in self._qkv)
         if gqa.qk_norm:

@@ -49,13 +49,14 @@ class Head(Part):
             labels=labels[rows, columns], kept=targets.kept.to(x.device)[rows, columns]
         )
         first = x.shape[1] - 1 - labels.shape[1]
-        results = self(x.flatten(0, 1).index_select(0, rows * x.shape[1] + first + columns), chosen)
+        x = x.flatten(0, 1).index_select(0, rows * x.shape[1] + first + columns)
+        results = self(x, targets=chosen)
         logprobs, entropy = (
             each.new_zeros(labels.shape).index_put((rows, columns), each) for each in results
         )
         return logprobs, entropy if targets.entropy else None
 
-    def forward(self, x: Tensor, targets: Targets | None = None) -> Any:
+    def forward(self, x: Tensor, *, targets: Targets | None = None) -> Any:
         """Without targets it is the stock module, whose logits are not yet divided."""
         weight, dtype = self._weight.adapted(x.dtype), self.plan.rounding(x.dtype).logits
         if targets is None:

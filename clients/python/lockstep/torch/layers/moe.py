@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep._native import RoutingRule
 from lockstep.torch import _experts
+from lockstep.torch._layout import Layout
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
 from lockstep.torch.layers.mlp import Mlp
@@ -35,14 +36,14 @@ class Moe(Part):
         if moe.shared_width:
             self._shared = Mlp(site.child("shared_experts"), moe.shared_width, moe.swiglu_limit)
 
-    def forward(self, x: Tensor, *, batch: Batch) -> Any:
+    def forward(self, x: Tensor, *, batch: Batch | None = None) -> Any:
+        batch = batch or Batch(Layout(x, {}), None)
         rows = x.flatten(0, 1)
         logits, weights, chosen = self._router(rows, batch.token_ids)
         batch.trace("router.logits", logits)
         batch.trace("router.expert_ids", chosen)
         batch.trace("router.weights", weights)
-        if batch.router_logits is not None and not self._hashed:
-            batch.router_logits.append(logits)
+        batch.latest_router_logits = None if self._hashed else logits
         out = self._experts(rows, chosen, weights).view_as(x)
         batch.trace("experts.out", out)
         if self._shared is None:

@@ -22,7 +22,8 @@ class Slot:
         self._owner, self._attribute = owner, name.rpartition(".")[2]
         self.lora = [each for each in wrappers if _peft.adapts(each, self._attribute)]
         self.copies = next(filter(_peft.holds_copies, wrappers), None)  # of modules_to_save
-        self.shape, self._stored = self.tensor.shape, self.tensor.dtype
+        self.shape = self.tensor.shape
+        self.stored = self.tensor.dtype  # Another type in a forward pass is an FSDP policy's.
 
     @property
     def tensor(self) -> Tensor:
@@ -46,11 +47,27 @@ class Slot:
         """The same with the adapters apart, for an op that keeps to their low rank in backward."""
         factors, tensor = self.factors(), self.tensor
         # A kernel would round the tensor to `dtype` anyway, but the merge comes before that.
-        harmless = () if self.fp32 else (self._stored,) if factors else (self._stored, dtype)
+        harmless = () if self.fp32 else (self.stored,) if factors else (self.stored, dtype)
         _require_not_downcast(self.name, tensor, harmless)
         for factor in (factor for each in factors for factor in (each.a, each.b)):
             _require_not_downcast(f"an adapter of {self.name}", factor, ())
         return Adapted(tensor, tuple(each.adapter() for each in factors))
+
+
+def tied_pairs(slots: dict[str, Slot]) -> list[tuple[Slot, Slot]]:
+    """The head and the embedding, if the daemon has one tensor for both."""
+    return [(slot, slots["model.embed_tokens.weight"]) for slot in slots.values() if slot.tied]
+
+
+def require_still_tied(slots: dict[str, Slot]) -> None:
+    """Two equal tensors will do only until they are trained."""
+    for pair in tied_pairs(slots) if torch.is_grad_enabled() else ():
+        head, embedding = (each.tensor for each in pair)
+        if head is not embedding and (head.requires_grad or embedding.requires_grad):
+            raise ValueError(
+                "tie_word_embeddings is true, and lm_head.weight is another parameter than the "
+                "embedding, as it is after to_empty; call model.tie_weights()"
+            )
 
 
 def check_adapters(slots: dict[str, Slot]) -> None:
@@ -61,9 +78,8 @@ def check_adapters(slots: dict[str, Slot]) -> None:
                 f"modules_to_save names the module of {slot.name}, which must stay fp32; adapt it "
                 "with target_parameters, or call requires_grad_() on it"
             )
-    for head in (slot for slot in slots.values() if slot.tied):
-        pair = head, slots["model.embed_tokens.weight"]
-        apart = any(each.copies for each in pair) and head.tensor is not pair[1].tensor
+    for pair in tied_pairs(slots):
+        apart = any(each.copies for each in pair) and pair[0].tensor is not pair[1].tensor
         if apart or any(each.lora for each in pair):
             raise ValueError(
                 "tie_word_embeddings is true, so the daemon has one tensor for embed_tokens and "
