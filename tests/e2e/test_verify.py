@@ -59,7 +59,7 @@ def test_a_gpu_passes_against_its_replay_and_a_fault_in_it_is_named(checkpoint, 
     with (
         emulated(folder, "--enable-rl") as gpu,
         emulated(flipped, "--enable-rl") as bad_gpu,
-        emulated(folder, "--enable-rl") as replay,
+        Daemon(folder, "--enable-rl", "--arithmetic=hopper") as replay,
     ):
         assert "0 of 8 log-probs differ" in verify(gpu.address, replay).stdout
         with faulty_device(gpu, bad_gpu) as address:
@@ -117,6 +117,9 @@ def test_a_replay_that_cannot_agree_is_refused(
     with Daemon(other_epsilon, "--enable-rl") as replay:
         run = verify(daemon.address, replay, status=1)
         assert "rms_norm_eps is 1e-06 on the server and 0.5 on the replay" in run.stderr
+    with Daemon(folder, "--enable-rl", "--arithmetic=ampere") as replay:
+        run = verify(daemon.address, replay, status=1)
+        assert "the arithmetic is fma on the server and ampere on the replay" in run.stderr
     assert "weight_hash is" in verify(daemon.address, sound_but_for_the_prompt, status=1).stderr
 
 
