@@ -37,6 +37,9 @@ std::vector<Input> OwnPrompts(const v1::ServerInfo& info) {
 
 // Bits can agree only if all of this does.
 absl::Status CheckReplay(const v1::ServerInfo& server, const v1::ServerInfo& replay) {
+  if (!server.instance_id().empty() && server.instance_id() == replay.instance_id()) {
+    return Invalid("--replay names the server itself; give the address of a second daemon");
+  }
   const absl::Status numerics =
       CompareNumerics({server.numerics(), "on the server"}, {replay.numerics(), "on the replay"});
   if (!numerics.ok()) {
@@ -72,6 +75,9 @@ class Verifier {
       : server_(server), reference_(reference), info_(info), sampling_(sampling) {}
 
   absl::Status ScoreAlone(const v1::GenerateResponse& response, const v1::Completion& sample) {
+    if (sample.finish_reason() == "abort") {
+      return absl::AbortedError("the daemon aborted a sample; verify again once it is serving");
+    }
     for (const v1::WeightSpan& span : sample.weight_versions()) {
       LS_RETURN_IF_ERROR(CheckWeightsUnchanged(span.weight_hash(), info_.weight_hash()));
     }

@@ -22,7 +22,7 @@ const std::vector<Chunk>& Scheduler::Plan() {
   tokens_left_ = limits_.max_tokens;
   traced_left_ = traced_tokens_;
 
-  // Traces apart, only the youngest can be in the middle of a prefill, so decodes come before it.
+  // Only the youngest can be in the middle of a prefill, so decodes come before it.
   const int64_t earlier_preemptions = preemptions_;
   for (auto next = running_.begin(); next != running_.end() && tokens_left_ > 0; ++next) {
     Sequence& sequence = **next;
@@ -79,7 +79,8 @@ void Scheduler::ForgetEverything() {
 }
 
 void Scheduler::AddChunk(Sequence& sequence) {
-  int count = std::min<int>(tokens_left_, sequence.tokens.size() - sequence.computed_);
+  const int remaining = static_cast<int>(sequence.tokens.size()) - sequence.computed_;
+  int count = std::min(tokens_left_, remaining);
   if (const int untraced = std::max(sequence.first_traced - sequence.computed_, 0);
       count > untraced) {
     count = std::min(count, untraced + std::max(traced_left_, 1));
@@ -87,7 +88,8 @@ void Scheduler::AddChunk(Sequence& sequence) {
   }
   chunks_.push_back({&sequence, sequence.computed_, count});
   sequence.computed_ += count;
-  tokens_left_ -= count;
+  // Another sequence would be admitted into the blocks that the rest of a trace needs.
+  tokens_left_ = count < remaining ? 0 : tokens_left_ - count;
   cache_.Reserve(sequence, sequence.computed_);
 }
 

@@ -35,12 +35,14 @@ def faulty_device(sound, faulty, is_faulty=lambda rpc, request: True):
     """The address of a daemon that claims the weights of `sound`, and computes some calls with
     those of `faulty`, as one with a bad memory cell would."""
     hashes = [each.call("GetServerInfo").weight_hash.encode() for each in (faulty, sound)]
+    own_id = sound.call("GetServerInfo").instance_id.encode()
 
     class Proxy(grpc.GenericRpcHandler):
         def service(self, details):
             def forward(request, _):
                 daemon = faulty if is_faulty(details.method.split("/")[-1], request) else sound
-                return daemon.channel.unary_unary(details.method)(request).replace(*hashes)
+                reply = daemon.channel.unary_unary(details.method)(request)
+                return reply.replace(*hashes).replace(own_id, own_id[::-1])
 
             return grpc.unary_unary_rpc_method_handler(forward)
 
@@ -120,6 +122,7 @@ def test_a_replay_that_cannot_agree_is_refused(
     with Daemon(folder, "--enable-rl", "--arithmetic=ampere") as replay:
         run = verify(daemon.address, replay, status=1)
         assert "the arithmetic is fma on the server and ampere on the replay" in run.stderr
+    assert "the server itself" in verify(daemon.address, daemon, status=1).stderr
     assert "weight_hash is" in verify(daemon.address, sound_but_for_the_prompt, status=1).stderr
 
 

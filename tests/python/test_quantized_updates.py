@@ -67,6 +67,13 @@ def test_each_path_and_order_gives_a_cold_start(serve, versions, family, form, s
         assert results(client) == cold[folder]
 
 
+def test_scales_may_have_a_wrappers_prefix(serve, versions):
+    (old, _), (new, _) = versions("glm_moe_dsa", BLOCKS)
+    wrapped = {f"module.{name}": each for name, each in tensors_of(new).items()}
+    updated = serve(old, "--dynamic-load-weight").update_weights(wrapped)
+    assert updated.hash == serve(new).info().weight_hash
+
+
 def test_fused_experts_in_a_stream(serve, versions):
     (old, _), (new, twin) = versions("qwen3_moe", BLOCKS, **WHOLE_BLOCKS)
     client = serve(old, "--dynamic-load-weight", RANKS)

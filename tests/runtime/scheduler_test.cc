@@ -79,6 +79,9 @@ class World {
     EXPECT_EQ(chunks[0].sequence, clients_.begin()->second.get()) << "the oldest must advance";
     EXPECT_LE(std::ssize(chunks), limits_.max_sequences);
     ExpectFewTracedTokens(chunks);
+    for (size_t i = 0; i + 1 < chunks.size(); ++i) {
+      EXPECT_EQ(chunks[i].end(), std::ssize(chunks[i].sequence->tokens)) << "only the last is cut";
+    }
     Batch batch = Write(chunks);
     Copy(batch);
     Read(chunks, batch);

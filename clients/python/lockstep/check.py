@@ -157,7 +157,10 @@ def check(client: Client, args: argparse.Namespace) -> bool:
         print(f"Differs: {difference}")
     print(f"{(aligned.gaps != 0).sum()} of {aligned.gaps.size} aligned log-probs differ.")
     if (aligned.gaps != 0).any():
-        print(explain(model, client, samples, aligned))
+        try:
+            print(explain(model, client, samples, aligned))
+        except LockstepError as error:  # The verdict stands without it.
+            print(f"Tracing failed: {error}")
     if args.plot:
         mismatch.plot(results, args.plot)
     return aligned.equal_bits == 1 and not found

@@ -17,7 +17,9 @@ _CAUSES = (
     "`python -m lockstep.check` compares the two sides, and allow_mismatch=True trains on."
 )
 _NO_DIFFERENCE = (
-    "Every value agrees up to the logits, so the difference came after them or did not repeat."
+    "Every value agrees up to the logits when that sequence runs alone and without gradients. So "
+    "the difference needs the batch, its padding or training mode, or it came after the logits, or "
+    "it did not repeat."
 )
 
 
