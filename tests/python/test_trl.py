@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import random
 import re
 import subprocess
@@ -88,7 +89,9 @@ def test_the_loss_is_over_the_distribution_that_was_sampled_from(make, truncatio
 def test_a_step_adds_under_a_byte_to_its_peak_for_each_added_logit():
     """The peak levels off once the LM head has two whole chunks, of 220 tokens each."""
     command = [sys.executable, "-m", "tests.python.trl_memory", "--tokens", "448", "1344"]
-    report = subprocess.check_output(command, text=True)
+    # Otherwise glibc keeps a varying 100 MB or so of freed tensors, which at this size is a byte.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
+    report = subprocess.check_output(command, text=True, env=environment)
     assert float(re.findall(r"(\S+) bytes for each added logit", report)[0]) < 1
 
 
