@@ -85,6 +85,22 @@ def test_lora_trains_with_no_mismatch_and_resumes(folder, serve, tmp_path, given
     assert_same_weights(resumed, trainer)
 
 
+def test_a_run_whose_adapter_reaches_an_indexer_resumes(serve, tmp_path):
+    folder = write_model(tmp_path / "model", "deepseek_v4")
+    client = serve(folder, "--enable-rl")
+
+    def make(**options):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_b_proj"], task_type="CAUSAL_LM")
+        own = {"model": peft.get_peft_model(load(folder), config)}
+        return make_trainer(folder, client, tmp_path, own=own, beta=0.1, max_steps=2, **options)
+
+    unbroken, resumed = make(**EACH_STEP), make()
+    unbroken.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert_same_weights(resumed, unbroken)
+
+
 def test_an_adapter_that_cannot_be_merged_is_refused_before_any_rollout(folder, serve, tmp_path):
     client = serve(folder, "--enable-rl")
 

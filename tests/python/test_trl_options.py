@@ -65,6 +65,9 @@ def test_a_refused_option_is_named_with_its_value_before_a_model_is_loaded(tmp_p
     for name in _options.REFUSED_ARGUMENTS:
         assert f"\n- {name} is given: " in refusal(tmp_path, **{name: print})
     assert "FSDP2 in place of" in refusal(tmp_path, changed={"deepspeed_plugin": object()})
+    assert "divides by it" in refusal(
+        tmp_path, {"loss_type": "dr_grpo", "max_completion_length": None}
+    )
     several = {"generation_kwargs": {"temperature": 2, "stop": "."}, "vllm_max_model_length": 9}
     assert re.findall(r"\n- (.*?):", refusal(tmp_path, several)) == [
         "vllm_max_model_length is 9",

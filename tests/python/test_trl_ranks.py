@@ -125,6 +125,8 @@ def under_ddp(rank, job):
 
 
 def under_fsdp2(rank, job):
+    ddp, sharded = (logged(job.train(fsdp=on, max_steps=1), "grad_norm") for on in (False, True))
+    assert sharded == pytest.approx(ddp, rel=2**-6)
     each_daemon_is_updated_once(job, rank)
     ranks_fail_together(job, rank)
     a_restart_amid_tool_calls_changes_nothing(job, rank)

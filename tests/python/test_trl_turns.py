@@ -22,6 +22,18 @@ def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
 
 
+def test_a_stop_id_takes_no_token_from_a_tools_result(folder, serve, tmp_path):
+    client = serve(folder, "--enable-rl")
+    messages = [{"role": "tool", "name": "echo", "content": "x"}]
+
+    def suffix(**options):
+        trainer = make_trainer(folder, client, tmp_path, own=with_tools(folder), **options)
+        return trainer._get_tool_suffix_ids(messages)
+
+    whole = suffix()
+    assert suffix(generation_kwargs={"stop_token_ids": whole[:1]}) == whole
+
+
 def train(trainer):
     """Returns the batch of its one step, and the prompts and max_tokens of each turn."""
     client = trainer.client

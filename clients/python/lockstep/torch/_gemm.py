@@ -1,4 +1,4 @@
-"""The GEMMs of the backward pass, which are torch's. All of them add in fp32, in a fixed order."""
+"""The GEMMs of the backward pass, which are torch's. Each adds in a fixed order."""
 
 import torch
 from torch import Tensor

@@ -109,6 +109,8 @@ def _adapter_problems(config: Any, args: Any) -> Iterator[str]:
 
 
 def _config_problems(args: Any, allow_mismatch: bool) -> Iterator[str]:
+    if args.max_completion_length is None and args.loss_type == "dr_grpo":
+        yield "max_completion_length is None: the dr_grpo loss divides by it, so give a number"
     for field in dataclasses.fields(GRPOConfig):
         if field.name in REFUSED_FIELDS and (value := getattr(args, field.name)) != field.default:
             yield f"{field.name} is {value!r}: {REFUSED_FIELDS[field.name]}"

@@ -27,6 +27,7 @@ class RolloutTrainer(GRPOTrainer):
         self._best_step: int | None = None  # set while the model holds a best checkpoint
         self._turns: collections.Counter[str] = collections.Counter()  # by mode, in this step
         self._in_tool_loop = False
+        self._end_of_turn_ids = self.eos_token_ids
         self.eos_token_ids = [*self.eos_token_ids, *_options.stop_token_ids(self.args)]
         if self.max_completion_length is None:
             self.max_completion_length = server.max_model_len
@@ -85,6 +86,11 @@ class RolloutTrainer(GRPOTrainer):
             mock.patch.object(self.model.config, "max_position_embeddings", self._max_model_len),
         ):
             return self._daemons.sampling(loop)
+
+    def _get_tool_suffix_ids(self, *args: Any, **kwargs: Any) -> Any:
+        # TRL drops the first token of a tool's result if it is one of these.
+        with mock.patch.object(self, "eos_token_ids", self._end_of_turn_ids):
+            return super()._get_tool_suffix_ids(*args, **kwargs)
 
     def _sample(self, prompt_ids: list[list[int]], images: Any) -> Any:
         """Token ids, their log-probs, and TRL's sampling_mask."""

@@ -15,6 +15,7 @@ from lockstep.torch import align, update_weights
 from lockstep.torch._kept import IGNORED
 from lockstep.torch._sequence import evaluate
 from lockstep.torch._served import reshard
+from lockstep.torch.layers.binding import binding_of
 from lockstep.trl import _fsdp, _options
 from lockstep.trl._checkpoints import ReproducibleTrainer
 from lockstep.trl._comparison import Comparison, compare, sampled_mask
@@ -76,6 +77,14 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         if self.is_fsdp_enabled:
             dtype = self._server.precision.dtype
             _fsdp.shard(model, self.accelerator, dtype, trained=model is self.model)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        binding_of(self.model, "GRPOTrainer").freeze()  # before DDP and the optimizer see it
+        return super().train(*args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        binding_of(self.model, "GRPOTrainer").freeze()
 
     def _send_weights(self, version: str, senders: set[int]) -> str:
         if not self.is_fsdp_enabled and _ranks.own() not in senders:

@@ -170,12 +170,16 @@ class Binding:
         for site in self.root.walk():
             if site.part:
                 site.module.forward = Forward(site.part.forward, self)
-        for path in [*self.frozen, *(name.rpartition(".")[0] for name in self.unused)]:
-            for module in self.modules[path], *self.wrappers.get(path, []):
-                module.requires_grad_(False)
+        self.freeze()
         for _, wrapper in self.each_wrapper():
             _peft.upcast(wrapper)
             wrapper.forward = Forward(functools.partial(call_wrapped, wrapper), self)
+
+    def freeze(self) -> None:
+        """The modules that get no gradient. PEFT's set_adapter unfreezes their adapters."""
+        for path in [*self.frozen, *(name.rpartition(".")[0] for name in self.unused)]:
+            for module in self.modules[path], *self.wrappers.get(path, []):
+                module.requires_grad_(False)
 
     def require_unchanged(self) -> None:
         """A resized vocabulary, an adapter or a kernel patch would go unused, or be misread.
