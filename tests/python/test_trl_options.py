@@ -11,7 +11,7 @@ import transformers
 import trl
 
 from lockstep.trl import GRPOTrainer, _options
-from tests.python.trl_runs import CONFIG, make_trainer, mean_id, write_model
+from tests.python.trl_runs import CONFIG, EQUAL_BITS, logged, make_trainer, mean_id, write_model
 
 # lockstep.trl reads these, or sees to what TRL's overridden methods did with them.
 OUR_FIELDS = """
@@ -117,3 +117,11 @@ def test_what_only_the_daemon_or_the_machine_rules_out_is_refused(
     monkeypatch.setattr("os.environ", dict(os.environ))
     with pytest.raises(ValueError, match="accelerate would run without it"):
         make_trainer(folder, client, tmp_path, fsdp=True)
+
+
+def test_a_cpu_trains_with_a_gpus_arithmetic(serve, tmp_path):
+    folder = write_model(tmp_path / "model")
+    client = serve(folder, "--enable-rl", "--arithmetic=hopper")
+    trainer = make_trainer(folder, client, tmp_path, own={"arithmetic": "hopper"}, max_steps=1)
+    trainer.train()
+    assert logged(trainer, EQUAL_BITS) == [1]

@@ -88,7 +88,7 @@ def serve(policy: Any, lockstepd: str) -> Iterator[lockstep.Client]:
                 daemon.terminate()
 
 
-def score(policy: Any, ids: torch.Tensor, aligned: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def score(policy: Any, ids: torch.Tensor, aligned: bool) -> Any:
     """The log-probs and entropies of the answers."""
     if aligned:
         return sequence_logprobs(policy, ids, logits_to_keep=DIGITS, return_entropy=True)

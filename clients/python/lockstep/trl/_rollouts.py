@@ -90,7 +90,7 @@ class RolloutTrainer(GRPOTrainer):
     def _get_tool_suffix_ids(self, *args: Any, **kwargs: Any) -> Any:
         # TRL drops the first token of a tool's result if it is one of these.
         with mock.patch.object(self, "eos_token_ids", self._end_of_turn_ids):
-            return super()._get_tool_suffix_ids(*args, **kwargs)
+            return super()._get_tool_suffix_ids(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _sample(self, prompt_ids: list[list[int]], images: Any) -> Any:
         """Token ids, their log-probs, and TRL's sampling_mask."""

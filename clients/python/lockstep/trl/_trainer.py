@@ -29,7 +29,7 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
     Every token that it trains on is compared with the rollout under the weights that sampled it. If
     a bit differs on any rank, all raise MismatchError before the optimizer steps, unless
     `allow_mismatch` is set. A daemon that is away has `daemon_timeout` seconds to come back.
-    An option that would have no effect is refused.
+    `arithmetic` goes to `align`. An option that would have no effect is refused.
     """
 
     def __init__(
@@ -38,13 +38,14 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         client: Client,
         allow_mismatch: bool = False,
         daemon_timeout: float = 240,
+        arithmetic: str | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = inspect.signature(grpo_trainer.GRPOTrainer).bind(*args, **kwargs).arguments
         config = arguments.get("args")
         _options.check(config, arguments, allow_mismatch)
         self.client = client
-        self.allow_mismatch = allow_mismatch
+        self.allow_mismatch, self._arithmetic = allow_mismatch, arithmetic
         daemons = Daemons(client, self._send_weights, daemon_timeout)
         self._server = daemons.info()
         if config is not None and _options.stop_strings(config) and not self._server.has_tokenizer:
@@ -73,7 +74,7 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         model: Any = inner if inner is self.ref_model else self.model
         if self.is_fsdp_enabled:
             _fsdp.complete_loading(model, self.accelerator)
-        _ranks.together(functools.partial(align, model, self._server))
+        _ranks.together(functools.partial(align, model, self._server, arithmetic=self._arithmetic))
         if self.is_fsdp_enabled:
             dtype = self._server.precision.dtype
             _fsdp.shard(model, self.accelerator, dtype, trained=model is self.model)
