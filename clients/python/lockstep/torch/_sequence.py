@@ -38,36 +38,6 @@ def sequence_logprobs(
     adds a last one: the load-balancing loss, or None for a family without it. Other keywords, such
     as `position_ids`, go to the model.
     """
-    result = evaluate(
-        model,
-        input_ids,
-        attention_mask,
-        temperature,
-        labels=labels,
-        kept=kept,
-        logits_to_keep=logits_to_keep,
-        return_entropy=return_entropy,
-        return_aux_loss=return_aux_loss,
-        **inputs,
-    )
-    wanted = tuple(itertools.compress(result, (True, return_entropy, return_aux_loss)))
-    return wanted if len(wanted) > 1 else result.logprobs
-
-
-def evaluate(
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor | None = None,
-    temperature: float = 1.0,
-    *,
-    labels: Tensor | None = None,
-    kept: KeptSets = None,
-    logits_to_keep: int = 0,
-    return_entropy: bool = False,
-    return_aux_loss: bool = False,
-    **inputs: Any,
-) -> Evaluation:
-    """As `sequence_logprobs`. The auxiliary loss is None for a model that has none."""
     binding = binding_of(model, "sequence_logprobs")
     if not isinstance(binding.root.part, CausalLm) or binding.model not in model.modules():
         raise TypeError(f"sequence_logprobs needs an LM head, which {type(model).__name__} lacks")
@@ -103,7 +73,8 @@ def evaluate(
             f"the log-probs have been rounded to {result.logprobs.dtype}, as an FSDP policy's "
             "output_dtype does; leave that unset, or shard with lockstep.torch.fully_shard"
         )
-    return result
+    wanted = tuple(itertools.compress(result, (True, return_entropy, return_aux_loss)))
+    return wanted if len(wanted) > 1 else result.logprobs
 
 
 def _require_tokens(name: str, tokens: Any) -> None:

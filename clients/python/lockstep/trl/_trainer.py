@@ -11,9 +11,8 @@ from torch import Tensor
 from trl.trainer import grpo_trainer
 
 from lockstep import Client, _ranks
-from lockstep.torch import align, update_weights
+from lockstep.torch import align, sequence_logprobs, update_weights
 from lockstep.torch._kept import IGNORED
-from lockstep.torch._sequence import evaluate
 from lockstep.torch._served import reshard
 from lockstep.torch.layers.binding import binding_of
 from lockstep.trl import _fsdp, _options
@@ -118,7 +117,7 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         size = batch_size or len(input_ids)
         labels = input_ids.masked_fill(attention_mask == 0, IGNORED)
         results = [
-            evaluate(
+            sequence_logprobs(
                 model,
                 input_ids[rows],
                 attention_mask[rows],
@@ -133,15 +132,14 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         ]
         if not torch.is_grad_enabled():
             reshard(model)  # Optimizers, adapters and the reference's updates expect the shards.
-        logprobs, entropies, aux_losses = zip(*results, strict=True)
+        several = compute_entropy or compute_aux_loss
+        logprobs, *others = zip(*results, strict=True) if several else [tuple(results)]
         self._latest = (joined := torch.cat(logprobs)).detach()
-        zero = joined.new_zeros(())  # for the families that balance their experts with a bias
-        aux_loss = torch.stack([zero if each is None else each for each in aux_losses]).mean()
-        return (
-            joined,
-            torch.cat(entropies) if compute_entropy else None,
-            aux_loss if compute_aux_loss else None,
-        )
+        aux_loss = None
+        if compute_aux_loss:
+            zero = joined.new_zeros(())  # for the families that balance their experts with a bias
+            aux_loss = torch.stack([zero if each is None else each for each in others[-1]]).mean()
+        return joined, torch.cat(others[0]) if compute_entropy else None, aux_loss
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
