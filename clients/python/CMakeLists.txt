@@ -16,6 +16,12 @@ file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/lockste
 foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep/${source} ${package}/${source} SYMBOLIC)
 endforeach()
+file(GLOB links ${package}/*)
+foreach(link IN LISTS links)
+  if(NOT EXISTS ${link}) # Its source has been removed.
+    file(REMOVE ${link})
+  endif()
+endforeach()
 set_target_properties(lockstep_shared PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}/lib)
 
 file(GLOB protos CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/proto/lockstep/v1/*.proto)
