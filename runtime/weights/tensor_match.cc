@@ -114,7 +114,7 @@ std::optional<std::string> OwnerOfScales(const std::string& name, const TensorTa
        {std::pair("_scale_inv", ""), {"_scale", ""}, {".scale", ".weight"}}) {
     absl::string_view stem = name;
     if (!absl::ConsumeSuffix(&stem, suffix)) continue;
-    const std::string owner = absl::StrCat(stem, ending);
+    std::string owner = absl::StrCat(stem, ending);
     const auto entry = table.entries.find(WithoutWrappers(owner));
     if (entry != table.entries.end() && table.slots[entry->second.slots[0]].stored.enabled()) {
       return owner;
