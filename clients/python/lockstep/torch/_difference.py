@@ -17,9 +17,9 @@ from lockstep._results import ServerInfo
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._hash import weight_hash
 from lockstep.torch._plan import Plan, arithmetic_difference
-from lockstep.torch._transformers import CausalLm
+from lockstep.torch._served import reshard
+from lockstep.torch._transformers import causal_lm_binding
 from lockstep.torch.layers import head
-from lockstep.torch.layers.binding import binding_of
 from lockstep.torch.layers.tracer import Hashes, Tracer
 
 POSITIONS_AT_ONCE = 4096  # the limit in inference.proto
@@ -53,9 +53,7 @@ def first_difference(
     runs as it stands, with its hooks and in its training mode, but without gradients. It may be
     wrapped. If it is sharded, every rank must call this, with the same tokens or with its own.
     """
-    binding = binding_of(model, "first_difference")
-    if not isinstance(binding.root.part, CausalLm) or binding.model not in model.modules():
-        raise TypeError(f"first_difference needs an LM head, which {type(model).__name__} lacks")
+    binding = causal_lm_binding(model, "first_difference")
     if not isinstance(client, Client):
         raise TypeError(f"client is a {type(client).__name__}; expected a lockstep.Client")
     sharded = any(isinstance(each, FSDPModule) for each in model.modules())
@@ -110,9 +108,7 @@ def _run(model: nn.Module, ids: torch.Tensor, tracer: Tracer) -> None:
     with torch.no_grad(), torch.random.fork_rng([ids.device] if ids.is_cuda else []):
         tracer.add_logits(called(input_ids=ids, return_dict=True, lockstep_tracer=tracer).logits)
     # FSDP leaves the root whole until a backward pass, and that copy would miss an optimizer step.
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    reshard(model)
 
 
 def _compare(own: dict[str, Hashes], expected: dict[str, Hashes]) -> tuple[str, int] | None:

@@ -86,9 +86,7 @@ class Plan:
         text = _config_without(config)
         if text != self._config:
             live = Plan(text, self._precision, None)
-            numerics = (
-                each._describe("numerics", torch.bfloat16).encode() for each in (live, self)
-            )
+            numerics = live.numerics(torch.bfloat16), self.numerics(torch.bfloat16)
             try:
                 _native.library().lockstep_compare_numerics(*numerics)
             except RuntimeError as error:

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from lockstep.torch._kept import KeptSets, padded_sets
 from lockstep.torch._logprobs import check_labels, logprob_temperature
-from lockstep.torch._transformers import CausalLm, Evaluation
+from lockstep.torch._transformers import Evaluation, causal_lm_binding
 from lockstep.torch.layers import Targets
-from lockstep.torch.layers.binding import binding_of
 
 
 def sequence_logprobs(
@@ -38,9 +37,7 @@ def sequence_logprobs(
     adds a last one: the load-balancing loss, or None for a family without it. Other keywords, such
     as `position_ids`, go to the model.
     """
-    binding = binding_of(model, "sequence_logprobs")
-    if not isinstance(binding.root.part, CausalLm) or binding.model not in model.modules():
-        raise TypeError(f"sequence_logprobs needs an LM head, which {type(model).__name__} lacks")
+    binding = causal_lm_binding(model, "sequence_logprobs")
     name, scored = ("input_ids", input_ids) if labels is None else ("labels", labels)
     _require_tokens("input_ids", input_ids)
     _require_tokens(name, scored)

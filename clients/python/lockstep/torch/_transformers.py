@@ -14,7 +14,7 @@ from lockstep.torch._agreement import check_config
 from lockstep.torch._layout import Layout
 from lockstep.torch._plan import Plan
 from lockstep.torch.layers import Batch, Binding, Decoder, Head, Targets
-from lockstep.torch.layers.binding import Part, Site
+from lockstep.torch.layers.binding import Part, Site, binding_of
 from lockstep.torch.layers.moe import load_balancing_loss
 
 
@@ -52,6 +52,14 @@ def bind(model: nn.Module, plan: Plan, *, other_heads: bool = False) -> Binding:
     binding = Binding(model, plan)
     (CausalLm if "model" in binding.modules else BaseModel)(binding.root)
     binding.finish(other_heads=other_heads)
+    return binding
+
+
+def causal_lm_binding(model: nn.Module, caller: str) -> Binding:
+    """As binding_of, for a caller that needs the LM head too."""
+    binding = binding_of(model, caller)
+    if not isinstance(binding.root.part, CausalLm) or binding.model not in model.modules():
+        raise TypeError(f"{caller} needs an LM head, which {type(model).__name__} lacks")
     return binding
 
 
