@@ -277,7 +277,15 @@ struct AttentionArgs {
 struct Penalty {
   int32_t row = 0;
   int32_t token = 0;
-  float factor = 1;  // divides a positive logit and multiplies another; 0 bans the token
+  float bias = -0.0f;  // Adding -0 changes no logit, not even the sign of a zero.
+  float factor = 1;    // divides a positive logit and multiplies another; 0 bans the token
+  float cost = 0;
+
+  LS_HOST_DEVICE float Apply(float logit) const {
+    if (factor == 0) return -kInfinity;
+    const float biased = logit + bias;
+    return (biased > 0 ? biased / factor : biased * factor) - cost;
+  }
 };
 
 // Applies penalties to fp32 logits in place. No (row, token) stands twice.

@@ -64,6 +64,10 @@ void AddDistribution(CLI::App& command, v1::SamplingParams& sampling) {
   AddField(command, "--min-p", sampling, &P::set_min_p,
            "Drop tokens under this share of the best (0)");
   AddField(command, "--repetition-penalty", sampling, &P::set_repetition_penalty, "1 is off");
+  AddField(command, "--presence-penalty", sampling, &P::set_presence_penalty,
+           "Subtracted for each token in the output (0)");
+  AddField(command, "--frequency-penalty", sampling, &P::set_frequency_penalty,
+           "The same, times the token's count (0)");
 }
 
 void AddSampling(CLI::App& command, v1::SamplingParams& sampling) {

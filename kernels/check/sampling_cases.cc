@@ -17,7 +17,11 @@ OpCase PenalizeCase(int rows, int vocabulary) {
     for (int i = 0; i < range.count; ++i) {
       const int row = range.first + i;
       for (int token = row % 3; token < vocabulary; token += 3) {
-        penalties.push_back({i, token, Pick(row, token, {0.0f, 0.7f, 1.3f})});
+        penalties.push_back({.row = i,
+                             .token = token,
+                             .bias = Pick(row, token + 1, {-0.0f, -100.0f, 0.3f}),
+                             .factor = Pick(row, token, {0.0f, 0.7f, 1.0f, 1.3f}),
+                             .cost = Pick(row, token + 2, {0.0f, -1.1f, 6.3f})});
       }
     }
     const Matrix logits = NoisyInput(rig, spec, range, 51);

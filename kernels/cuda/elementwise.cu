@@ -74,8 +74,7 @@ __global__ void PenalizeKernel(PenalizeArgs args) {
   if (i >= args.count) return;
   const Penalty penalty = args.penalties[i];
   const float logit = args.logits.Get(penalty.row, penalty.token);
-  const float penalized = logit > 0 ? logit / penalty.factor : logit * penalty.factor;
-  args.logits.Set(penalty.row, penalty.token, penalty.factor == 0 ? -kInfinity : penalized);
+  args.logits.Set(penalty.row, penalty.token, penalty.Apply(logit));
 }
 
 __global__ void LookUpKernel(LookUpArgs args) {

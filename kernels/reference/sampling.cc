@@ -47,10 +47,9 @@ Outcome SampleToken(std::span<const float> logits, const SamplingRow& row) {
 }  // namespace
 
 void ReferenceOps::Penalize(const PenalizeArgs& args) {
-  for (const auto& [row, token, factor] : std::span(args.penalties, args.count)) {
-    const float logit = args.logits.Get(row, token);
-    const float penalized = logit > 0 ? logit / factor : logit * factor;
-    args.logits.Set(row, token, factor == 0 ? -kInfinity : penalized);
+  for (const Penalty& penalty : std::span(args.penalties, args.count)) {
+    const float logit = args.logits.Get(penalty.row, penalty.token);
+    args.logits.Set(penalty.row, penalty.token, penalty.Apply(logit));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <set>
 
 #include "base/status.h"
 #include "runtime/engine/random.h"
@@ -30,13 +31,15 @@ absl::StatusOr<Ticket> Engine::Submit(GenerateRequest request, Sink& sink) {
   SamplingParams& params = request.sampling;
   if (!params.seed) params.seed = FreshSeed();
   if (!params.max_tokens) params.max_tokens = limits_.max_model_len - length;
-  std::vector<int32_t>& stops = params.stop_token_ids;
-  if (!params.ignore_eos) {
-    std::ranges::copy(model().spec.eos_token_ids, std::back_inserter(stops));
-  }
-  std::ranges::sort(stops);
-  stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
-  LS_RETURN_IF_ERROR(ValidateMinTokens(params, limits_.vocab_size));
+  const std::vector<int32_t>& eos = model().spec.eos_token_ids;
+  const auto stops_and = [&](bool with_eos) {
+    std::set<int32_t> tokens(params.stop_token_ids.begin(), params.stop_token_ids.end());
+    if (with_eos) tokens.insert(eos.begin(), eos.end());
+    return std::vector<int32_t>(tokens.begin(), tokens.end());
+  };
+  request.banned_before_min_tokens = stops_and(!params.ignore_eos || params.min_tokens_bans_eos);
+  params.stop_token_ids = stops_and(!params.ignore_eos);
+  LS_RETURN_IF_ERROR(ValidateMinTokens(request, limits_.vocab_size));
 
   const auto shared = std::make_shared<const GenerateRequest>(std::move(request));
   return Enqueue({shared->id, &sink, length}, shared->sampling.n, [&](int index) {

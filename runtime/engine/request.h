@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,10 @@ struct SamplingParams {
   float top_p = 1;
   float min_p = 0;
   float repetition_penalty = 1;
+  bool repetition_ignores_prompt = false;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::map<int32_t, float> logit_bias;
   std::optional<uint64_t> seed;
   int n = 1;
   std::vector<std::string> stop;
@@ -30,6 +35,7 @@ struct SamplingParams {
   bool trim_after_stop = false;
   bool stop_sees_special_tokens = false;
   bool stop_before_min_tokens = false;
+  bool min_tokens_bans_eos = false;
 };
 
 enum class LogProbsMode : uint8_t { kTemperature, kRaw, kProcessed };
@@ -44,6 +50,7 @@ struct GenerateRequest {
   bool return_routes = false;
   bool return_kept = true;  // in the processed mode
   std::optional<int> prompt_logprobs;
+  std::vector<int32_t> banned_before_min_tokens;  // The engine fills it, in ascending order.
 };
 
 struct ScoreRequest {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
-#include <unordered_set>
 
 #include "base/status.h"
+#include "runtime/engine/penalties.h"
 #include "runtime/engine/random.h"
 #include "runtime/engine/sample_text.h"
 #include "runtime/engine/scorer.h"
@@ -24,7 +24,8 @@ class SampleTask final : public Task {
         params_(request_->sampling),
         index_(index),
         vocab_size_(vocab_size),
-        seed_(SampleSeed(*params_.seed, index)) {
+        seed_(SampleSeed(*params_.seed, index)),
+        penalties_(*request_) {
     SetTokens(request_->prompt);
     if (tokenizer != nullptr) text_.emplace(*tokenizer, params_);
     if (const std::optional<int> top = request_->prompt_logprobs; top && index == 0) {
@@ -42,7 +43,7 @@ class SampleTask final : public Task {
   }
 
   bool CanOverlap() const override {
-    return row_ && params_.repetition_penalty == 1 && generated() + 1 < *params_.max_tokens;
+    return row_ && !penalties_.depend_on_tokens() && generated() + 1 < *params_.max_tokens;
   }
 
   void PlanOverlapped(const StepInput& last, StepInput& step) override {
@@ -122,21 +123,8 @@ class SampleTask final : public Task {
     step.return_kept |= returns_kept();
     rows.sampling.push_back({IsGreedy(params_.temperature) ? 0 : params_.temperature, params_.top_k,
                              params_.top_p, params_.min_p, RandomWord(seed_, position)});
-    AddPenalties(position, row, rows.penalties);
+    penalties_.Append(tokens, position, row, rows.penalties);
     return row;
-  }
-
-  void AddPenalties(int position, int row, std::vector<Penalty>& penalties) {
-    const bool too_short = position - std::ssize(request_->prompt) < params_.min_tokens;
-    if (too_short) {
-      for (const int32_t token : params_.stop_token_ids) penalties.push_back({row, token, 0});
-    }
-    if (params_.repetition_penalty == 1) return;
-    repeated_.insert(repeated_.empty() ? tokens.begin() : tokens.end() - 1, tokens.end());
-    for (const int32_t token : repeated_) {
-      if (too_short && IsStopToken(token)) continue;
-      penalties.push_back({row, token, params_.repetition_penalty});
-    }
   }
 
   void AppendKept(const StepResult& result, Delta& delta) const {
@@ -178,13 +166,13 @@ class SampleTask final : public Task {
   const int index_;
   const int vocab_size_;
   const uint64_t seed_;
+  Penalties penalties_;
   std::vector<int32_t> own_tokens_;
   std::optional<int> cached_tokens_;
   std::optional<SampleText> text_;
-  std::unique_ptr<Scorer> scorer_;        // until the prompt's log-probs are delivered
-  std::unordered_set<int32_t> repeated_;  // the distinct tokens so far, under a repetition penalty
-  std::optional<int> row_;       // among the step's sampled rows, if it samples in this step
-  std::optional<int> next_row_;  // the same for an overlapped step
+  std::unique_ptr<Scorer> scorer_;  // until the prompt's log-probs are delivered
+  std::optional<int> row_;          // among the step's sampled rows, if it samples in this step
+  std::optional<int> next_row_;     // the same for an overlapped step
 };
 
 }  // namespace

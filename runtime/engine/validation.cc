@@ -36,9 +36,31 @@ absl::Status ValidateDistribution(const SamplingParams& s) {
   status.Update(Require(s.repetition_penalty >= 1e-3f && s.repetition_penalty <= 1e3f,
                         "sampling.repetition_penalty", s.repetition_penalty,
                         "0.001 to 1000; 1 is off"));
+  status.Update(Require(std::abs(s.presence_penalty) <= 2, "sampling.presence_penalty",
+                        s.presence_penalty, "-2 to 2"));
+  status.Update(Require(std::abs(s.frequency_penalty) <= 2, "sampling.frequency_penalty",
+                        s.frequency_penalty, "-2 to 2"));
   status.Update(Require(s.n >= 1 && s.n <= kMaxSamples, "sampling.n", s.n,
                         absl::StrCat("1 to ", kMaxSamples)));
   return status;
+}
+
+absl::Status ValidateBias(const SamplingParams& s, int vocab_size) {
+  if (s.logit_bias.size() > kMaxBiasedTokens) {
+    return Invalid("sampling.logit_bias has %d entries; the limit is %d", s.logit_bias.size(),
+                   kMaxBiasedTokens);
+  }
+  for (const auto& [token, bias] : s.logit_bias) {
+    if (token < 0 || token >= vocab_size) {
+      return Invalid("sampling.logit_bias has the token %d; the vocabulary runs from 0 to %d",
+                     token, vocab_size - 1);
+    }
+    if (!(std::abs(bias) <= 100)) {
+      return Invalid("sampling.logit_bias is %g for the token %d; expected -100 to 100", bias,
+                     token);
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ValidateStops(const SamplingParams& s, const RequestLimits& limits) {
@@ -86,10 +108,11 @@ absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int
   return absl::OkStatus();
 }
 
-absl::Status ValidateMinTokens(const SamplingParams& sampling, int vocab_size) {
+absl::Status ValidateMinTokens(const GenerateRequest& request, int vocab_size) {
+  const SamplingParams& sampling = request.sampling;
   const auto is_token = [&](int32_t id) { return id < vocab_size; };
   if (sampling.min_tokens == 0 ||
-      std::ranges::count_if(sampling.stop_token_ids, is_token) < vocab_size) {
+      std::ranges::count_if(request.banned_before_min_tokens, is_token) < vocab_size) {
     return absl::OkStatus();
   }
   return Invalid(
@@ -118,6 +141,7 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
   LS_RETURN_IF_ERROR(Require(s.min_tokens >= 0 && s.min_tokens <= most, "sampling.min_tokens",
                              s.min_tokens, absl::StrCat("0 to max_tokens, ", most)));
   LS_RETURN_IF_ERROR(ValidateDistribution(s));
+  LS_RETURN_IF_ERROR(ValidateBias(s, limits.vocab_size));
   LS_RETURN_IF_ERROR(ValidateTop("top_logprobs", request.top_logprobs, limits));
   LS_RETURN_IF_ERROR(ValidateTop("prompt_logprobs", request.prompt_logprobs.value_or(0), limits));
   if (request.id.size() > kMaxRequestIdBytes) {

@@ -13,6 +13,7 @@ inline constexpr int kMaxRequestIdBytes = 1024;
 inline constexpr int kMaxStopStrings = 256;
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopTokens = 4096;
+inline constexpr int kMaxBiasedTokens = 1024;
 inline constexpr int64_t kMaxReturnedLogits = int64_t{1} << 26;
 inline constexpr int kMaxTracedPositions = 4096;
 
@@ -28,8 +29,8 @@ RequestLimits LimitsOf(const ModelInfo& model);
 absl::Status Validate(const GenerateRequest& request, const RequestLimits& limits);
 absl::Status Validate(const ScoreRequest& request, const RequestLimits& limits);
 absl::Status Validate(const TraceRequest& request, const RequestLimits& limits);
-// For parameters whose stop_token_ids are distinct and include the end-of-sequence tokens.
-absl::Status ValidateMinTokens(const SamplingParams& sampling, int vocab_size);
+// For a request whose banned_before_min_tokens has been filled.
+absl::Status ValidateMinTokens(const GenerateRequest& request, int vocab_size);
 absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int vocab_size);
 
 }  // namespace lockstep

@@ -24,6 +24,10 @@ SamplingParams FromProto(const v1::SamplingParams& proto) {
   params.min_tokens = proto.min_tokens();
   params.top_k = proto.top_k();
   params.min_p = proto.min_p();
+  params.repetition_ignores_prompt = proto.repetition_ignores_prompt();
+  params.presence_penalty = proto.presence_penalty();
+  params.frequency_penalty = proto.frequency_penalty();
+  params.logit_bias.insert(proto.logit_bias().begin(), proto.logit_bias().end());
   params.stop.assign(proto.stop().begin(), proto.stop().end());
   params.stop_token_ids.assign(proto.stop_token_ids().begin(), proto.stop_token_ids().end());
   params.ignore_eos = proto.ignore_eos();
@@ -32,6 +36,7 @@ SamplingParams FromProto(const v1::SamplingParams& proto) {
   params.trim_after_stop = proto.trim_after_stop();
   params.stop_sees_special_tokens = proto.stop_sees_special_tokens();
   params.stop_before_min_tokens = proto.stop_before_min_tokens();
+  params.min_tokens_bans_eos = proto.min_tokens_bans_eos();
   return params;
 }
 

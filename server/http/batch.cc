@@ -254,6 +254,7 @@ void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
   } else {
     sampling.mutable_stop_token_ids()->Add(ids.begin(), ids.end());
   }
+  sampling.set_min_tokens_bans_eos(true);
   fields.OnlyOff({"frequency_penalty", "presence_penalty", "logit_bias"});
   fields.Ignore({"spaces_between_special_tokens"});  // Byte-level BPE adds none either way.
 }

@@ -73,3 +73,40 @@ def test_the_processed_mode_follows_transformers(daemon, truncation):
         assert (
             sample.top_token_ids[top][: len(survivors)] == best.indices[: len(survivors)].tolist()
         )
+
+
+BIAS = {3: 2.5, 9: -100.0, PROMPT[0]: 1.25}
+PENALTIES = [
+    {"presence_penalty": 1.5},
+    {"frequency_penalty": -0.75},
+    {"logit_bias": BIAS},
+    {"repetition_penalty": 0.5, "repetition_ignores_prompt": True},
+    {"presence_penalty": -2, "frequency_penalty": 0.25, "repetition_penalty": 0.8}
+    | {"logit_bias": BIAS, "min_tokens": 5, "stop_token_ids": [3, 4]},
+]
+
+
+@pytest.mark.parametrize("penalties", PENALTIES)
+def test_bias_and_penalties_follow_openais_formula(daemon, penalties):
+    sampling = SAMPLING | {"max_tokens": 40} | penalties
+    sample = generate(daemon, "PROCESSED", sampling)
+    tokens = [*PROMPT, *sample.token_ids]
+    logits = torch.tensor(daemon.score(tokens, return_logits=True).logits).reshape(-1, VOCAB)
+    repeat = transformers.RepetitionPenaltyLogitsProcessor(penalties.get("repetition_penalty", 1.0))
+    first = len(PROMPT) if "repetition_ignores_prompt" in penalties else 0
+    for i, position in enumerate(range(len(PROMPT), len(tokens))):
+        row = logits[position - 1].double()
+        for token, bias in penalties.get("logit_bias", {}).items():
+            row[token] += bias
+        row = repeat(torch.tensor([tokens[first:position]], dtype=torch.long), row[None])[0]
+        counts = torch.tensor(sample.token_ids[:i], dtype=torch.long).bincount(minlength=VOCAB)
+        row -= penalties.get("frequency_penalty", 0) * counts
+        row -= penalties.get("presence_penalty", 0) * (counts > 0)
+        if i < penalties.get("min_tokens", 0):
+            row[penalties["stop_token_ids"]] = -torch.inf
+        expected = (row / 0.7).log_softmax(0)
+        assert sample.logprobs[i] == pytest.approx(expected[tokens[position]].item(), abs=1e-5)
+        best = expected.topk(TOP).values.tolist()
+        assert sample.top_logprobs[i * TOP : (i + 1) * TOP] == pytest.approx(best, abs=1e-4)
+    plain = generate(daemon, "PROCESSED", SAMPLING | {"max_tokens": 40})
+    assert bits(sample.logprobs) != bits(plain.logprobs)

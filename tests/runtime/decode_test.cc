@@ -77,6 +77,8 @@ std::vector<GenerateRequest> Traffic(uint32_t seed, int count, int longest) {
                         .repetition_penalty = below(15) == 0 ? 1.3f : 1,
                         .seed = random(),
                         .n = 1 + below(3)};
+    if (below(15) == 0) request.sampling.frequency_penalty = 0.5f;
+    if (below(3) == 0) request.sampling.logit_bias = {{below(50), 2.0f}};
     request.sampling.min_tokens = below(*request.sampling.max_tokens);
     for (int token = below(8); token < 50; token += 8) {
       request.sampling.stop_token_ids.push_back(token);

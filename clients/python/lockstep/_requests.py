@@ -30,6 +30,10 @@ class GenerateOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    repetition_ignores_prompt: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -39,6 +43,7 @@ class GenerateOptions(TypedDict, total=False):
     trim_after_stop: bool | None
     stop_sees_special_tokens: bool | None
     stop_before_min_tokens: bool | None
+    min_tokens_bans_eos: bool | None
     request_id: str | None
     logprobs_mode: LogprobsMode | None
     top_logprobs: int | None

@@ -30,7 +30,7 @@ def token_logprobs(
     A token id of -100 gives 0.
 
     `kept` normalises over the tokens that top-k, top-p and min-p left, which gives the log-probs of
-    logprobs_mode="processed", unless a repetition penalty changed the logits. It is a sample's
+    logprobs_mode="processed", unless a penalty or a bias changed the logits. It is a sample's
     `kept_token_ids`, or a list of those for a right-padded batch, or a tensor [..., set size] that
     is padded with -1. A position whose set is None or empty has the whole vocabulary.
     """
