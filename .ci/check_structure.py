@@ -24,6 +24,8 @@ FOLDERS = [
     "loaders",
     "loaders/tokenizer",
     "loaders/aoa",
+    "loaders/chat/jinja",
+    "loaders/chat",
     "runtime/spec",
     "runtime/spec/families",
     "runtime/parallel",

@@ -51,3 +51,5 @@ target_link_libraries(lockstep_loaders
   PUBLIC lockstep_config
   PRIVATE absl::cleanup absl::flat_hash_map PkgConfig::ONIGURUMA PkgConfig::UTF8PROC
     PkgConfig::XXHASH PkgConfig::ZSTD ZLIB::ZLIB)
+
+add_subdirectory(chat)

@@ -209,10 +209,14 @@ const char* JsonTypeStartingWith(char first) {
 
 }  // namespace
 
-absl::StatusOr<std::string_view> CheckJsonObject(std::string_view text) {
+absl::StatusOr<std::string_view> CheckJsonValue(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  LS_ASSIGN_OR_RETURN(const std::string_view value, JsonChecker(text).Document());
+  return JsonChecker(text).Document();
+}
+
+absl::StatusOr<std::string_view> CheckJsonObject(std::string_view text) {
+  LS_ASSIGN_OR_RETURN(const std::string_view value, CheckJsonValue(text));
   if (value.front() == '{') return value;
   return Invalid("holds a JSON %s, expected an object", JsonTypeStartingWith(value.front()));
 }

@@ -14,4 +14,7 @@ inline constexpr int kMaxJsonDepth = 64;
 // the line and the column, and names the slips that other languages invite, such as a comment.
 absl::StatusOr<std::string_view> CheckJsonObject(std::string_view text);
 
+// The same for a value of any type.
+absl::StatusOr<std::string_view> CheckJsonValue(std::string_view text);
+
 }  // namespace lockstep

@@ -29,7 +29,7 @@ lockstep_runtime_library(parallel lockstep_kernels lockstep_log Threads::Threads
 lockstep_runtime_library(weights lockstep_spec lockstep_parallel lockstep_loaders PkgConfig::XXHASH)
 lockstep_runtime_library(cache lockstep_kernels)
 lockstep_runtime_library(models lockstep_weights lockstep_cache)
-lockstep_runtime_library(executor lockstep_models lockstep_reference)
+lockstep_runtime_library(executor lockstep_chat lockstep_models lockstep_reference)
 lockstep_runtime_library(engine lockstep_executor)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 target_include_directories(lockstep_engine SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})

@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+class ChatTemplate;
+
 // The tensors of a checkpoint or an update, and what to do with them.
 struct PlannedSource {
   std::unique_ptr<TensorSource> mapped;  // may be null
@@ -27,6 +29,7 @@ struct ModelFiles {
   std::unique_ptr<Tokenizer> tokenizer;    // null if the folder has none
   std::unique_ptr<Checkpoint> checkpoint;  // null with dummy weights
   std::unique_ptr<Mapping> mapping;        // null without --aoa-config
+  std::shared_ptr<const ChatTemplate> chat_template;
   // Of `checkpoint`. A misfit is reported later, once the other ranks can hear of it or a dry run
   // has listed what would fit.
   absl::StatusOr<PlannedSource> planned = PlannedSource();

@@ -14,12 +14,16 @@
 
 namespace lockstep {
 
+class ChatTemplate;
+
 struct ModelInfo {
   ModelSpec spec;
   Precision precision;  // the flags that gave `rounding`
   RoundingPlan rounding;
   std::unique_ptr<Tokenizer> tokenizer;  // may be null
-  std::unique_ptr<Mapping> mapping;      // may be null
+  // Never null in a daemon. If the model has none, it says so when it is asked to render.
+  std::shared_ptr<const ChatTemplate> chat_template;
+  std::unique_ptr<Mapping> mapping;  // may be null
   ParallelLayout layout;
   std::string device;  // for people
 

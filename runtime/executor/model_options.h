@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/tuning.h"
+#include "loaders/chat/chat_options.h"
 #include "runtime/spec/rounding_plan.h"
 #include "runtime/weights/mapping.h"
 
@@ -18,6 +19,7 @@ struct ModelOptions {
   bool dummy_weights = false;
   bool dequantize = false;
   MappingOptions mapping;
+  ChatOptions chat;
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
   std::optional<int> max_num_batched_tokens;

@@ -32,6 +32,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Load(ModelFiles files,
                                       .precision = files.precision,
                                       .rounding = files.rounding(),
                                       .tokenizer = std::move(files.tokenizer),
+                                      .chat_template = std::move(files.chat_template),
                                       .mapping = std::move(files.mapping),
                                       .layout = worker.group_->layout(),
                                       .device = device.Description()};
