@@ -6,7 +6,7 @@
 // Aborts on a broken invariant, in every build type. Anything that a user can cause is an
 // absl::Status instead.
 #define LS_CHECK(condition) \
-  ((condition) ? void() : ::lockstep::internal::CheckFailed(#condition, __FILE__, __LINE__))
+  ((condition) ? void() : ::lockstep::internal::CheckFailed(#condition, __FILE_NAME__, __LINE__))
 
 namespace lockstep::internal {
 
