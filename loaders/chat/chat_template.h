@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "loaders/chat/chat_options.h"
@@ -45,6 +46,9 @@ class ChatTemplate {
   // Why no chat without tools can be rendered, or OK.
   absl::Status status() const;
 
+  // For the log: why each of the model's templates that cannot be used cannot be.
+  std::vector<std::string> problems() const;
+
   // The Jinja that renders a chat with tools, or without. It is empty if there is none.
   std::string_view source(bool with_tools) const;
 
@@ -56,7 +60,8 @@ class ChatTemplate {
   struct Variant;
 
   ChatTemplate() = default;
-  absl::StatusOr<const Variant*> Choose(bool with_tools) const;
+  const Variant* Find(bool with_tools) const;                    // null if there is none
+  absl::StatusOr<const Variant*> Choose(bool with_tools) const;  // one that has been parsed
 
   std::map<std::string, std::shared_ptr<const Variant>, std::less<>> variants_;  // by name
   nlohmann::ordered_json defaults_;

@@ -178,7 +178,7 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
 
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Tokenizer::Make(*std::move(spec));
   LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), shown));
-  return AutoTokenizer{*std::move(tokenizer), eos};
+  return AutoTokenizer{*std::move(tokenizer), eos, "", declared.roles()};
 }
 
 }  // namespace lockstep

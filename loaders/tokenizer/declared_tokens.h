@@ -25,6 +25,9 @@ class DeclaredTokens {
   // The id of the token in a role such as "eos_token". Before AddTo, only declared ids are known.
   std::optional<int32_t> IdOf(const std::string& role) const;
 
+  // The content of the token in each role.
+  const std::map<std::string, std::string>& roles() const { return roles_; }
+
  private:
   absl::Status ReadSpecials(const nlohmann::json& settings);
   absl::Status ReadAddedTokensFile(const std::filesystem::path& path);

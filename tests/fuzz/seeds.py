@@ -1,4 +1,4 @@
-"""Writes a few valid inputs for each fuzz target: seeds.py FOLDER."""
+"""Writes a few valid inputs for each fuzz target: python -m tests.fuzz.seeds FOLDER."""
 
 import json
 import struct
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import zstandard
+
+from tests.loaders import random_templates
 
 
 def safetensors():
@@ -158,7 +160,16 @@ def http():
     yield {"text": "\x01\U0001f600", "x": {"y": {}}}, b"/?&=&\0Rollout."
 
 
-for seeds in (safetensors, config, tokenizer, aoa, delta, http):
+def jinja():
+    """The variables, and then a template."""
+    generator = random_templates.Generator(seed=0)
+    for _ in range(300):
+        yield random_templates.VARIABLES, generator.template().encode()
+    yield {}, b"{{ strftime_now('%-d %b') }}{{ '\\x41\\u00e9\\101' }}{{ dict(**{'a': 1}) }}"
+    yield {}, b"{% macro m(n) %}{{ m(n - 1) if n else raise_exception(n) }}{% endmacro %}{{ m(9) }}"
+
+
+for seeds in (safetensors, config, tokenizer, aoa, delta, http, jinja):
     folder = Path(sys.argv[1]) / seeds.__name__
     folder.mkdir(parents=True, exist_ok=True)
     for number, (value, rest) in enumerate(seeds()):
