@@ -128,6 +128,12 @@ absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const std::string& text) c
   return connection_->Call(&Stub::Tokenize, request);
 }
 
+absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const v1::Chat& chat) const {
+  v1::TokenizeRequest request;
+  *request.mutable_chat() = chat;
+  return connection_->Call(&Stub::Tokenize, request);
+}
+
 absl::StatusOr<std::string> Client::TokenText(int32_t id) const {
   v1::DetokenizeRequest request;
   request.add_token_ids(id);

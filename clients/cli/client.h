@@ -33,6 +33,7 @@ class Client {
   absl::StatusOr<v1::ScoreResponse> Score(const v1::ScoreRequest& request) const;
   absl::StatusOr<v1::TraceResponse> Trace(const v1::TraceRequest& request) const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const std::string& text) const;
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::Chat& chat) const;
   absl::StatusOr<std::string> TokenText(int32_t id) const;
 
  private:

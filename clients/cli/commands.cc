@@ -5,9 +5,11 @@
 #include <cmath>
 #include <cstdio>
 #include <future>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "loaders/utf8.h"
 
 namespace lockstep::cli {
 namespace {
@@ -59,6 +61,7 @@ absl::Status Info(const Client& client, Format format) {
          " layers");
   }
   line("vocab_size", info.vocab_size(), info.has_tokenizer() ? "" : " (no tokenizer)");
+  line("has_chat_template", info.has_chat_template() ? "yes" : "no");
   line("eos_token_ids", absl::StrJoin(info.eos_token_ids(), ", "));
   line("device", info.device());
   line("arithmetic", info.arithmetic());
@@ -107,6 +110,22 @@ absl::Status Generate(const Client& client, const Input& prompt, v1::GenerateReq
     PrintTokens(completion, info.has_tokenizer());
   }
   return absl::OkStatus();
+}
+
+absl::Status GenerateChat(const Client& client, const std::string& text, const ChatInput& input,
+                          const v1::GenerateRequest& request, Format format) {
+  for (const std::string& given : {text, input.system.value_or(""), input.template_kwargs}) {
+    if (ValidUtf8Length(given) < given.size()) return Invalid("%s is not UTF-8", Quoted(given));
+  }
+  nlohmann::ordered_json messages;
+  if (input.system) messages.push_back({{"role", "system"}, {"content", *input.system}});
+  messages.push_back({{"role", "user"}, {"content", text}});
+  v1::Chat chat;
+  chat.set_messages(messages.dump());
+  chat.set_chat_template_kwargs(input.template_kwargs);
+  LS_ASSIGN_OR_RETURN(const v1::TokenizeResponse prompt, client.Tokenize(chat));
+  const Input ids{.token_ids = {prompt.token_ids().begin(), prompt.token_ids().end()}};
+  return Generate(client, ids, request, format);
 }
 
 absl::Status Score(const Client& client, const Input& input, v1::ScoreRequest request,

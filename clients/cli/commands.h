@@ -21,9 +21,17 @@ struct Input {
   }
 };
 
+// How `generate --chat` makes a chat of its text, which is the user's message.
+struct ChatInput {
+  std::optional<std::string> system;
+  std::string template_kwargs;  // JSON, or empty
+};
+
 absl::Status Info(const Client& client, Format format);
 absl::Status Generate(const Client& client, const Input& prompt, v1::GenerateRequest request,
                       Format format);
+absl::Status GenerateChat(const Client& client, const std::string& text, const ChatInput& input,
+                          const v1::GenerateRequest& request, Format format);
 absl::Status Score(const Client& client, const Input& input, v1::ScoreRequest request,
                    Format format);
 

@@ -51,7 +51,7 @@ CLI::Option* AddIds(CLI::App& command, const std::string& flag, std::vector<int3
 
 void AddInput(CLI::App& command, Input& input) {
   CLI::Option* text =
-      command.add_option("text,--prompt", input.text, "Text, with no chat template applied");
+      command.add_option("text,--prompt", input.text, "Text, which is taken as it is");
   AddIds(command, "--token-ids,--prompt-token-ids", input.token_ids, "Tokens in place of text")
       ->excludes(text);
 }
@@ -105,6 +105,22 @@ void AddWorkload(CLI::App& command, Workload& load) {
   AddDistribution(command, load.sampling);
   AddField(command, "--seed", load.sampling, &v1::SamplingParams::set_seed,
            "Decides the prompts, lengths and samples (a fresh one)");
+}
+
+// `command` must have its input already.
+CLI::Option* AddChat(CLI::App& command, ChatInput& chat) {
+  CLI::Option* flag =
+      command.add_flag("--chat")
+          ->description("The text is a user's message, for the model's chat template")
+          ->disable_flag_override()
+          ->excludes("--token-ids");
+  command.add_option("--system", chat.system, "A system message before it")
+      ->type_name("TEXT")
+      ->needs(flag);
+  command.add_option("--chat-template-kwargs", chat.template_kwargs, "Variables of the template")
+      ->type_name("JSON")
+      ->needs(flag);
+  return flag;
 }
 
 void AddEndpoint(CLI::App& app, Endpoint& endpoint) {
@@ -195,6 +211,8 @@ int Main(int argc, char** argv) {
   std::vector<std::string> stop;
   std::vector<int32_t> stop_ids;
   AddInput(generate, input);
+  ChatInput chat;
+  const CLI::Option& as_chat = *AddChat(generate, chat);
   AddSampling(generate, sampling);
   AddField(generate, "--min-tokens", sampling, &v1::SamplingParams::set_min_tokens,
            "Do not stop sooner");
@@ -266,11 +284,12 @@ int Main(int argc, char** argv) {
   }
   const absl::StatusOr<Client> client = Client::Connect(endpoint);
   const absl::Status status = !client.ok() ? client.status()
-                              : generate   ? Generate(*client, input, request, format)
-                              : score      ? Score(*client, input, scoring, format)
-                              : verify     ? Verify(*client, replay, input, checking, format)
-                              : bench      ? Bench(*client, workload, format)
-                                           : Info(*client, format);
+                              : as_chat  ? GenerateChat(*client, input.text, chat, request, format)
+                              : generate ? Generate(*client, input, request, format)
+                              : score    ? Score(*client, input, scoring, format)
+                              : verify   ? Verify(*client, replay, input, checking, format)
+                              : bench    ? Bench(*client, workload, format)
+                                         : Info(*client, format);
   return ExitCode(status);
 }
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "kernels/reference/reference.h"
+#include "loaders/chat/chat_template.h"
 #include "loaders/pickle.h"
 #include "runtime/executor/text_files.h"
 #include "runtime/models/decoder.h"
@@ -60,7 +62,13 @@ absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
     return Invalid("--max-model-len is %d, but config.json allows %d (max_position_embeddings)",
                    *options.max_model_len, files.spec.max_positions);
   }
-  LS_ASSIGN_OR_RETURN(files.tokenizer, LoadTokenizer(folder, files.spec));
+  LS_ASSIGN_OR_RETURN(AutoTokenizer text, LoadTokenizer(folder, files.spec));
+  files.tokenizer = std::move(text.tokenizer);
+  LS_ASSIGN_OR_RETURN(files.chat_template,
+                      ChatTemplate::Load(folder, text.special_tokens, options.chat));
+  for (const std::string& problem : files.chat_template->problems()) {
+    LogWarning("a chat template cannot be used, and --chat-template can replace it: %s", problem);
+  }
   const Moe* moe = files.spec.First<Moe>();
   bool has_fp32_router = moe != nullptr && moe->router_is_fp32;
   if (!options.dummy_weights) {

@@ -6,13 +6,11 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "loaders/config.h"
-#include "loaders/tokenizer/auto_tokenizer.h"
 #include "runtime/spec/read_spec.h"
 
 namespace lockstep {
 
-absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::filesystem::path& folder,
-                                                         ModelSpec& spec) {
+absl::StatusOr<AutoTokenizer> LoadTokenizer(const std::filesystem::path& folder, ModelSpec& spec) {
   LS_ASSIGN_OR_RETURN(AutoTokenizer loaded,
                       AutoTokenizer::Load(folder, TokenizerClassOf(spec.model_type)));
   if (!loaded.warning.empty()) LogWarning("%s", loaded.warning);
@@ -20,7 +18,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::filesystem::
   if (eos && *eos < spec.vocab_size && std::ranges::count(spec.eos_token_ids, *eos) == 0) {
     spec.eos_token_ids.push_back(*eos);
   }
-  return std::move(loaded.tokenizer);
+  return loaded;
 }
 
 void LogUnusedSamplingDefaults(const std::filesystem::path& folder) {

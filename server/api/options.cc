@@ -89,6 +89,15 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--threads", Integer(options.threads, 1, 1024),
                "Threads of the CPU kernels in each rank (the usable CPUs, shared out)");
 
+  settings.Group("Chats");
+  settings.Add("--chat-template", Text("FILE", loading.chat.template_file),
+               "Jinja to use instead of the model's chat template");
+  settings.Add(
+      "--default-chat-template-kwargs", Text("JSON", loading.chat.default_kwargs),
+      "Variables of the template, unless a request sets them: {\"enable_thinking\": false}");
+  settings.Add("--trust-request-chat-template", Switch(loading.chat.trust_requests),
+               "Let a request bring a chat template of its own");
+
   settings.Group("Precision");
   settings.Add("--enable-rl", Switch(options.rl_mode),
                "RL mode: an fp32 router, fp32 RoPE and weight updates. Also FD_ENABLE_RL=1");

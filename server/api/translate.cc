@@ -1,6 +1,7 @@
 #include "server/api/translate.h"
 
 #include "absl/strings/str_format.h"
+#include "loaders/chat/chat_template.h"
 #include "runtime/engine/random.h"
 #include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
@@ -179,6 +180,7 @@ v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
   if (info.quantized_layers() > 0) info.set_expert_quantization(NameOf(quantization.experts));
   Extend(info.mutable_eos_token_ids(), model.spec.eos_token_ids);
   info.set_has_tokenizer(model.tokenizer != nullptr);
+  info.set_has_chat_template(info.has_tokenizer() && model.chat_template->status().ok());
 
   info.set_max_model_len(model.max_model_len);
   info.set_max_num_seqs(model.scheduling.max_sequences);

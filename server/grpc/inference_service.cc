@@ -1,6 +1,7 @@
 #include "server/grpc/inference_service.h"
 
 #include "lockstep/v1/inference.grpc.pb.h"
+#include "server/api/chats.h"
 #include "server/api/translate.h"
 #include "server/grpc/authenticate.h"
 #include "server/grpc/calls.h"
@@ -85,12 +86,21 @@ class InferenceService final : public CheckedService<InferenceService> {
 
   Reactor* Tokenize(Context* context, const v1::TokenizeRequest* request,
                     v1::TokenizeResponse* response) {
-    return Reply(context, *response, request->text().size(), [=](Engine& engine) -> absl::Status {
+    // A chat's size says nothing of how long its template runs, so it counts as large.
+    const bool is_chat = request->has_chat();
+    const size_t bytes = is_chat ? kMaxTextBytes : request->text().size();
+    return Reply(context, *response, bytes, [=](Engine& engine) -> absl::Status {
       LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(engine.model()));
-      const bool special = !request->has_add_special_tokens() || request->add_special_tokens();
-      const auto ids = tokenizer->Encode(request->text(), special);
+      if (is_chat) {
+        if (!request->text().empty()) return Invalid("text and chat are both set; give one");
+        LS_ASSIGN_OR_RETURN(*response->mutable_text(),
+                            RenderChat(request->chat(), *engine.model().chat_template));
+      }
+      const bool special =
+          request->has_add_special_tokens() ? request->add_special_tokens() : !is_chat;
+      const auto ids = tokenizer->Encode(is_chat ? response->text() : request->text(), special);
       if (ids.ok()) response->mutable_token_ids()->Add(ids->begin(), ids->end());
-      return WithContext(ids.status(), "text");
+      return WithContext(ids.status(), is_chat ? "chat" : "text");
     });
   }
 
