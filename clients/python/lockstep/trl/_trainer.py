@@ -12,12 +12,13 @@ from trl.trainer import grpo_trainer
 
 from lockstep import Client, _ranks
 from lockstep.torch import align, sequence_logprobs, update_weights
+from lockstep.torch._comparison import Comparison
 from lockstep.torch._kept import IGNORED
 from lockstep.torch._served import reshard
 from lockstep.torch.layers.binding import binding_of
 from lockstep.trl import _fsdp, _options
 from lockstep.trl._checkpoints import ReproducibleTrainer
-from lockstep.trl._comparison import Comparison, compare, sampled_mask
+from lockstep.trl._comparison import CAUSES, compare, sampled_mask
 from lockstep.trl._daemons import Daemons
 from lockstep.trl._rollouts import RolloutTrainer
 
@@ -94,9 +95,7 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         metrics = self._metrics[self._mode]
         compared = self._compared.pop(self._mode, Comparison())
-        if compared.tokens:
-            metrics["lockstep/equal_bits"] = [1 - compared.differing / compared.tokens]
-            metrics["lockstep/k3_kl"] = [compared.k3_kl / compared.tokens]
+        metrics.update({name: [value] for name, value in compared.metrics().items()})
         if self._mode == "train" and (total := self._trained_tokens.total()):
             metrics["lockstep/stale_tokens"] = [self._trained_tokens["stale"] / total]
             self._trained_tokens.clear()
@@ -166,5 +165,5 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
     def _check(self, batch: dict[str, Any], logprobs: Tensor) -> None:
         comparison = compare(batch, logprobs, self.args.process_index)
         if not self.allow_mismatch:
-            comparison.require_equal(self.model, self.client)
+            comparison.require_equal(self.model, self.client, CAUSES)
         self._compared[self._mode] = self._compared.get(self._mode, Comparison()) + comparison
