@@ -34,5 +34,7 @@ unset PYTHONDONTWRITEBYTECODE
 # Much of a test is waiting for a daemon. More workers would each hold a copy of the pretrained model.
 OMP_NUM_THREADS=1 LOCKSTEP_BUILD_DIR=$PWD/build .venv/bin/python -m pytest -q -n 2 --dist worksteal \
   "${pytest_selection[@]}"
-# The oldest release of transformers that the package takes, the last that verl does, and the newest.
-(($# > 0)) || printf '%s\n' 5.6.2 5.10.4 5.27.1 | xargs -n 1 -P 2 tests/transformers.sh
+# verl, and three releases of transformers: the oldest that the package takes, the last that verl
+# does, and the newest.
+(($# > 0)) || printf '%s\n' tests/verl.sh 'tests/transformers.sh '{5.6.2,5.10.4,5.27.1} |
+  xargs -L 1 -P 2 env LOCKSTEP_BUILD_DIR="$PWD/build"
