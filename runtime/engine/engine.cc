@@ -40,9 +40,11 @@ absl::StatusOr<Ticket> Engine::Submit(GenerateRequest request, Sink& sink) {
   request.banned_before_min_tokens = stops_and(!params.ignore_eos || params.min_tokens_bans_eos);
   params.stop_token_ids = stops_and(!params.ignore_eos);
   LS_RETURN_IF_ERROR(ValidateMinTokens(request, limits_.vocab_size));
+  LS_RETURN_IF_ERROR(ValidateUnfinished(request, model().tokenizer.get()));
 
   const auto shared = std::make_shared<const GenerateRequest>(std::move(request));
-  return Enqueue({shared->id, &sink, length}, shared->sampling.n, [&](int index) {
+  const int given = length + static_cast<int>(shared->output.size());
+  return Enqueue({shared->id, &sink, given}, shared->sampling.n, [&](int index) {
     return MakeSampleTask(shared, index, limits_.vocab_size, model().tokenizer.get());
   });
 }

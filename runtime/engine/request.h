@@ -44,6 +44,7 @@ struct GenerateRequest {
   std::string id;
   std::vector<int32_t> prompt;
   const char* prompt_field = "prompt_token_ids";  // where the caller gave it, for messages
+  std::vector<int32_t> output;                    // the tokens so far of a sample that is continued
   SamplingParams sampling;
   LogProbsMode logprobs_mode = LogProbsMode::kTemperature;
   int top_logprobs = 0;

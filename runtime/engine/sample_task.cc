@@ -28,6 +28,7 @@ class SampleTask final : public Task {
         penalties_(*request_) {
     SetTokens(request_->prompt);
     if (tokenizer != nullptr) text_.emplace(*tokenizer, params_);
+    if (!request_->output.empty()) Continue();
     if (const std::optional<int> top = request_->prompt_logprobs; top && index == 0) {
       const Scorer::Options options{.top_logprobs = *top, .ranks = true};
       scorer_ = std::make_unique<Scorer>(request_->prompt, options, vocab_size);
@@ -36,7 +37,7 @@ class SampleTask final : public Task {
   }
 
   void Plan(const Chunk& chunk, StepInput& step) override {
-    if (!cached_tokens_) cached_tokens_ = reused();
+    if (!cached_tokens_) cached_tokens_ = std::min<int>(reused(), request_->prompt.size() - 1);
     if (scorer_ != nullptr) scorer_->Plan(chunk, step);
     row_ = next_row_ = std::nullopt;
     if (chunk.end() == std::ssize(tokens)) row_ = AddSample(chunk.end(), step);
@@ -111,6 +112,18 @@ class SampleTask final : public Task {
     reusable = static_cast<int>(all.size()) - 1;
   }
 
+  // Takes up a sample as it was after those tokens, with the text that it was holding back.
+  void Continue() {
+    own_tokens_ = request_->prompt;
+    for (const int32_t token : request_->output) {
+      own_tokens_.push_back(token);
+      Delta released;
+      if (text_) text_->Push(token, released);
+    }
+    SetTokens(own_tokens_);
+    delivered = generated();
+  }
+
   // Asks for the token at `position` from the step's last row, and returns its place among the
   // sampled rows.
   int AddSample(int position, StepInput& step) {
@@ -142,8 +155,7 @@ class SampleTask final : public Task {
       if (text_) text_->PushStopToken(token, delta);
       return Finish(FinishReason::kStop, delta);
     }
-    const bool armed = params_.stop_before_min_tokens || generated() > params_.min_tokens;
-    if (text_) text_->Push(token, armed, delta);
+    if (text_) text_->Push(token, delta);
     if (!delta.stop_string.empty()) return Finish(FinishReason::kStop, delta);
     return generated() == *params_.max_tokens && Finish(FinishReason::kLength, delta);
   }

@@ -10,7 +10,8 @@ SampleText::SampleText(const Tokenizer& tokenizer, const SamplingParams& params)
   }
 }
 
-void SampleText::Push(int32_t token, bool armed, Delta& delta) {
+void SampleText::Push(int32_t token, Delta& delta) {
+  bool armed = ++tokens_ > params_.min_tokens || params_.stop_before_min_tokens;
   if (matched_) {
     delta.stop_string = matched_->stop_strings.Push(matched_->detokenizer.Push(token), armed).stop;
     armed = !delta.stop_string.empty();

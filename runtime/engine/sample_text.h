@@ -15,8 +15,8 @@ class SampleText {
   SampleText(const Tokenizer& tokenizer, const SamplingParams& params);
 
   // Gives `delta` the text that the token releases, and the stop string if the token completes one
-  // while `armed`. That ends the text.
-  void Push(int32_t token, bool armed, Delta& delta);
+  // that min_tokens lets count. That ends the text.
+  void Push(int32_t token, Delta& delta);
   // For a token that ends the sample by its id.
   void PushStopToken(int32_t token, Delta& delta);
   // Releases what was held back.
@@ -31,6 +31,7 @@ class SampleText {
   const SamplingParams& params_;
   View shown_;
   std::optional<View> matched_;  // with special tokens, if they count and are not shown
+  int tokens_ = 0;
 };
 
 }  // namespace lockstep

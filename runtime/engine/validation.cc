@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "base/status.h"
+#include "runtime/engine/sample_text.h"
 #include "runtime/executor/model_info.h"
 #include "runtime/executor/step.h"
 
@@ -83,6 +85,17 @@ absl::Status ValidateStops(const SamplingParams& s, const RequestLimits& limits)
   return ValidateTokens("sampling.stop_token_ids", s.stop_token_ids, limits.vocab_size);
 }
 
+absl::Status ValidateOutput(const GenerateRequest& request, int64_t max_tokens, int vocab_size) {
+  if (request.output.empty()) return absl::OkStatus();
+  if (std::ssize(request.output) >= max_tokens) {
+    return Invalid("output_token_ids has %d tokens; expected fewer than max_tokens, %d",
+                   request.output.size(), max_tokens);
+  }
+  LS_RETURN_IF_ERROR(Require(request.sampling.n == 1, "sampling.n", request.sampling.n,
+                             "1, since output_token_ids continues one sample"));
+  return ValidateTokens("output_token_ids", request.output, vocab_size);
+}
+
 absl::Status ValidateSequence(std::span<const int32_t> token_ids, const RequestLimits& limits) {
   const int64_t length = std::ssize(token_ids);
   if (length < 1 || length > limits.max_model_len) {
@@ -121,6 +134,22 @@ absl::Status ValidateMinTokens(const GenerateRequest& request, int vocab_size) {
       sampling.min_tokens, vocab_size);
 }
 
+absl::Status ValidateUnfinished(const GenerateRequest& request, const Tokenizer* tokenizer) {
+  const SamplingParams& s = request.sampling;
+  std::optional<SampleText> text;
+  if (!request.output.empty() && !s.stop.empty()) text.emplace(*tokenizer, s);
+  for (size_t i = 0; i < request.output.size(); ++i) {
+    const int32_t token = request.output[i];
+    Delta delta;
+    if (text) text->Push(token, delta);
+    if (std::ranges::binary_search(s.stop_token_ids, token) || !delta.stop_string.empty()) {
+      return Invalid("output_token_ids: token %d, which is %d, ends the sample; nothing follows it",
+                     i, token);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Validate(const GenerateRequest& request, const RequestLimits& limits) {
   const SamplingParams& s = request.sampling;
   const int64_t length = std::ssize(request.prompt);
@@ -141,6 +170,7 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
   LS_RETURN_IF_ERROR(Require(s.min_tokens >= 0 && s.min_tokens <= most, "sampling.min_tokens",
                              s.min_tokens, absl::StrCat("0 to max_tokens, ", most)));
   LS_RETURN_IF_ERROR(ValidateDistribution(s));
+  LS_RETURN_IF_ERROR(ValidateOutput(request, most, limits.vocab_size));
   LS_RETURN_IF_ERROR(ValidateBias(s, limits.vocab_size));
   LS_RETURN_IF_ERROR(ValidateTop("top_logprobs", request.top_logprobs, limits));
   LS_RETURN_IF_ERROR(ValidateTop("prompt_logprobs", request.prompt_logprobs.value_or(0), limits));

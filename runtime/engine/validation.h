@@ -6,6 +6,7 @@
 
 namespace lockstep {
 
+class Tokenizer;
 struct ModelInfo;
 
 inline constexpr int kMaxSamples = 4096;
@@ -31,6 +32,9 @@ absl::Status Validate(const ScoreRequest& request, const RequestLimits& limits);
 absl::Status Validate(const TraceRequest& request, const RequestLimits& limits);
 // For a request whose banned_before_min_tokens has been filled.
 absl::Status ValidateMinTokens(const GenerateRequest& request, int vocab_size);
+// Refuses a request's output if it would have ended the sample. Its stop_token_ids must be sorted
+// and include the end-of-sequence tokens. `tokenizer` may be null.
+absl::Status ValidateUnfinished(const GenerateRequest& request, const Tokenizer* tokenizer);
 absl::Status ValidateTokens(const char* field, std::span<const int32_t> ids, int vocab_size);
 
 }  // namespace lockstep

@@ -54,8 +54,10 @@ LeastOutput LeastOutputOf(const GenerateRequest& request, int64_t certain_tokens
   const int64_t rows = std::ssize(request.prompt) - 1;
   const int64_t routes = request.return_routes ? spec.routes().per_token() : 0;
   const int64_t scores = request.prompt_logprobs ? rows * (2 + 2 * *request.prompt_logprobs) : 0;
-  const int64_t sample = rows * routes + certain_tokens * (2 + 2 * request.top_logprobs + routes);
-  return {.first_delta = kValueBytes * (scores + rows * routes),
+  const int64_t prompt_routes = request.output.empty() ? rows * routes : 0;
+  const int64_t tokens = std::max<int64_t>(certain_tokens - std::ssize(request.output), 0);
+  const int64_t sample = prompt_routes + tokens * (2 + 2 * request.top_logprobs + routes);
+  return {.first_delta = kValueBytes * (scores + prompt_routes),
           .whole = kValueBytes * (scores + request.sampling.n * sample)};
 }
 

@@ -65,6 +65,7 @@ absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto,
   GenerateRequest request{
       .id = proto.request_id(),
       .prompt = {proto.prompt_token_ids().begin(), proto.prompt_token_ids().end()},
+      .output = {proto.output_token_ids().begin(), proto.output_token_ids().end()},
       .sampling = FromProto(proto.sampling()),
       .logprobs_mode = kModes[proto.logprobs_mode()],
       .top_logprobs = proto.top_logprobs(),

@@ -94,7 +94,7 @@ class GeneratingCall : public EngineCall<Reactor> {
   Reactor* Generate(const v1::GenerateRequest& proto) {
     constexpr bool kUnary = std::is_same_v<Reactor, grpc::ServerUnaryReactor>;
     return this->Start(
-        proto.prompt().size(),
+        proto.prompt().size() + proto.output_token_ids_size() * sizeof(int32_t),
         [this, &proto](const Engine& engine) -> absl::StatusOr<GenerateRequest> {
           LS_ASSIGN_OR_RETURN(GenerateRequest request, FromProto(proto, engine.model()));
           LS_RETURN_IF_ERROR(Validate(request, LimitsOf(engine.model())));
