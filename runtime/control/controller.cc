@@ -165,6 +165,7 @@ absl::StatusOr<std::optional<WeightIdentity>> Controller::Record(
   }
   WeightIdentity weights = Named(VersionOf(update), *hash);
   ledger_.CommitLone(changed, weights);
+  Tick(update.clock);
   return weights;
 }
 
@@ -198,6 +199,7 @@ absl::StatusOr<WeightIdentity> Controller::CommitUpdate(const std::string& id,
     if (const auto earlier = ledger_.CommittedBy(id);
         earlier && (version.empty() || version == earlier->version)) {
       committed = *earlier;
+      if (commit.clock) Tick(commit.clock);
       return absl::OkStatus();
     }
     LS_RETURN_IF_ERROR(WithAftermath(ledger_.CheckOpen(id)));
@@ -216,6 +218,7 @@ absl::StatusOr<WeightIdentity> Controller::CommitUpdate(const std::string& id,
     }
     committed = Named(version, *hash);
     ledger_.Commit(committed);
+    Tick(commit.clock);
     idle_since_.reset();
     LogInfo("updated to %s, hash %s, by the update %s", Quoted(committed.version), committed.hash,
             Quoted(id));
@@ -245,13 +248,15 @@ absl::Status Controller::CheckRelabel(const std::string& version) const {
 }
 
 absl::StatusOr<WeightIdentity> Controller::Relabel(const std::string& version,
-                                                   const Abandoned& abandoned) {
+                                                   const Abandoned& abandoned,
+                                                   std::optional<int64_t> clock) {
   WeightIdentity named;
   LS_RETURN_IF_ERROR(InTurn(abandoned, [&]() -> absl::Status {
     LS_RETURN_IF_ERROR(CheckRelabel(version));
     const MutexLock lock(mutex_);
     named = Named(version, ledger_.weights()->hash);
     ledger_.Relabel(named.version);
+    Tick(clock);
     LogInfo("the weights with the hash %s are now called %s", named.hash, Quoted(named.version));
     return absl::OkStatus();
   }));
@@ -330,6 +335,10 @@ void Controller::ExpireTransaction() {
   options_.on_change();
 }
 
+void Controller::Tick(std::optional<int64_t> clock) {
+  update_clock_ = clock.value_or(update_clock_ + 1);
+}
+
 bool Controller::Stalled() const {
   const Clock::time_point cutoff =
       options_.now() - Clock::duration(options_.idle_limit) / kStallDivisor;
@@ -364,7 +373,7 @@ absl::Status Controller::WithAftermath(const absl::Status& failure) const {
 
 void Controller::Publish() {
   using enum Regime::Flow;
-  Regime regime{.weights = ledger_.weights()};
+  Regime regime{.weights = ledger_.weights(), .update_clock = update_clock_};
   if (!holds_.empty()) regime.flow = kDrain;
   if (holds_.any_stops() || ledger_.open()) regime.flow = kStop;
   if (asleep_) {

@@ -24,13 +24,16 @@ struct WeightUpdate {
   std::string version;        // empty: the new weights' hash
   bool keep_version = false;  // the served name takes the place of an empty one
   std::string base_hash;      // of the weights that it must find; empty: any
+  // Becomes the Regime's update_clock if the call commits. Otherwise a commit adds one to that.
+  std::optional<int64_t> clock;
 };
 
 // What a transaction's client says as it commits.
 struct UpdateCommit {
-  std::string version;       // as in WeightUpdate
-  bool partial = false;      // tensors that no part has written keep their values
-  std::optional<int> parts;  // how many it has sent
+  std::string version;           // as in WeightUpdate
+  bool partial = false;          // tensors that no part has written keep their values
+  std::optional<int> parts;      // how many it has sent
+  std::optional<int64_t> clock;  // as in WeightUpdate
 };
 
 class Controller {
@@ -76,7 +79,8 @@ class Controller {
                                               const Abandoned& abandoned);
   absl::Status AbortUpdate(const std::string& id, const Abandoned& abandoned);
   // It keeps the KV cache.
-  absl::StatusOr<WeightIdentity> Relabel(const std::string& version, const Abandoned& abandoned);
+  absl::StatusOr<WeightIdentity> Relabel(const std::string& version, const Abandoned& abandoned,
+                                         std::optional<int64_t> clock = std::nullopt);
   absl::Status Sleep(bool discard_weights, const Abandoned& abandoned);
   // For work that changes no weight.
   absl::Status Maintain(const std::function<absl::Status(Executor&)>& work,
@@ -107,6 +111,7 @@ class Controller {
                                                        UpdateLedger::Slots changed,
                                                        const absl::StatusOr<std::string>& hash)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Tick(std::optional<int64_t> clock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Stalled() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailTransaction(const std::string& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Adds to a failure what has become of the weights.
@@ -121,6 +126,7 @@ class Controller {
   mutable Mutex mutex_;  // which is never held during a wait.
   PauseHolds holds_ ABSL_GUARDED_BY(mutex_);
   UpdateLedger ledger_ ABSL_GUARDED_BY(mutex_);  // changes only under both locks
+  int64_t update_clock_ ABSL_GUARDED_BY(mutex_) = 0;
   bool asleep_ ABSL_GUARDED_BY(mutex_) = false;
   // While a transaction waits for its next call, and while a Writer waits for its client.
   std::optional<Clock::time_point> idle_since_ ABSL_GUARDED_BY(mutex_);

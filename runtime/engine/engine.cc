@@ -195,7 +195,9 @@ void Engine::Loop() {
     can_step = CanStep();
   }
   const MutexLock lock(batcher_mutex_);
-  NoteCondition(batchers_, Regime{own_condition_.flow, Stopping(), own_condition_.weights});
+  Regime stopped = static_cast<const Regime&>(own_condition_);
+  stopped.readiness = Stopping();
+  NoteCondition(batchers_, std::move(stopped));
   if (fault_.ok()) return batchers_.Each(&Batcher::AbortAll, Stopping());
   batchers_.Each(&Batcher::CloseAll, absl::UnavailableError(fault_.message()));
   on_fault_(fault_);

@@ -23,6 +23,7 @@ struct Regime {
   Flow flow = Flow::kOpen;
   absl::Status readiness;  // why no step can run and new requests are refused, if so
   std::shared_ptr<const WeightIdentity> weights;  // null if they are not whole
+  int64_t update_clock = 0;  // orders the last update among those of other replicas
 };
 
 class Engine {

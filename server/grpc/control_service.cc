@@ -13,6 +13,7 @@
 #include "server/api/translate.h"
 #include "server/grpc/authenticate.h"
 #include "server/grpc/checked_service.h"
+#include "server/grpc/replica_metadata.h"
 #include "server/grpc/update_sources.h"
 
 namespace lockstep {
@@ -92,6 +93,7 @@ class ControlService final : public CheckedService<ControlService> {
   grpc::Status UpdateWeights(Context* context, UpdateStream::Reader* reader,
                              v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
+      LS_ASSIGN_OR_RETURN(const auto clock, UpdateClockOf(*context));
       UpdateStream stream(*context, *reader, timeout_);
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
       const auto write = [&](Executor& executor, const AdmitPlan& admit) {
@@ -100,7 +102,8 @@ class ControlService final : public CheckedService<ControlService> {
       };
       const WeightUpdate update{.transaction = manifest.update_id(),
                                 .version = manifest.weight_version(),
-                                .base_hash = manifest.base_weight_hash()};
+                                .base_hash = manifest.base_weight_hash(),
+                                .clock = clock};
       LS_ASSIGN_OR_RETURN(const auto weights, controller.Write(update, write, Gone(*context)));
       if (weights) Fill(*weights, *response);
       return absl::OkStatus();
@@ -115,8 +118,11 @@ class ControlService final : public CheckedService<ControlService> {
         if (request->path().empty()) return Invalid("path is empty");
         return executor.WriteWeightsFromDisk(request->path(), RulesOf(*request, admit));
       };
-      const WeightUpdate update{request->update_id(), request->weight_version(),
-                                request->keep_weight_version()};
+      LS_ASSIGN_OR_RETURN(const auto clock, UpdateClockOf(*context));
+      const WeightUpdate update{.transaction = request->update_id(),
+                                .version = request->weight_version(),
+                                .keep_version = request->keep_weight_version(),
+                                .clock = clock};
       absl::StatusOr<std::optional<WeightIdentity>> weights;
       absl::Status opened = BetweenPulls(request->path(), UntilCancelled(*context), [&] {
         weights = controller.Write(update, write, Gone(*context));
@@ -142,6 +148,7 @@ class ControlService final : public CheckedService<ControlService> {
                             v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
       UpdateCommit commit{request->weight_version(), request->partial()};
+      LS_ASSIGN_OR_RETURN(commit.clock, UpdateClockOf(*context));
       if (request->has_parts()) commit.parts = request->parts();
       LS_ASSIGN_OR_RETURN(const WeightIdentity weights,
                           controller.CommitUpdate(request->update_id(), commit, Gone(*context)));
@@ -189,8 +196,9 @@ class ControlService final : public CheckedService<ControlService> {
   grpc::Status SetWeightVersion(Context* context, const v1::SetWeightVersionRequest* request,
                                 v1::UpdateWeightsResponse* response) {
     return Reply(*context, [&](Controller& controller) -> absl::Status {
+      LS_ASSIGN_OR_RETURN(const auto clock, UpdateClockOf(*context));
       LS_ASSIGN_OR_RETURN(const WeightIdentity weights,
-                          controller.Relabel(request->weight_version(), Gone(*context)));
+                          controller.Relabel(request->weight_version(), Gone(*context), clock));
       Fill(weights, *response);
       return absl::OkStatus();
     });
@@ -236,7 +244,7 @@ class ControlService final : public CheckedService<ControlService> {
     return ToGrpc([&]() -> absl::Status {
       LS_RETURN_IF_ERROR(Authenticate(context, key_, key_name_));
       LS_RETURN_IF_ERROR(permission_);
-      LS_RETURN_IF_ERROR(lifecycle_.engine().status());
+      LS_RETURN_IF_ERROR(EngineFor(context, lifecycle_).status());
       return answer(lifecycle_.controller());
     }());
   }

@@ -6,6 +6,7 @@
 #include "server/grpc/authenticate.h"
 #include "server/grpc/calls.h"
 #include "server/grpc/checked_service.h"
+#include "server/grpc/replica_metadata.h"
 
 namespace lockstep {
 namespace {
@@ -60,11 +61,7 @@ class InferenceService final : public CheckedService<InferenceService> {
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* GenerateStream(
       Context* context, const v1::GenerateRequest* request) {
-    std::string reply;
-    const auto& metadata = context->client_metadata();
-    if (const auto found = metadata.find(WaitingOutput::kReplyKey); found != metadata.end()) {
-      reply.assign(found->second.data(), found->second.size());
-    }
+    const std::string reply = MetadataOf(*context, WaitingOutput::kReplyKey).value_or("");
     return StartGenerateStream({Admit(*context), resources_, reply}, *request);
   }
 
@@ -138,6 +135,10 @@ class InferenceService final : public CheckedService<InferenceService> {
         response->set_weight_version(condition.weights->version);
         response->set_weight_hash(condition.weights->hash);
       }
+      const char* state = control.asleep ? "asleep" : "serving";
+      if (lifecycle_.phase() != Lifecycle::Phase::kServing) state = "draining";
+      context->AddTrailingMetadata(kStateKey, state);
+      context->AddTrailingMetadata(kUpdateClockKey, std::to_string(condition.update_clock));
       return absl::OkStatus();
     });
   }
@@ -145,7 +146,7 @@ class InferenceService final : public CheckedService<InferenceService> {
   // Every RPC reaches the engine through this.
   absl::StatusOr<Engine*> Admit(const Context& context) const {
     LS_RETURN_IF_ERROR(Authenticate(context, key_, "API key"));
-    return lifecycle_.engine();
+    return EngineFor(context, lifecycle_);
   }
 
   // For the RPCs that do not wait for a step.
