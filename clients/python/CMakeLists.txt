@@ -12,7 +12,7 @@ endif()
 set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 file(MAKE_DIRECTORY ${package}/lib)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/lockstep
-  lockstep/*.py lockstep/py.typed lockstep/torch lockstep/trl lockstep/verl)
+  lockstep/*.py lockstep/py.typed lockstep/_replicas lockstep/torch lockstep/trl lockstep/verl)
 foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep/${source} ${package}/${source} SYMBOLIC)
 endforeach()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ def _load() -> tuple[Any, dict[str, Any]]:
     files = descriptor_pb2.FileDescriptorSet.FromString(packed).file
     for file in files:
         pool.Add(file)
-    return pool, message_factory.GetMessageClassesForFiles([file.name for file in files], pool)
+    classes = message_factory.GetMessageClassesForFiles([file.name for file in files], pool)
+    entries = [nested for each in classes.values() for nested in each.DESCRIPTOR.nested_types]
+    return pool, classes | {e.full_name: message_factory.GetMessageClass(e) for e in entries}
 
 
 # Every class is held for good. protobuf keeps no reference to one, yet hands it to another thread
@@ -28,6 +31,16 @@ _POOL, _CLASSES = _load()
 
 def message(name: str, **fields: Any) -> Any:
     return _CLASSES[f"lockstep.v1.{name}"](**fields)
+
+
+def _method(name: str) -> Any:
+    service, _, rpc = name.partition(".")
+    return _POOL.FindServiceByName(f"lockstep.v1.{service}").methods_by_name[rpc]
+
+
+def request(name: str, fields: Mapping[str, Any]) -> Any:
+    """For an RPC such as "Inference.Score"."""
+    return message(_method(name).input_type.name, **fields)
 
 
 def field_numbers(name: str) -> dict[str, int]:
@@ -50,31 +63,34 @@ class Endpoint:
     ca_file: str | os.PathLike[str] | None
     timeout: float | None
 
-    def connect(self, api: Any) -> Any:
+    def connect(self, api: Any, more_options: Mapping[str, int] | None = None) -> Any:
         """`api` is grpc or grpc.aio."""
-        options = [
-            ("grpc.max_receive_message_length", -1),
-            ("grpc.keepalive_time_ms", 60_000),  # A host that dies sends no reset.
-            ("grpc.max_reconnect_backoff_ms", 5_000),  # The default grows to two minutes.
-            ("grpc.http2.max_pings_without_data", 0),
-        ]
+        defaults = {
+            "grpc.max_receive_message_length": -1,
+            "grpc.keepalive_time_ms": 60_000,  # A host that dies sends no reset.
+            "grpc.max_reconnect_backoff_ms": 5_000,  # The default grows to two minutes.
+            "grpc.http2.max_pings_without_data": 0,
+        }
+        options = list({**defaults, **(more_options or {})}.items())
         if not self.tls and self.ca_file is None:
             return api.insecure_channel(self.address, options)
         roots = None if self.ca_file is None else Path(self.ca_file).read_bytes()
         return api.secure_channel(self.address, grpc.ssl_channel_credentials(roots), options)
 
-    def call(self, channel: Any, name: str, request: Any) -> Any:
-        """Starts an RPC such as "Inference.Score". A stream of requests is one of encoded bytes."""
+    def call(
+        self, channel: Any, name: str, sent: Any, metadata: Mapping[str, str] | None = None
+    ) -> Any:
+        """Starts an RPC, given its request, that message's fields, or a stream of encoded ones."""
         service, _, rpc = name.partition(".")
-        method = _POOL.FindServiceByName(f"lockstep.v1.{service}").methods_by_name[rpc]
-        path = f"/lockstep.v1.{service}/{rpc}"
+        method, path = _method(name), f"/lockstep.v1.{service}/{rpc}"
         decode = _CLASSES[method.output_type.full_name].FromString
         if method.client_streaming:
             start = channel.stream_unary(path, None, decode)
         else:
             shape = channel.unary_stream if method.server_streaming else channel.unary_unary
             start = shape(path, None, decode)
-            request = message(method.input_type.name, **request).SerializeToString()
-        key = (self.admin_key if service == "Control" else None) or self.api_key
-        metadata = [("authorization", f"Bearer {key.strip()}")] if key else []
-        return getattr(start, "future", start)(request, timeout=self.timeout, metadata=metadata)
+            sent = (request(name, sent) if isinstance(sent, Mapping) else sent).SerializeToString()
+        pairs = list((metadata or {}).items())
+        if key := (self.admin_key if service == "Control" else None) or self.api_key:
+            pairs.append(("authorization", f"Bearer {key.strip()}"))
+        return getattr(start, "future", start)(sent, timeout=self.timeout, metadata=pairs)

@@ -1,8 +1,9 @@
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
@@ -24,7 +25,7 @@ from lockstep._requests import (
     pull_fields,
     update_fields,
 )
-from lockstep._results import Generation, Score, ServerInfo, Trace, Weights
+from lockstep._results import Generation, ReplicaState, Score, ServerInfo, Trace, Weights
 
 Result = TypeVar("Result")
 
@@ -42,12 +43,20 @@ class AsyncClient(BaseClient):
         channel, self._channel = self._channel, None
         if channel is not None:
             await channel.close()
+        if self._replicas is not None:
+            await asyncio.wrap_future(self._replicas.close())
 
     async def info(self) -> ServerInfo:
         self._model = ServerInfo.parse(await self._call("Inference.GetServerInfo"))
         return self._model
 
+    async def replicas(self) -> list[ReplicaState]:
+        return list(await asyncio.wrap_future(self._replicas.states())) if self._replicas else []
+
     async def wait_until_ready(self, timeout: float = 600) -> ServerInfo:
+        if self._replicas is not None:
+            await asyncio.wrap_future(self._replicas.wait_until_ready(timeout))
+            return await self.info()
         wait = _readiness.Wait(self._endpoint.address, timeout)
         while True:
             with wait.attempt():
@@ -69,16 +78,16 @@ class AsyncClient(BaseClient):
         use_tqdm: bool | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Generation]:
-        if self._model is None:
-            await self.info()
-        requests = list(each_seeded(prompts, options, per_prompt))
-        with progress(len(requests), use_tqdm) as finished:
+        model = self._model or await self.info()
+        seeded = each_seeded(prompts, options, per_prompt)
+        requests = [self._generate_fields(*each, model) for each in seeded]
+        with self._as_batch(requests), progress(len(requests), use_tqdm) as finished:
 
-            async def generate(prompt: Prompt, own: GenerateOptions) -> Generation:
-                finished(generation := await self.generate(prompt, **own))
-                return generation
+            async def generate(fields: dict[str, Any]) -> Generation:
+                finished(reply := await self._call("Inference.Generate", **fields))
+                return Generation.parse(reply, model)
 
-            return await _all(generate(*request) for request in requests)
+            return await _all(map(generate, requests))
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
@@ -141,11 +150,11 @@ class AsyncClient(BaseClient):
         If a tensor changes between this call and the end of the update, the update fails. So the
         checksums are taken here, and not in the coroutine, which a task may begin much later.
         """
-        with Client(**vars(self._endpoint)) as client, client._aborting_on_error(update_id):
+        with self._blocking() as client, client._aborting_on_error(update_id):
             snapshot = _updates.snapshot_of(named_tensors)
 
         def update() -> Weights:
-            with Client(**vars(self._endpoint)) as client:
+            with self._blocking() as client:
                 return client.update_weights(
                     snapshot,
                     version,
@@ -221,12 +230,25 @@ class AsyncClient(BaseClient):
     async def wake(self) -> None:
         await self._call("Control.Wake")
 
+    @contextlib.contextmanager
+    def _blocking(self) -> Iterator[Client]:
+        """It borrows the replicas, so that this client knows what it has sent them."""
+        with Client(**vars(self._endpoint)) as client:
+            client._replicas = self._replicas
+            try:
+                yield client
+            finally:
+                client._replicas = None
+
     def _connected(self) -> Any:
         self._channel = self._channel or self._endpoint.connect(grpc.aio)
         return self._channel
 
     def _start(self, name: str, request: Any) -> Any:
-        return self._endpoint.call(self._connected(), name, request)
+        if self._replicas is None:
+            return self._endpoint.call(self._connected(), name, request)
+        call = self._replicas.start(name, request)
+        return asyncio.wrap_future(call) if isinstance(call, concurrent.futures.Future) else call
 
     async def _call(self, name: str, **fields: Any) -> Any:
         with translated_errors():

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -25,15 +26,19 @@ from lockstep._requests import (
     pull_fields,
     update_fields,
 )
-from lockstep._results import Generation, Score, ServerInfo, Trace, Weights
+from lockstep._results import Generation, ReplicaState, Score, ServerInfo, Trace, Weights
 
 _CONNECTING = threading.Lock()  # No client holds it, so that an unused one can be pickled.
 
 
 class Client(BaseClient):
-    """A daemon's client, which threads may share. A failed call raises LockstepError."""
+    """A client of one daemon or of several replicas, which threads may share.
+
+    A failed call raises LockstepError.
+    """
 
     _sender: Any = None
+    _receivers: Any = None  # the replicas in its NCCL group
 
     def __enter__(self) -> Self:
         return self
@@ -48,16 +53,25 @@ class Client(BaseClient):
         if self._channel is not None:
             self._channel.close()
             self._channel = None
+        if self._replicas is not None:
+            self._replicas.close().result()
 
     def info(self) -> ServerInfo:
         self._model = ServerInfo.parse(self._call("Inference.GetServerInfo"))
         return self._model
 
+    def replicas(self) -> list[ReplicaState]:
+        """The state of each address in the client's list. It is empty if it was given no list."""
+        return list(self._replicas.states().result()) if self._replicas else []
+
     def wait_until_ready(self, timeout: float = 600) -> ServerInfo:
         """Waits for the daemon to start, load or wake. A paused one is ready: it takes requests.
 
-        After `timeout` seconds it raises UnavailableError.
+        It waits for every replica. After `timeout` seconds it raises UnavailableError.
         """
+        if self._replicas is not None:
+            self._replicas.wait_until_ready(timeout).result()
+            return self.info()
         wait = _readiness.Wait(self._endpoint.address, timeout)
         while True:
             with wait.attempt():
@@ -88,7 +102,7 @@ class Client(BaseClient):
         model = self._model or self.info()
         seeded = each_seeded(prompts, options, per_prompt)
         requests = [self._generate_fields(*each, model) for each in seeded]
-        with progress(len(requests), use_tqdm) as finished:
+        with self._as_batch(requests), progress(len(requests), use_tqdm) as finished:
             replies = self._call_all("Inference.Generate", requests, finished)
         return [Generation.parse(reply, model) for reply in replies]
 
@@ -154,12 +168,14 @@ class Client(BaseClient):
         update is refused unless the daemon holds those weights when its turn comes.
         """
         with self._aborting_on_error(update_id):
+            fields = update_fields(version, partial, update_id)
+            fields |= {"base_weight_hash": base_weight_hash}
             return _updates.update(
                 lambda messages: self._start("Control.UpdateWeights", messages),
                 named_tensors,
-                update_fields(version, partial, update_id) | {"base_weight_hash": base_weight_hash},
+                fields,
                 transport,
-                self._nccl_sender,
+                lambda: self._nccl_sender(fields),
             )
 
     def update_weights_from_disk(
@@ -240,13 +256,22 @@ class Client(BaseClient):
                     self.abort_update(update_id)
             raise
 
-    def _nccl_sender(self) -> Any:
+    def _nccl_sender(self, manifest: dict[str, Any]) -> Any:
         from lockstep.torch._broadcast import Sender
 
-        self._sender = self._sender or Sender(
-            self.info().expert_parallel_size,
-            lambda **fields: self._start("Control.JoinBroadcast", fields),
-        )
+        if self._replicas is None:
+            self._sender = self._sender or Sender(
+                self.info().expert_parallel_size,
+                lambda **fields: self._start("Control.JoinBroadcast", fields),
+            )
+            return self._sender
+        receivers = self._replicas.receivers(manifest).result()
+        if self._sender is None or set(receivers) != set(self._receivers):
+            if self._sender is not None:
+                self._sender.close()
+            ranks = sum(each.report.info.expert_parallel_size for each in receivers)
+            join = functools.partial(self._replicas.join_broadcast, receivers)
+            self._sender, self._receivers = Sender(ranks, join), receivers
         return self._sender
 
     def _connected(self) -> Any:
@@ -255,6 +280,8 @@ class Client(BaseClient):
             return self._channel
 
     def _start(self, name: str, request: Any) -> Any:
+        if self._replicas is not None:
+            return self._replicas.start(name, request)
         return self._endpoint.call(self._connected(), name, request)
 
     def _call(self, name: str, **fields: Any) -> Any:

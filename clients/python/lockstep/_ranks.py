@@ -1,9 +1,10 @@
 """Agreement among the ranks of torch.distributed. Every rank must make each of these calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lockstep._errors import LockstepError
+from lockstep._results import ServerInfo
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,20 @@ def gather(value: Result) -> list[Result]:
     values: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(values, value)
     return values
+
+
+def one_for_each_daemon(infos: Mapping[int, ServerInfo]) -> dict[int, ServerInfo]:
+    """Of ranks whose clients share a daemon, the lowest. Two updates would wait for each other.
+
+    It is no collective.
+    """
+    firsts, taken = {}, set[str]()
+    for rank, info in sorted(infos.items()):
+        instances = set(info.instance_id.split(",")) - {""}  # several, for a client of replicas
+        if taken.isdisjoint(instances):
+            firsts[rank] = info
+            taken |= instances
+    return firsts
 
 
 def together(work: Callable[[], Result]) -> Result:

@@ -1,5 +1,8 @@
 """From a caller's arguments to the fields of a request, for both clients."""
 
+import contextlib
+import dataclasses
+import math
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +13,7 @@ import xxhash
 from lockstep import _prompts
 from lockstep._api import DEFAULT_ADDRESS, Endpoint, enum_values, field_numbers
 from lockstep._prompts import Prompt, Prompts, as_list
+from lockstep._replicas.replica_set import ReplicaSet
 from lockstep._results import ServerInfo
 
 Folder = str | os.PathLike[str]
@@ -51,6 +55,7 @@ class GenerateOptions(TypedDict, total=False):
     return_routed_experts: bool | None
     omit_kept_token_ids: bool | None
     min_message_bytes: int | None
+    output_token_ids: Sequence[int] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -111,10 +116,22 @@ def derived_seed(*key: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(key).encode()) >> 1
 
 
+def _replica_set(addresses: list[str], common: Endpoint, replica_timeout: float) -> ReplicaSet:
+    if not addresses or not all(isinstance(each, str) and each for each in addresses):
+        raise ValueError(f"address is {addresses!r}; expected HOST:PORT, or a list of one or more")
+    for each in addresses:
+        if addresses.count(each) > 1:
+            raise ValueError(f"address has {each} {addresses.count(each)} times; list it once")
+    if not 0 < replica_timeout < math.inf:
+        raise ValueError(f"replica_timeout is {replica_timeout}; expected seconds, more than 0")
+    endpoints = [dataclasses.replace(common, address=each) for each in addresses]
+    return ReplicaSet(endpoints, replica_timeout)
+
+
 class BaseClient:
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
         admin_key: str | None = None,
@@ -122,16 +139,30 @@ class BaseClient:
         ca_file: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         tokenizer: Any = None,
+        replica_timeout: float = 20,
     ) -> None:
         """`ca_file` implies `tls`. `timeout` is in seconds, for each call.
 
         `tokenizer` is for chats: one of transformers, or its name or folder. The default is the
         daemon's --model, if that is on this machine too.
+
+        A list of addresses names replicas, which then serve as one daemon; see docs/replicas.md.
+        One that is silent for `replica_timeout` seconds is lost.
         """
-        self._endpoint = Endpoint(address, api_key, admin_key, tls, ca_file, timeout)
+        self._endpoint = Endpoint(str(address), api_key, admin_key, tls, ca_file, timeout)
+        self._replicas: ReplicaSet | None = None
+        if not isinstance(address, str):
+            self._replicas = _replica_set(list(address), self._endpoint, replica_timeout)
         self._tokenizer = tokenizer
         self._channel: Any = None
         self._model: ServerInfo | None = None  # for the fields that never change
+
+    @contextlib.contextmanager
+    def _as_batch(self, requests: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+        """Those of the requests that have one prompt go to one replica, however they are timed."""
+        held = self._replicas and self._replicas.groups_of(requests)
+        yield
+        del held
 
     def _generate_fields(
         self, prompt: Prompt, options: GenerateOptions, model: ServerInfo
@@ -146,6 +177,8 @@ class BaseClient:
             del sampling["top_k"]
         if "logprobs_mode" in fields:
             fields["logprobs_mode"] = _enum_number("logprobs_mode", fields["logprobs_mode"])
+        if "output_token_ids" in fields:
+            fields["output_token_ids"] = _prompts.token_ids(fields["output_token_ids"])
         template = fields.pop("chat_template_kwargs", {})
         if isinstance(prompt, str):
             fields["prompt"] = prompt

@@ -93,6 +93,21 @@ class Weights:
 
 
 @dataclasses.dataclass(frozen=True)
+class ReplicaState:
+    """One replica, as its client sees it. docs/replicas.md explains the states."""
+
+    address: str
+    state: str  # "serving", "paused", "asleep", "draining", "stale", "lost" or "refused"
+    reason: str  # for the last three
+    weight_version: str
+    weight_hash: str
+    sequences: int  # that this client has in flight there
+
+    def __str__(self) -> str:
+        return f"{self.address} is {self.state}" + (f" ({self.reason})" if self.reason else "")
+
+
+@dataclasses.dataclass(frozen=True)
 class WeightSpan:
     """The weights of a completion's tokens, from `first_token` up to the next span."""
 

@@ -26,6 +26,40 @@ _CHUNK_FIELD = field_numbers("UpdateWeightsRequest")["chunk"]
 _DATA_FIELD = field_numbers("Chunk")["data"]
 
 
+class Outbox:
+    """An UpdateWeights call, and the few messages that wait for it."""
+
+    def __init__(self, start: StartCall, *first: bytes) -> None:
+        self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
+        for each in first:
+            self._queue.put(each)
+        self.call = start(self._messages())
+        self.call.add_done_callback(lambda _: self._room.release())
+
+    def put(self, encoded: bytes) -> bool:
+        """Waits for room. False if the call has ended."""
+        if not self.call.done():
+            self._room.acquire()
+        if self.call.done():
+            return False
+        self._queue.put(encoded)
+        return True
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def cancel(self) -> None:
+        """It does nothing to a call that has ended."""
+        self.call.cancel()
+        self.close()
+
+    def _messages(self) -> Iterator[bytes]:
+        while (encoded := self._queue.get()) is not None:
+            yield encoded
+            self._room.release()
+
+
 def update(
     start: StartCall,
     named_tensors: NamedTensors,
@@ -163,33 +197,20 @@ def _send(
     confirm: Callable[[], None] | None = None,
 ) -> Weights:
     """Produces on this thread, where the caller's CUDA stream and collectives belong."""
-    outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-    outbox.put(message("UpdateWeightsRequest", manifest=manifest).SerializeToString())
-    room = threading.Semaphore(_CHUNKS_IN_FLIGHT)
-
-    def messages() -> Iterator[bytes]:
-        while (next_message := outbox.get()) is not None:
-            yield next_message
-            room.release()
-
-    call = start(messages())
-    call.add_done_callback(lambda _: room.release())
+    outbox = Outbox(start, message("UpdateWeightsRequest", manifest=manifest).SerializeToString())
     try:
         for chunk in encoded:
-            room.acquire()
-            if call.done():
+            if not outbox.put(chunk):
                 break
-            outbox.put(chunk)
         if confirm is not None:
-            call.initial_metadata()
+            outbox.call.initial_metadata()
             confirm()
             outbox.put(message("UpdateWeightsRequest", chunk={}).SerializeToString())
-        outbox.put(None)
+        outbox.close()
         with translated_errors():
-            reply = call.result()
+            reply = outbox.call.result()
     finally:
-        call.cancel()
-        outbox.put(None)
+        outbox.cancel()
     return Weights(reply.weight_version, reply.weight_hash)
 
 

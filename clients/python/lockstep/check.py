@@ -48,7 +48,7 @@ Sample = tuple[list[int], Completion]
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m lockstep.check", description=__doc__)
     parser.add_argument("--model", required=True, help="the checkpoint that the daemon serves")
-    parser.add_argument("--server", default=os.environ.get("LOCKSTEP_SERVER") or DEFAULT_ADDRESS)
+    parser.add_argument("--server", action="append", help="repeat it for replicas")
     parser.add_argument("--api-key-file", type=Path)
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--tls-ca-file")
@@ -118,7 +118,9 @@ def differences(model: Any, plan: Plan, dtype: torch.dtype, info: ServerInfo) ->
 
 def connect(args: argparse.Namespace) -> Client:
     key = args.api_key_file and args.api_key_file.read_text("utf-8-sig")
-    return Client(args.server, api_key=key, tls=args.tls, ca_file=args.tls_ca_file)
+    servers = args.server or [os.environ.get("LOCKSTEP_SERVER") or DEFAULT_ADDRESS]
+    address = servers if len(servers) > 1 else servers[0]
+    return Client(address, api_key=key, tls=args.tls, ca_file=args.tls_ca_file)
 
 
 def explain(model: Any, client: Client, samples: list[Sample], aligned: mismatch.Mismatch) -> str:

@@ -1,5 +1,6 @@
 """Brings daemons to a model's weights, by sending the tensors that they lack."""
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Collection
@@ -24,6 +25,7 @@ class _Sent(NamedTuple):
     checksums: dict[str, tuple[int, ...]]
 
 
+_ABSENT = ("lost", "refused")
 _LAST_SENT: weakref.WeakKeyDictionary[Client, _Sent] = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +51,7 @@ def update_weights(
         raise TypeError(f"client must be a lockstep.Client, and is a {type(client).__name__}")
     sharded = reshard(model)
     rank = distributed.get_rank() if sharded else 0
-    daemons = _daemons_of(senders, client) if sharded else {rank: client.info()}
+    daemons = _daemons_of(senders, client) if sharded else {rank: _info(client)}
     _, served = served_tensors(model, _precision_of(daemons), "update_weights")
     pairs = [(name, _for_transport(name, each, transport)) for name, each in served.items()]
     snapshot = Snapshot(pairs, senders=daemons.keys())
@@ -86,7 +88,7 @@ def _changed(last: _Sent | None, daemon: ServerInfo, checksums: dict[str, Any]) 
 
 
 def _daemons_of(senders: Collection[int], client: Client) -> dict[int, ServerInfo]:
-    """By the lowest sender of each. Two streams to one daemon would wait for each other."""
+    """By the lowest sender of each."""
     ranks = set(range(distributed.get_world_size()))
     given = _ranks.gather(sorted(set(senders)))
     if not given[0] or not ranks.issuperset(given[0]) or any(each != given[0] for each in given):
@@ -96,12 +98,15 @@ def _daemons_of(senders: Collection[int], client: Client) -> dict[int, ServerInf
             f"give every rank the same set of one or more ranks below {len(ranks)}"
         )
     sends = distributed.get_rank() in senders
-    infos = _ranks.gather(_ranks.together(lambda: client.info() if sends else None))
-    firsts: dict[str | int, tuple[int, ServerInfo]] = {}
-    for rank, info in enumerate(infos):
-        if info is not None:
-            firsts.setdefault(info.instance_id or rank, (rank, info))
-    return dict(firsts.values())
+    infos = _ranks.gather(_ranks.together(lambda: _info(client) if sends else None))
+    return _ranks.one_for_each_daemon({rank: info for rank, info in enumerate(infos) if info})
+
+
+def _info(client: Client) -> ServerInfo:
+    """It has no hash if a replica is behind, so that all get every tensor and that one rejoins."""
+    info = client.info()
+    hashes = {each.weight_hash for each in client.replicas() if each.state not in _ABSENT}
+    return info if hashes <= {info.weight_hash} else dataclasses.replace(info, weight_hash="")
 
 
 def _precision_of(daemons: dict[int, ServerInfo]) -> Any:

@@ -24,7 +24,7 @@ _log = logging.getLogger("lockstep")
 
 
 class Daemons:
-    """Each rank has one, with a client of its own daemon, which other ranks may share.
+    """Each rank has one, with a client of a daemon or of replicas, which other ranks may share.
 
     The weights may be sharded, so sending them takes every rank. Each must make the same calls of
     `info`, `publish` and `sampling`, from which all return or raise alike.
@@ -130,12 +130,10 @@ class Daemons:
 
     def _behind(self) -> dict[int, Weights]:
         """What the daemons serve that lack the published weights, by the first rank of each."""
-        firsts: dict[str, tuple[int, Weights]] = {}
-        for rank, info in enumerate(_ranks.gather(self.info())):
-            served = Weights(info.weight_version, info.weight_hash)
-            if served != self._published:
-                firsts.setdefault(info.instance_id, (rank, served))
-        return dict(firsts.values())
+        infos = enumerate(_ranks.gather(self.info()))
+        behind = {rank: info for rank, info in infos if Weights.parse(info) != self._published}
+        firsts = _ranks.one_for_each_daemon(behind)
+        return {rank: Weights.parse(info) for rank, info in firsts.items()}
 
     def _info_when_available(self) -> ServerInfo:
         deadline = None
