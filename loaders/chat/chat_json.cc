@@ -15,6 +15,9 @@ namespace {
 
 using nlohmann::ordered_json;
 
+// A value takes up to 30 times the bytes of its text.
+constexpr int kMaxChatJsonValues = 1'000'000;
+
 class OrderedBuilder final : public ordered_json::json_sax_t {
  public:
   absl::StatusOr<ordered_json> Build(std::string_view text) && {
@@ -84,6 +87,10 @@ class OrderedBuilder final : public ordered_json::json_sax_t {
   }
 
   bool Add(ordered_json value) {
+    if (++count_ > kMaxChatJsonValues) {
+      error_ = Invalid("holds more than the limit of %d JSON values", kMaxChatJsonValues);
+      return false;
+    }
     Container& parent = open_.back();
     if (parent.next == parent.values.size()) parent.values.emplace_back();
     parent.values[parent.next++] = std::move(value);
@@ -91,6 +98,7 @@ class OrderedBuilder final : public ordered_json::json_sax_t {
   }
 
   std::vector<Container> open_;
+  int count_ = 0;
   absl::Status error_;
 };
 
