@@ -10,6 +10,7 @@ import pytest
 
 import lockstep
 from lockstep import _api
+from lockstep._chats import ChatOptions
 from lockstep._requests import ScoreOptions
 from tests.e2e import checkpoints
 from tests.e2e.calls import ENDLESS, LONG, PROMPT
@@ -27,6 +28,7 @@ RPCS = [
 METHODS = {"GetServerInfo": "info", "GenerateStream": "stream"}
 ARGUMENTS = {
     "prompt_token_ids": "prompt",
+    "messages": "text",
     "weight_version": "version",
     "tensors": "named_tensors",
     **dict.fromkeys(["chunk", "buffers", "broadcast", "confirm_buffers"], "transport"),
@@ -42,12 +44,16 @@ ATTRIBUTES = {
     "UpdateWeightsResponse.weight_version": "version",
     "UpdateWeightsResponse.weight_hash": "hash",
 }
-OPTIONS = {"GenerateRequest": lockstep.GenerateOptions, "ScoreRequest": ScoreOptions}
+OPTIONS = {
+    "GenerateRequest": lockstep.GenerateOptions,
+    "ScoreRequest": ScoreOptions,
+    "TokenizeRequest": ChatOptions,
+}
 
 
 def request_fields(message):
     for field in message.fields:
-        if field.name in ("sampling", "manifest"):
+        if field.name in ("sampling", "manifest", "chat"):
             yield from request_fields(field.message_type)
         else:
             yield field.name
@@ -75,8 +81,11 @@ def test_every_field_of_a_request_is_an_argument(client_type, rpc):
 
 
 def test_every_field_of_a_reply_is_an_attribute():
-    """A reply of one field is returned as that value."""
+    """A reply of one field is returned as that value. Tokenize's two have a method each."""
     replies = [rpc.output_type for rpc in RPCS if len(rpc.output_type.fields) > 1]
+    [tokenized] = [reply for reply in replies if reply.name == "TokenizeResponse"]
+    assert list(tokenized.fields_by_name) == ["token_ids", "text"]
+    replies.remove(tokenized)
     assert {"GenerateResponse", "ServerInfo"} < {reply.name for reply in replies}
     assert [name for reply in replies for name in missing_attributes(reply)] == []
 

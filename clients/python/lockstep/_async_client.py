@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
-from lockstep import _prompts, _readiness, _updates
+from lockstep import _chats, _prompts, _readiness, _updates
 from lockstep._client import Client
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._progress import progress
@@ -125,9 +125,21 @@ class AsyncClient(BaseClient):
     async def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
         await self._call("Inference.Abort", **abort_fields(request_id, all))
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        fields = {"text": text, "add_special_tokens": add_special_tokens}
+    async def tokenize(
+        self,
+        text: str | _chats.Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        **options: Unpack[_chats.ChatOptions],
+    ) -> list[int]:
+        fields = _chats.tokenize_fields(text, add_special_tokens, options)
         return list((await self._call("Inference.Tokenize", **fields)).token_ids)
+
+    async def render_chat(
+        self, messages: _chats.Messages, **options: Unpack[_chats.ChatOptions]
+    ) -> str:
+        fields = _chats.chat_fields(messages, options)
+        return str((await self._call("Inference.Tokenize", **fields)).text)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False

@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from lockstep import _prompts, _readiness, _updates
+from lockstep import _chats, _prompts, _readiness, _updates
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._progress import progress
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
@@ -142,9 +142,21 @@ class Client(BaseClient):
     def abort(self, request_id: str | None = None, *, all: bool = False) -> None:
         self._call("Inference.Abort", **abort_fields(request_id, all))
 
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        reply = self._call("Inference.Tokenize", text=text, add_special_tokens=add_special_tokens)
-        return list(reply.token_ids)
+    def tokenize(
+        self,
+        text: str | _chats.Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        **options: Unpack[_chats.ChatOptions],
+    ) -> list[int]:
+        """Of a text or a chat. By default, a BOS or the like is added only to a text."""
+        fields = _chats.tokenize_fields(text, add_special_tokens, options)
+        return list(self._call("Inference.Tokenize", **fields).token_ids)
+
+    def render_chat(self, messages: _chats.Messages, **options: Unpack[_chats.ChatOptions]) -> str:
+        """The text that the daemon's chat template makes of the messages."""
+        fields = _chats.chat_fields(messages, options)
+        return str(self._call("Inference.Tokenize", **fields).text)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         fields = {"token_ids": as_list(token_ids), "skip_special_tokens": skip_special_tokens}

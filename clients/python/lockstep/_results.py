@@ -66,6 +66,7 @@ class ServerInfo:
     quantized_layers: int
     eos_token_ids: list[int]
     has_tokenizer: bool
+    has_chat_template: bool
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
