@@ -168,7 +168,8 @@ absl::Status Validate(const GenerateRequest& request, const RequestLimits& limit
       most >= 0 && most <= room, "sampling.max_tokens", most,
       absl::StrFormat("0 to %d (max_model_len, %d, less the prompt)", room, limits.max_model_len)));
   LS_RETURN_IF_ERROR(Require(s.min_tokens >= 0 && s.min_tokens <= most, "sampling.min_tokens",
-                             s.min_tokens, absl::StrCat("0 to max_tokens, ", most)));
+                             s.min_tokens,
+                             absl::StrCat("0 to ", most, ", the most that may be generated")));
   LS_RETURN_IF_ERROR(ValidateDistribution(s));
   LS_RETURN_IF_ERROR(ValidateOutput(request, most, limits.vocab_size));
   LS_RETURN_IF_ERROR(ValidateBias(s, limits.vocab_size));

@@ -54,6 +54,11 @@ absl::StatusOr<const Tokenizer*> TokenizerOf(const ModelInfo& model) {
       "this model has no tokenizer.json, and is served in token ids");
 }
 
+// Real text has about four bytes a token.
+size_t MaxPromptBytes(const ModelInfo& model) {
+  return std::max<size_t>(size_t{32} * model.max_model_len, 1 << 16);
+}
+
 absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto,
                                           const ModelInfo& model) {
   if (!v1::LogprobsMode_IsValid(proto.logprobs_mode())) {
@@ -79,9 +84,7 @@ absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto,
   if (model.tokenizer == nullptr) {
     return Invalid("prompt needs a tokenizer, and this model has none; use prompt_token_ids");
   }
-  // Real text has about four bytes a token.
-  if (const size_t limit = std::max<size_t>(size_t{32} * model.max_model_len, 1 << 16);
-      proto.prompt().size() > limit) {
+  if (const size_t limit = MaxPromptBytes(model); proto.prompt().size() > limit) {
     return Invalid("prompt has %d bytes; at this max_model_len the limit is %d",
                    proto.prompt().size(), limit);
   }

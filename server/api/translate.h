@@ -16,6 +16,8 @@ grpc::Status ToGrpc(const absl::Status& status);
 // Or why the model has none.
 absl::StatusOr<const Tokenizer*> TokenizerOf(const ModelInfo& model);
 
+// The longest text that is worth tokenizing as a prompt.
+size_t MaxPromptBytes(const ModelInfo& model);
 // Tokenizes a text prompt. The engine checks the values.
 absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto, const ModelInfo& model);
 ScoreRequest FromProto(const v1::ScoreRequest& proto);

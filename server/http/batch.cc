@@ -2,31 +2,15 @@
 
 #include <map>
 #include <random>
+#include <set>
 
 #include "base/status.h"
 #include "server/api/replies.h"
 #include "server/api/translate.h"
+#include "server/http/context.h"
 
 namespace lockstep::http {
 namespace {
-
-constexpr size_t kMaxPrompts = 4096;
-
-bool AddPrompt(const Fields& fields, const std::string& key, const Input& value, Batch& batch) {
-  v1::GenerateRequest prompt;
-  if (value.is_string()) {
-    prompt.set_prompt(value.string());
-  } else if (const auto ids = As<std::vector<int32_t>>(value)) {
-    prompt.mutable_prompt_token_ids()->Add(ids->begin(), ids->end());
-  } else {
-    return false;
-  }
-  if (prompt.prompt().empty() && prompt.prompt_token_ids().empty()) {
-    fields.Refuse(key, "a prompt is empty");
-  }
-  batch.prompts.push_back(std::move(prompt));
-  return true;
-}
 
 absl::Status CheckReplySize(const Call& call, int64_t bytes) {
   const ServerOptions& options = call.api().options;
@@ -34,65 +18,42 @@ absl::Status CheckReplySize(const Call& call, int64_t bytes) {
                         int64_t{options.max_total_output_mb} << 20);
 }
 
+// Makes each prompt a whole and valid request, so that none starts if another is wrong.
+absl::Status CompletePrompts(const Call& call, Batch& batch) {
+  constexpr size_t kMaxCopiedBytes = 64 << 20;
+  if (batch.shared.SpaceUsedLong() * batch.prompts.size() > kMaxCopiedBytes) {
+    return Invalid("the stop lists and biases of all prompts pass the limit of %d bytes",
+                   kMaxCopiedBytes);
+  }
+  const ModelInfo& model = call.engine().model();
+  for (int index = 0; v1::GenerateRequest & request : batch.prompts) {
+    request.MergeFrom(batch.shared);
+    LS_RETURN_IF_ERROR(FitToContext(call, batch, index++, request));
+    LS_ASSIGN_OR_RETURN(const GenerateRequest translated, FromProto(request, model));
+    LS_RETURN_IF_ERROR(Validate(translated, LimitsOf(model)));
+  }
+  return absl::OkStatus();
+}
+
 // The engine sees one prompt at a time, and would call its queue full.
 absl::Status CheckQueueRoom(const Call& call, const Batch& batch) {
   const EngineOptions& limits = call.api().options.engine;
   const int64_t samples = std::ssize(batch.prompts) * batch.shared.sampling().n();
   LS_RETURN_IF_ERROR(QueueBudget::CheckFits("seqs", samples, limits.max_queued_seqs));
-  // Texts are tokenized twice only where a context for each prompt could pass the limit.
-  if (std::ssize(batch.prompts) * call.info().max_model_len() <= limits.max_queued_tokens) {
-    return absl::OkStatus();
-  }
   int64_t tokens = 0;
-  for (const v1::GenerateRequest& prompt : batch.prompts) {
-    LS_ASSIGN_OR_RETURN(const int64_t more, CountTokens(call, prompt));
-    tokens += more;
-  }
+  for (const v1::GenerateRequest& each : batch.prompts) tokens += each.prompt_token_ids_size();
   return QueueBudget::CheckFits("tokens", tokens, limits.max_queued_tokens);
 }
 
 absl::Status CheckLeastReply(const Call& call, const Batch& batch, const ReplyFormat& format) {
-  const v1::SamplingParams& sampling = batch.shared.sampling();
-  const int context = call.info().max_model_len();
   int64_t bytes = 0;
-  for (const v1::GenerateRequest& prompt : batch.prompts) {
-    // A text has at least one token, and may leave room for only one more.
-    const bool text = !prompt.prompt().empty();
-    const int64_t length = text ? 1 : std::min(prompt.prompt_token_ids_size(), context);
-    const int64_t room = text && !sampling.has_max_tokens() ? 1 : context - length;
-    const int64_t tokens = std::max<int64_t>(CertainTokens(sampling, room), 0);
-    const int64_t group = sampling.n() * format.LeastBytes(length, tokens);
+  for (const v1::GenerateRequest& request : batch.prompts) {
+    const int64_t length = request.prompt_token_ids_size();
+    const int64_t tokens = CertainTokens(request.sampling(), call.info().max_model_len() - length);
+    const int64_t group = request.sampling().n() * format.LeastBytes(length, tokens);
     bytes = batch.stream ? std::max(bytes, group) : bytes + group;
   }
   return CheckReplySize(call, bytes);
-}
-
-absl::Status CheckBatch(const Call& call, const Batch& batch, const ReplyFormat& format) {
-  LS_RETURN_IF_ERROR(call.body().status());
-  const v1::GenerateRequest& shared = batch.shared;
-  if (batch.stream && shared.has_prompt_logprobs()) {
-    return Invalid("stream: a prompt's log-probs cannot be streamed");
-  }
-  // A prompt that is too long is not worth the copies on its way to the engine.
-  for (const v1::GenerateRequest& prompt : batch.prompts) {
-    if (prompt.prompt_token_ids_size() <= call.info().max_model_len()) continue;
-    LS_ASSIGN_OR_RETURN(const GenerateRequest request, FromProto(prompt, call.engine().model()));
-    LS_RETURN_IF_ERROR(Validate(request, LimitsOf(call.engine().model())));
-  }
-  // Each prompt gets a copy of the shared fields, before the engine can refuse them.
-  constexpr size_t kMaxCopiedBytes = 64 << 20;
-  if (shared.SpaceUsedLong() * batch.prompts.size() > kMaxCopiedBytes) {
-    return Invalid("the stop lists of all prompts pass the limit of %d bytes", kMaxCopiedBytes);
-  }
-  // The engine refuses a count that is out of range, by its name.
-  const auto within = [](int count, int most) { return count >= 0 && count <= most; };
-  if (!within(shared.sampling().n(), kMaxSamples) ||
-      !within(shared.top_logprobs(), kMaxTopLogProbs) ||
-      !within(shared.prompt_logprobs(), kMaxTopLogProbs)) {
-    return absl::OkStatus();
-  }
-  LS_RETURN_IF_ERROR(CheckQueueRoom(call, batch));
-  return CheckLeastReply(call, batch, format);
 }
 
 void AppendEvent(const absl::Cord& data, absl::Cord& events) {
@@ -109,14 +70,17 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
       : call_(call),
         format_(std::move(format)),
         stream_(batch.stream),
-        scores_(batch.shared.has_prompt_logprobs()),
         group_size_(batch.shared.sampling().n()),
-        prompts_(batch.prompts.size()),
-        running_(batch.prompts.size()) {}
+        running_(batch.prompts.size()) {
+    for (const v1::GenerateRequest& request : batch.prompts) {
+      groups_.push_back({.awaits_scores = request.has_prompt_logprobs()});
+    }
+  }
 
   // Returns the events to send.
   absl::StatusOr<std::string> Take(int prompt_index, const v1::GenerateResponse& message) {
-    Prompt& prompt = prompts_[prompt_index];
+    Group& group = groups_[prompt_index];
+    Prompt& prompt = group.prompt;
     if (const auto& ids = message.prompt_token_ids(); !ids.empty()) {
       prompt = {prompt_index, {ids.begin(), ids.end()}, message.cached_tokens()};
       counts_.prompt += ids.size();
@@ -124,22 +88,24 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
       format_->AddPrompt(prompt);
     }
     if (message.has_prompt_logprobs()) TakeScores(prompt, message.prompt_logprobs());
-    absl::Cord events;
     for (const v1::Completion& delta : message.completions()) {
       counts_.completion += delta.token_ids_size();
       const auto place = PlaceOf(prompt, delta.index());
       Sample& sample = *place->second.sample;
       sample.Add(delta);
-      if (!stream_) {
-        Measure(place->second, sample.finished() && !AwaitsScores(prompt));
-        continue;
+      if (delta.index() == 0 && (sample.tokens() > 0 || sample.finished())) {
+        group.awaits_scores = false;
       }
-      AppendEvent(sample.TakeEvent(), events);
-      if (sample.finished()) samples_.erase(place);
+      if (stream_) {
+        group.with_news.insert(place->first);
+      } else {
+        Measure(place->second, sample.finished() && !group.awaits_scores);
+      }
     }
-    const int64_t bytes = stream_ ? events.size() : bytes_ + format_->Reply({}, counts_).size();
-    LS_RETURN_IF_ERROR(CheckReplySize(call_, bytes));
-    if (!stream_) call_.Hold(bytes);
+    const absl::Cord events = group.awaits_scores ? absl::Cord() : TakeEvents(group);
+    const int64_t held = bytes_ + (stream_ ? 0 : format_->Reply({}, counts_).size());
+    LS_RETURN_IF_ERROR(CheckReplySize(call_, held + events.size()));
+    call_.Hold(held);
     return std::string(events);
   }
 
@@ -156,6 +122,15 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
   }
 
  private:
+  // A prompt and its samples.
+  struct Group {
+    Prompt prompt;
+    // The prompt's log-probs are whole by the first token of sample 0. Other samples may be
+    // earlier.
+    bool awaits_scores = false;
+    std::set<int> with_news;  // the samples that owe a stream an event
+  };
+
   struct Measured {
     std::unique_ptr<Sample> sample;
     absl::Cord final_text;  // in its place, once that cannot change
@@ -169,9 +144,15 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
     return place;
   }
 
-  bool AwaitsScores(const Prompt& prompt) const {
-    return scores_ &&
-           (prompt.scored_by.is_null() || prompt.scored + 1 < std::ssize(prompt.token_ids));
+  absl::Cord TakeEvents(Group& group) {
+    absl::Cord events;
+    for (const int index : std::exchange(group.with_news, {})) {
+      Measured& each = samples_.at(index);
+      AppendEvent(each.sample->TakeEvent(), events);
+      bytes_ -= std::exchange(each.bytes, 0);
+      if (each.sample->finished()) samples_.erase(index);
+    }
+    return events;
   }
 
   void Measure(Measured& each, bool is_final) {
@@ -206,9 +187,9 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
 
   Call& call_;
   const std::unique_ptr<ReplyFormat> format_;
-  const bool stream_, scores_;
+  const bool stream_;
   const int group_size_;
-  std::vector<Prompt> prompts_;
+  std::vector<Group> groups_;
   size_t running_;  // streams
   Samples samples_;
   int64_t bytes_ = 0;  // of their texts
@@ -217,63 +198,18 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
 
 }  // namespace
 
-bool ReadPrompts(const Fields& fields, const std::string& key, Batch& batch) {
-  const auto value = fields.Require<Input>(key);
-  if (AddPrompt(fields, key, value, batch)) return true;
-  if (value.is_array() && value.size() > kMaxPrompts && !(*value.begin()).is_number()) {
-    fields.Refuse(key, absl::StrCat("the limit is ", kMaxPrompts, " prompts"));
-  } else if (!value.is_array() || !std::all_of(value.begin(), value.end(), [&](const Input& each) {
-               return AddPrompt(fields, key, each, batch);
-             })) {
-    fields.Refuse(key, "expected a text or a list of token ids, or a list of those");
-  }
-  return false;
-}
-
-void ReadSharedSampling(const Fields& fields, v1::SamplingParams& sampling) {
-  sampling.set_temperature(fields.Get("temperature", 1.0f));
-  const int32_t top_k = fields.Get("top_k", 0);
-  sampling.set_top_k(top_k == -1 ? 0 : top_k);
-  sampling.set_top_p(fields.Get("top_p", 1.0f));
-  sampling.set_min_p(fields.Get("min_p", 0.0f));
-  sampling.set_n(fields.Get("n", 1));
-  sampling.set_trim_after_stop(true);
-  sampling.set_ignore_eos(fields.Get("ignore_eos", false));
-  sampling.set_keep_special_tokens(!fields.Get("skip_special_tokens", true));
-
-  if (const Input stop = fields.Get("stop", Input()); stop.is_string()) {
-    sampling.add_stop(stop.string());
-  } else if (const auto stops = As<std::vector<std::string>>(stop)) {
-    sampling.mutable_stop()->Add(stops->begin(), stops->end());
-  } else if (!stop.is_null()) {
-    fields.Refuse("stop", "expected a string or a short list of strings");
-  }
-  if (const auto ids = fields.Get("stop_token_ids", std::vector<int32_t>());
-      ids.size() > kMaxStopTokens) {
-    fields.Refuse("stop_token_ids", absl::StrCat("the limit is ", kMaxStopTokens, " tokens"));
-  } else {
-    sampling.mutable_stop_token_ids()->Add(ids.begin(), ids.end());
-  }
-  sampling.set_min_tokens_bans_eos(true);
-  fields.OnlyOff({"frequency_penalty", "presence_penalty", "logit_bias"});
-  fields.Ignore({"spaces_between_special_tokens"});  // Byte-level BPE adds none either way.
-}
-
-absl::StatusOr<int64_t> CountTokens(const Call& call, const v1::GenerateRequest& prompt) {
-  LS_ASSIGN_OR_RETURN(const GenerateRequest request, FromProto(prompt, call.engine().model()));
-  return std::ssize(request.prompt);
-}
-
-absl::Status RunBatch(Call& call, const Batch& batch, std::unique_ptr<ReplyFormat> format) {
-  LS_RETURN_IF_ERROR(CheckBatch(call, batch, *format));
+absl::Status RunBatch(Call& call, Batch& batch, std::unique_ptr<ReplyFormat> format) {
+  LS_RETURN_IF_ERROR(call.body().status());
+  LS_RETURN_IF_ERROR(CompletePrompts(call, batch));
+  LS_RETURN_IF_ERROR(CheckQueueRoom(call, batch));
+  LS_RETURN_IF_ERROR(CheckLeastReply(call, batch, *format));
   // Most replies then take one message, and what waits in all streams is a small part of the limit.
   const int64_t share =
       (int64_t{call.api().options.max_output_mb} << 20) / 8 / std::ssize(batch.prompts);
   const auto message_bytes = static_cast<int32_t>(std::min<int64_t>(share, 256 << 10));
   const auto run = std::make_shared<BatchRun>(call, batch, std::move(format));
   for (int i = 0; i < std::ssize(batch.prompts); ++i) {
-    v1::GenerateRequest request = batch.shared;
-    request.MergeFrom(batch.prompts[i]);
+    v1::GenerateRequest& request = batch.prompts[i];
     if (!batch.stream) request.set_min_message_bytes(message_bytes);
     call.Stream(std::move(request), std::bind_front(&BatchRun::Take, run, i),
                 [run] { return run->End(); });

@@ -40,6 +40,8 @@ void Call::Start(absl::Status (*route)(Call&)) {
         self->body_ = *std::move(fields);
       }
       absl::Status status = route(*self);
+      for (const std::string& key : self->body_.KnownKeys()) self->names_.Add(key);
+      for (const auto& [key, value] : self->request().query) self->names_.Add(key);
       self->body_ = Fields();  // The call may last for minutes.
       return status;
     });
@@ -159,7 +161,7 @@ void Call::Run(const Step& step) {
 void Call::Fail(const absl::Status& status) {
   for (const std::function<void()>& cancel : cancels_) cancel();
   Hold(0);
-  Response error = ErrorResponse(status);
+  Response error = ErrorResponse(names_.Restate(status));
   if (streaming_) return EndStream("data: " + error.body + "\n\n").IgnoreError();
   over_ = true;
   exchange_->Reply(std::move(error));

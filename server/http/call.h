@@ -9,6 +9,7 @@
 #include "lockstep/v1/inference.pb.h"
 #include "server/api/lifecycle.h"
 #include "server/api/workers.h"
+#include "server/http/errors.h"
 #include "server/http/fields.h"
 #include "server/http/loopback.h"
 #include "server/http/transport.h"
@@ -62,6 +63,9 @@ class Call : public std::enable_shared_from_this<Call> {
   Engine& engine() const { return **api_.lifecycle.engine(); }
   const v1::ServerInfo& info() const { return api_.lifecycle.info(); }
   const Fields& body() const { return body_; }
+  // Errors are answered in these names. The body's and the query's keys need not be added.
+  FieldNames& names() { return names_; }
+  const FieldNames& names() const { return names_; }
   const Request& request() const { return exchange_->request; }
   std::string Query(const std::string& key, const std::string& fallback) const;
   std::string ModelName() const;
@@ -102,6 +106,7 @@ class Call : public std::enable_shared_from_this<Call> {
   const std::unique_ptr<Exchange> exchange_;
   Api& api_;
   Fields body_;
+  FieldNames names_;
 
   Mutex mutex_;  // held by each step
   std::shared_ptr<WaitingOutput::Share> reply_share_ ABSL_GUARDED_BY(mutex_) =

@@ -1,10 +1,12 @@
 #include "server/http/fields.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "base/status.h"
 #include "loaders/json_syntax.h"
+#include "server/http/errors.h"
 
 namespace lockstep::http {
 namespace {
@@ -28,7 +30,10 @@ std::optional<T> FromNumber(Number number) {
 bool IsOff(const Input& value) {
   if (value.is_boolean()) return !value.boolean();
   if (value.is_number()) return As<int32_t>(value) == 0;
-  return value.is_string() ? value.text() == R"("")" : value.begin() == value.end();
+  if (value.is_string()) return value.text() == R"("")";
+  return std::all_of(value.begin(), value.end(), [](const Input& item) {
+    return item.is_null() || (item.is_boolean() && !item.boolean());
+  });
 }
 
 // `small` is a value of a few bytes, so a long text is not worth a tree.
@@ -96,6 +101,7 @@ struct Fields::Object {
 struct Fields::Body {
   std::string text;
   std::map<std::string, Object> objects;  // that have been opened, by their prefixes
+  size_t members = 0;                     // of them all
   absl::Status error;
 };
 
@@ -124,6 +130,8 @@ Fields::Fields(std::shared_ptr<Body> body, const std::string& prefix, Input obje
     } else if (++count > kMaxFields) {
       body_->error = Invalid("an object passes the limit of %d fields at %s", kMaxFields,
                              Quoted(prefix + name));
+    } else if (++body_->members > kMaxListEntries) {
+      body_->error = Invalid("the body passes the limit of %d fields", kMaxListEntries);
     }
   }
 }
@@ -146,11 +154,54 @@ std::optional<T> Fields::Get(const std::string& key) const {
   return converted;
 }
 
+const Input* Fields::FindList(const std::string& key, size_t count) const {
+  const Input* value = Find(key);
+  if (value == nullptr || !value->is_array()) return nullptr;
+  if (value->size() == count) return value;
+  Refuse(key, absl::StrFormat("the list has %d entries; expected one for each of the %d prompts",
+                              value->size(), count));
+  return nullptr;
+}
+
+template <typename T>
+std::vector<T> Fields::Each(const std::string& key, size_t count, T fallback) const {
+  const Input* list = FindList(key, count);
+  if (list == nullptr) return {Get(key, std::move(fallback))};
+  std::vector<T> values;
+  for (const Input item : *list) {
+    const std::optional<T> value = item.is_null() ? std::optional(fallback) : As<T>(item);
+    if (!value) Refuse(key, "expected for each prompt " + Expected<T>());
+    values.push_back(value.value_or(fallback));
+  }
+  return values;
+}
+
+std::vector<Fields> Fields::Sections(const std::string& key, size_t count) const {
+  const Input* list = FindList(key, count);
+  if (list == nullptr) return {Section(key)};
+  std::vector<Fields> sections;
+  for (const Input item : *list) {
+    if (!item.is_object()) Refuse(key, "expected an object for each prompt");
+    sections.push_back({body_, absl::StrCat(Path(key), "[", sections.size(), "]."),
+                        item.is_object() ? item : Input()});
+  }
+  return sections;
+}
+
+std::vector<std::string> Fields::KnownKeys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, member] : object_->members) {
+    if (member.asked) keys.push_back(key);
+  }
+  return keys;
+}
+
+std::string Fields::Path(const std::string& key) const { return object_->prefix + key; }
+
 Fields Fields::Section(const std::string& key) const {
   const Input* value = Find(key);
   if (value != nullptr && !value->is_object()) Refuse(key, "expected an object");
-  return {body_, object_->prefix + key + ".",
-          value != nullptr && value->is_object() ? *value : Input()};
+  return {body_, Path(key) + ".", value != nullptr && value->is_object() ? *value : Input()};
 }
 
 void Fields::Ignore(std::initializer_list<const char*> keys) const {
@@ -171,7 +222,7 @@ void Fields::Only(const std::string& key, const nlohmann::json& value) const {
 }
 
 void Fields::Refuse(const std::string& key, const std::string& problem) const {
-  body_->error.Update(Invalid("%s%s: %s", object_->prefix, key, problem));
+  body_->error.Update(AboutField(Path(key), Invalid("%s: %s", Path(key), problem)));
 }
 
 absl::Status Fields::status() const {
@@ -179,12 +230,17 @@ absl::Status Fields::status() const {
   for (const auto& [prefix, object] : body_->objects) {
     for (const auto& [key, member] : object.members) {
       if (member.value.is_null() || member.asked) continue;
-      return Invalid("%s is not a field that this server implements", Quoted(prefix + key));
+      return AboutField(prefix + key, Invalid("%s is not a field that this server implements",
+                                              Quoted(prefix + key)));
     }
   }
   return absl::OkStatus();
 }
 
+template std::vector<bool> Fields::Each(const std::string&, size_t, bool) const;
+template std::vector<int32_t> Fields::Each(const std::string&, size_t, int32_t) const;
+template std::vector<std::string> Fields::Each(const std::string&, size_t, std::string) const;
+template std::optional<float> As(const Input&);
 template std::optional<std::vector<int32_t>> As(const Input&);
 template std::optional<std::vector<std::string>> As(const Input&);
 template std::optional<bool> Fields::Get(const std::string&) const;

@@ -12,7 +12,8 @@
 
 namespace lockstep::http {
 
-// Of an object, and of a list of strings or lists. One of those takes more memory than its text.
+// Of an object, and of a list of strings or lists, or of all objects together. One of those takes
+// more memory than its text.
 inline constexpr size_t kMaxFields = 1024;
 inline constexpr size_t kMaxListEntries = 1 << 18;
 
@@ -40,14 +41,23 @@ class Fields {
     if (Find(key) == nullptr) Refuse(key, "it is required");
     return Get<T>(key, T());
   }
+  // For a batch of `count` prompts: one value for them all, or a list with one for each.
+  template <typename T>
+  std::vector<T> Each(const std::string& key, size_t count, T fallback) const;
   // Even if it is null.
   bool Has(const std::string& key) const;
   // The object under `key`, which is empty if the key is absent.
   Fields Section(const std::string& key) const;
+  // As Each, for objects.
+  std::vector<Fields> Sections(const std::string& key, size_t count) const;
+  // Those that have been asked for.
+  std::vector<std::string> KnownKeys() const;
+  // With the keys of the objects around it, as errors spell it.
+  std::string Path(const std::string& key) const;
 
   // These cannot change a result.
   void Ignore(std::initializer_list<const char*> keys) const;
-  // These are not implemented, and may only be off: false, 0 or empty.
+  // These are not implemented, and may only be off: false, 0, empty, or a list of false and null.
   void OnlyOff(std::initializer_list<const char*> keys) const;
   void Only(const std::string& key, const nlohmann::json& value) const;
   void Refuse(const std::string& key, const std::string& problem) const;
@@ -61,6 +71,8 @@ class Fields {
 
   Fields(std::shared_ptr<Body> body, const std::string& prefix, Input object);
   const Input* Find(const std::string& key) const;
+  // The list under `key`, if it is one with an item for each prompt.
+  const Input* FindList(const std::string& key, size_t count) const;
 
   std::shared_ptr<Body> body_;
   Object* object_;

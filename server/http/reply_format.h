@@ -39,11 +39,8 @@ class Sample {
   bool finished() const { return !finish_reason_.empty(); }
 
   virtual absl::Cord text() const = 0;
-  // For a stream: the event that tells of the last delta. Empty if there is none.
+  // For a stream: the event that tells of the deltas since the last one. Empty if there is none.
   virtual absl::Cord TakeEvent() = 0;
-
- protected:
-  virtual void AddToLists(const v1::Completion& delta) = 0;
 
   const Prompt& prompt() const { return prompt_; }
   int index() const { return index_; }
@@ -55,6 +52,9 @@ class Sample {
   // Which weights gave the tokens from `start` up to `end`, as SGLang and vLLM list them, and with
   // their hashes. Empty if nothing has been computed.
   nlohmann::ordered_json WeightSpans() const;
+
+ protected:
+  virtual void AddToLists(const v1::Completion& delta) = 0;
 
  private:
   const Prompt& prompt_;

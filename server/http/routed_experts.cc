@@ -30,8 +30,14 @@ void RoutedExperts::Append(std::span<const int32_t> routes) {
   data_.Append(bytes);
 }
 
+void RoutedExperts::Clear() {
+  cleared_rows_ = rows_;
+  first_row_ = std::max(first_row_, rows_);
+  data_ = {};
+}
+
 absl::Cord RoutedExperts::text() const {
-  if (rows_ == 0) return {};
+  if (rows_ == cleared_rows_) return {};
   if (encoding_ == Encoding::kInt32) return data_.text();
   const int rows = std::max(rows_ - first_row_, 0), top_k = spec_->routes().top_k;
   if (encoding_ == Encoding::kPrimeRl) {

@@ -19,6 +19,8 @@ class RoutedExperts {
 
   // Whole rows, as in Completion.routed_experts.
   void Append(std::span<const int32_t> routes);
+  // For a stream: the next text starts after the rows so far.
+  void Clear();
   // Empty if it was given none.
   absl::Cord text() const;
   // No more than the size of that text for a sequence of so many tokens.
@@ -32,6 +34,7 @@ class RoutedExperts {
   int first_row_;
   int id_bytes_;
   int rows_ = 0;  // with those that are left out
+  int cleared_rows_ = 0;
   JsonBase64 data_;
 };
 

@@ -18,7 +18,7 @@ std::span<const Route> VllmRoutes();
 // The body may name no model but this one.
 absl::Status CheckModel(const Call& call);
 absl::Status ResetPrefixCache(Call& call);
-absl::Status Wake(Call& call, const std::vector<std::string>& tags);
+absl::Status Wake(Call& call, const std::vector<std::string>& tags, const Json& reply);
 
 // weight_transfer.cc
 absl::Status InitTransfer(Call& call);

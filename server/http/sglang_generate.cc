@@ -1,113 +1,49 @@
 // SGLang's /generate.
 
-#include <cmath>
-
 #include "base/status.h"
-#include "runtime/spec/temperature.h"
-#include "server/http/batch.h"
-#include "server/http/routed_experts.h"
+#include "server/http/context.h"
 #include "server/http/routes.h"
+#include "server/http/sglang_meta_info.h"
+#include "server/http/shared_fields.h"
 
 namespace lockstep::http {
+namespace sglang {
 namespace {
 
 using std::operator""sv;
 
-// What a reply needs to know of its request.
-struct SglangShape {
-  const Call* call = nullptr;
-  v1::GenerateRequest request;
+constexpr int kDefaultTokens = 128;
+
+// What is the same for all samples of a reply.
+struct Layout {
   bool stream = false;
   bool alone = false;  // The reply is one sample, and no list of them.
-  bool logprobs = false;
-  bool token_texts = false;
-  int first_scored = -1;
-
-  const ModelInfo& model() const { return call->engine().model(); }
-  RoutedExperts Routes() const { return {model().spec, RoutedExperts::Encoding::kInt32}; }
+  bool has_text = false;
+  bool prompt_ids = false;
 };
 
-// The log-probs of a prompt or of an output.
-class Entries {
- public:
-  explicit Entries(const SglangShape& shape) : shape_(shape) {}
-
-  // A prompt's first entry has no log-prob, wherever it stands in the prompt.
-  void AddFirst(int32_t token) {
-    own_.Add(Entry(NAN, token));
-    top_.Add("null");
-  }
-  // `from` is a Completion or a ScoreResponse.
-  template <typename Message>
-  void Add(int32_t token, const Message& from, int row) {
-    own_.Add(Entry(from.logprobs(row), token));
-    const int top = shape_.request.top_logprobs();
-    if (top == 0) return;
-    JsonList likeliest;
-    for (int i = row * top; i < (row + 1) * top; ++i) {
-      likeliest.Add(Entry(from.top_logprobs(i), from.top_token_ids(i)));
-    }
-    top_.Add(std::string(likeliest.text()));
-  }
-
-  void Write(const char* own_key, const char* top_key, JsonObject& meta) const {
-    meta.AddText(own_key, own_.text());
-    if (shape_.request.top_logprobs() > 0 && !top_.empty()) meta.AddText(top_key, top_.text());
-  }
-
- private:
-  std::string Entry(float logprob, int32_t token) const {
-    const std::string text = shape_.token_texts
-                                 ? JsonQuoted(shape_.model().tokenizer->Decode({&token, 1}, false))
-                                 : "null";
-    return absl::StrCat("[", JsonFloat(logprob), ",", token, ",", text, "]");
-  }
-
-  const SglangShape& shape_;
-  JsonList own_, top_;
+// What each of a prompt's samples repeats.
+struct Repeated {
+  Entries logprobs;
+  JsonList token_ids;
 };
 
-// slime's extension. Where sampling is greedy, the token is all that was kept.
-class KeptSets {
+class GenerateSample final : public Sample {
  public:
-  KeptSets() { AppendOffset(); }
-
-  void Add(const v1::Completion& delta, bool greedy) {
-    if (delta.kept_counts().empty()) return;
-    const auto& ids = greedy ? delta.token_ids() : delta.kept_token_ids();
-    ids_.Append({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(int32_t)});
-    for (const int32_t count : delta.kept_counts()) {
-      total_ += greedy ? 1 : count;
-      AppendOffset();
-    }
-  }
-
-  void Write(JsonObject& meta) const {
-    if (total_ == 0) return;
-    meta.AddText("top_p_token_ids", ids_.text()).AddText("top_p_token_offsets", offsets_.text());
-  }
-
- private:
-  void AppendOffset() { offsets_.Append({reinterpret_cast<const char*>(&total_), sizeof(total_)}); }
-
-  JsonBase64 ids_, offsets_;  // int32, little-endian
-  uint32_t total_ = 0;
-};
-
-class SglangSample final : public Sample {
- public:
-  SglangSample(const Prompt& prompt, int index, const SglangShape& shape, const Entries& input)
+  GenerateSample(const Prompt& prompt, int index, Layout layout, const Shape& shape,
+                 const Repeated& repeated)
       : Sample(prompt, index),
-        shape_(shape),
-        input_(input),
-        output_(shape),
-        routes_(shape.Routes()) {}
+        layout_(layout),
+        repeated_(repeated),
+        meta_(shape, *this, &repeated.logprobs) {}
 
   absl::Cord text() const override {
     JsonObject object;
-    if (shape_.model().tokenizer != nullptr) object.AddText("text", text_.text());
-    object.AddText("output_ids", ids_.text()).AddText("meta_info", MetaInfo());
-    if (shape_.stream && !shape_.alone) object.Add("index", index());
+    if (layout_.has_text) object.AddText("text", text_.text());
+    object.AddText("output_ids", ids_.text())
+        .AddText("meta_info", meta_.text(/*with_routes=*/finished() || !layout_.stream));
+    if (layout_.prompt_ids) object.AddText("prompt_token_ids", repeated_.token_ids.text());
+    if (layout_.stream && !layout_.alone) object.Add("index", index());
     return object.text();
   }
 
@@ -117,105 +53,75 @@ class SglangSample final : public Sample {
  private:
   void AddToLists(const v1::Completion& delta) override {
     text_.Append(delta.text());
-    for (int i = 0; i < delta.token_ids_size(); ++i) {
-      ids_.Add(delta.token_ids(i));
-      if (shape_.logprobs) output_.Add(delta.token_ids(i), delta, i);
-    }
-    kept_.Add(delta, IsGreedy(shape_.request.sampling().temperature()));
-    routes_.Append(SpanOf(delta.routed_experts()));
+    for (const int32_t token : delta.token_ids()) ids_.Add(token);
+    meta_.Add(delta);
   }
 
-  absl::Cord MetaInfo() const {
-    JsonObject meta;
-    meta.Add("id", shape_.request.request_id())
-        .Add("finish_reason", FinishReason())
-        .Add("prompt_tokens", prompt().token_ids.size())
-        .Add("completion_tokens", tokens())
-        .Add("cached_tokens", prompt().cached_tokens);
-    const Json spans = WeightSpans();
-    if (!spans.empty()) meta.Add("weight_version", spans.back()["version"]);
-    meta.Add("weight_versions", spans);
-    if (!prompt().scored_by.is_null()) meta.Add("prompt_logprobs_weights", prompt().scored_by);
-    if (shape_.logprobs) {
-      input_.Write("input_token_logprobs", "input_top_logprobs", meta);
-      output_.Write("output_token_logprobs", "output_top_logprobs", meta);
-    }
-    kept_.Write(meta);
-    if (finished() || !shape_.stream) {
-      if (const absl::Cord routes = routes_.text(); !routes.empty()) {
-        meta.AddText("routed_experts", routes);
-      }
-    }
-    return meta.text();
-  }
-
-  Json FinishReason() const {
-    const std::string& type = finish_reason();
-    if (type.empty()) return nullptr;
-    if (type == "length") return {{"type", type}, {"length", tokens()}};
-    if (type == "abort") return {{"type", type}, {"message", "Aborted"}};
-    const v1::SamplingParams& sampling = shape_.request.sampling();
-    std::optional<int32_t> token = StopToken(SpanOf(sampling.stop_token_ids()));
-    if (!token && !sampling.ignore_eos()) token = StopToken(shape_.model().spec.eos_token_ids);
-    return {{"type", type}, {"matched", token ? Json(*token) : Json(stop_string())}};
-  }
-
-  const SglangShape& shape_;
-  const Entries& input_;
+  const Layout layout_;
+  const Repeated& repeated_;
   JsonString text_;
   JsonList ids_;
-  Entries output_;
-  KeptSets kept_;
-  RoutedExperts routes_;
+  MetaInfo meta_;
 };
 
-class SglangFormat final : public ReplyFormat {
+// It asks for no more than any of them does.
+Shape Leanest(const std::vector<Shape>& shapes) {
+  Shape least = shapes.front();
+  for (const Shape& shape : shapes) {
+    least.logprobs &= shape.logprobs;
+    least.top_logprobs = std::min(least.top_logprobs, shape.top_logprobs);
+    const auto [early, late] = std::minmax({least.first_scored, shape.first_scored});
+    least.first_scored = early < 0 ? -1 : late;
+  }
+  return least;
+}
+
+class GenerateFormat final : public ReplyFormat {
  public:
-  SglangFormat(SglangShape shape, size_t prompts)
-      : shape_(std::move(shape)), inputs_(prompts, Entries(shape_)) {}
+  GenerateFormat(Layout layout, std::vector<Shape> shapes)
+      : layout_(layout), shapes_(std::move(shapes)), leanest_(Leanest(shapes_)) {
+    for (const Shape& shape : shapes_) repeated_.push_back({Entries(shape), {}});
+  }
 
   int64_t LeastBytes(int64_t prompt_tokens, int64_t tokens) const override {
-    if (shape_.stream) return 0;
-    const v1::GenerateRequest& request = shape_.request;
-    const int64_t scored = request.has_prompt_logprobs()
-                               ? std::max<int64_t>(prompt_tokens - shape_.first_scored - 1, 0)
-                               : 0;
-    const int64_t entries = shape_.logprobs ? (tokens + scored) * (1 + request.top_logprobs()) : 0;
-    return tokens * std::ssize("0,"sv) + entries * std::ssize(R"([0.0,0,""],)"sv) +
-           (request.return_routed_experts() ? shape_.Routes().LeastBytes(prompt_tokens + tokens)
-                                            : 0);
+    if (layout_.stream) return 0;
+    return (tokens + (layout_.prompt_ids ? prompt_tokens : 0)) * std::ssize("0,"sv) +
+           leanest_.LeastBytes(prompt_tokens, tokens);
+  }
+
+  void AddPrompt(const Prompt& prompt) override {
+    if (!layout_.prompt_ids) return;
+    for (const int32_t token : prompt.token_ids) repeated_[prompt.index].token_ids.Add(token);
   }
 
   void AddScores(const Prompt& prompt, const v1::ScoreResponse& scores) override {
-    Entries& input = inputs_[prompt.index];
-    const std::vector<int32_t>& ids = prompt.token_ids;
-    const int first = shape_.first_scored;
-    if (prompt.scored == 0 && first < std::ssize(ids)) input.AddFirst(ids[first]);
-    for (int row = std::max(first - prompt.scored, 0); row < scores.logprobs_size(); ++row) {
-      input.Add(ids[prompt.scored + row + 1], scores, row);
-    }
+    repeated_[prompt.index].logprobs.Add(prompt, scores);
   }
 
   std::unique_ptr<Sample> NewSample(const Prompt& prompt, int index) const override {
-    return std::make_unique<SglangSample>(prompt, index, shape_, inputs_[prompt.index]);
+    return std::make_unique<GenerateSample>(prompt, index, layout_, shapes_[prompt.index],
+                                            repeated_[prompt.index]);
   }
 
   absl::Cord Reply(const JsonList& samples, const TokenCounts&) const override {
-    return shape_.alone ? samples.items() : samples.text();
+    return layout_.alone ? samples.items() : samples.text();
   }
 
  private:
-  const SglangShape shape_;
-  std::vector<Entries> inputs_;  // by prompt
+  const Layout layout_;
+  const std::vector<Shape> shapes_;  // by prompt
+  const Shape leanest_;
+  std::vector<Repeated> repeated_;  // by prompt
 };
 
-void ReadSampling(const Fields& fields, v1::GenerateRequest& request) {
+// Returns whether it gives a limit on the tokens. Null means until the context is full.
+bool ReadSampling(const Fields& fields, v1::GenerateRequest& request) {
   v1::SamplingParams& sampling = *request.mutable_sampling();
   ReadSharedSampling(fields, sampling);
-  // Null means until the context is full.
-  if (const auto most = fields.Get<int>("max_new_tokens")) sampling.set_max_tokens(*most);
-  if (!fields.Has("max_new_tokens")) sampling.set_max_tokens(128);
+  const std::optional<int> most = fields.Get<int32_t>("max_new_tokens");
+  if (most || !fields.Has("max_new_tokens")) sampling.set_max_tokens(most.value_or(kDefaultTokens));
   sampling.set_min_tokens(fields.Get("min_new_tokens", 0));
+  sampling.set_repetition_ignores_prompt(true);
   sampling.set_keep_stop(fields.Get("no_stop_trim", false));
   sampling.set_stop_sees_special_tokens(true);
   sampling.set_stop_before_min_tokens(true);
@@ -224,22 +130,92 @@ void ReadSampling(const Fields& fields, v1::GenerateRequest& request) {
   if (fields.Section("custom_params").Get("return_top_p_token_ids", false)) {
     request.set_logprobs_mode(v1::LOGPROBS_MODE_PROCESSED);
   }
-  fields.Only("repetition_penalty", 1);  // SGLang's spares the prompt's tokens, and ours does not.
-  fields.OnlyOff({"json_schema", "regex", "ebnf", "structural_tag", "stop_regex"});
-  fields.Ignore({"stream_interval"});
+  fields.Only("beam_width", 1);
+  fields.OnlyOff({"json_schema", "regex", "ebnf", "ebnf_full_assistant", "structural_tag",
+                  "stop_regex", "watermark", "is_normalized"});
+  fields.Ignore({"stop_str_max_len", "stop_regex_max_len"});  // SGLang overwrites them.
+  return most.has_value();
 }
 
-absl::Status CheckFirstScored(const Call& call, const Batch& batch, int first_scored) {
-  for (const v1::GenerateRequest& prompt : batch.prompts) {
-    LS_ASSIGN_OR_RETURN(const int64_t tokens, CountTokens(call, prompt));
-    if (first_scored <= tokens) continue;
-    return Invalid("logprob_start_len is %d, and a prompt has only %d tokens", first_scored,
-                   tokens);
+// One object for all prompts, or a list with one for each.
+void ReadSamplings(Call& call, Batch& batch, std::vector<Shape>& shapes) {
+  const std::vector<Fields> sections = call.body().Sections("sampling_params", shapes.size());
+  const bool shared = sections.size() == 1;
+  std::vector<bool> limit_given;
+  for (size_t i = 0; i < sections.size(); ++i) {
+    v1::GenerateRequest& request = shared ? batch.shared : batch.prompts[i];
+    limit_given.push_back(ReadSampling(sections[i], request));
+    shapes[i].sampling = std::make_shared<v1::SamplingParams>(request.sampling());
+    if (request.sampling().n() != shapes[0].sampling->n()) {
+      sections[i].Refuse("n", "it must be the same for all prompts");
+    }
   }
-  return absl::OkStatus();
+  for (size_t i = sections.size(); i < shapes.size(); ++i) shapes[i].sampling = shapes[0].sampling;
+  batch.shared.mutable_sampling()->set_n(shapes[0].sampling->n());
+  batch.checks.emplace_back([=, &call](int index, const v1::GenerateRequest& request) {
+    return CheckRoomAsSglang(call, request, limit_given[shared ? 0 : index]);
+  });
+  call.names().Rename("sampling.", "sampling_params.");
+  call.names().Rename("sampling.max_tokens", "sampling_params.max_new_tokens");
+  call.names().Rename("sampling.min_tokens", "sampling_params.min_new_tokens");
+}
+
+void ReadIds(Call& call, Batch& batch, std::vector<Shape>& shapes) {
+  const Fields& body = call.body();
+  const std::vector<std::string> ids = body.Each("rid", shapes.size(), NewRequestId());
+  if (std::ranges::any_of(ids, [](const auto& id) { return id.size() > kMaxRequestIdBytes; })) {
+    return body.Refuse("rid", absl::StrCat("the limit is ", kMaxRequestIdBytes, " bytes"));
+  }
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    shapes[i].id = ids[i % ids.size()];
+    batch.prompts[i].set_request_id(shapes[i].id);
+  }
+}
+
+void ReadLogProbs(Call& call, Batch& batch, std::vector<Shape>& shapes) {
+  constexpr const char* kStart = "logprob_start_len";
+  const Fields& body = call.body();
+  const std::vector<bool> wanted = body.Each("return_logprob", shapes.size(), false);
+  const std::vector<int32_t> tops = body.Each("top_logprobs_num", shapes.size(), 0);
+  const std::vector<int32_t> starts = body.Each(kStart, shapes.size(), -1);
+  const bool texts = body.Get("return_text_in_logprobs", false);
+  std::vector<int> first_scored(shapes.size(), -1);
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (!wanted[i % wanted.size()]) continue;
+    Shape& shape = shapes[i];
+    shape.logprobs = true;
+    shape.token_texts = texts;
+    shape.top_logprobs = tops[i % tops.size()];
+    shape.first_scored = first_scored[i] = starts[i % starts.size()];
+    batch.prompts[i].set_top_logprobs(shape.top_logprobs);
+    if (shape.first_scored >= 0) batch.prompts[i].set_prompt_logprobs(shape.top_logprobs);
+    if (shape.first_scored < -1) body.Refuse(kStart, "expected -1 (off) or more");
+    if (texts && !call.info().has_tokenizer()) {
+      body.Refuse("return_text_in_logprobs", "it needs a tokenizer, and this model has none");
+    }
+  }
+  batch.checks.emplace_back([first_scored](int index, const v1::GenerateRequest& request) {
+    return CheckPosition(kStart, first_scored[index], request);
+  });
+  call.names().Rename("top_logprobs", "top_logprobs_num");
+}
+
+void PassOverTheRest(const Fields& body) {
+  body.OnlyOff({"image_data", "video_data", "audio_data", "use_audio_in_video", "input_embeds",
+                "lora_path", "lora_id", "custom_logit_processor", "session_params", "background",
+                "require_reasoning", "watermark"});
+  body.OnlyOff({"token_ids_logprob", "return_hidden_states", "return_bytes", "return_entropy",
+                "return_indexer_topk", "return_sampling_mask", "return_flat_raw_sampling_mask",
+                "return_flat_raw_sampling_mask_b64", "return_flat_raw_top_logprobs",
+                "return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"});
+  // These steer routing, scheduling, caching and logging.
+  body.Ignore({"model", "routing_key", "data_parallel_rank", "routed_dp_rank", "conversation_id",
+               "session_id", "priority", "extra_key", "cache_salt", "kv_hints", "log_metrics",
+               "no_logs", "custom_labels", "external_trace_header", "received_time"});
 }
 
 }  // namespace
+}  // namespace sglang
 
 absl::Status SglangGenerate(Call& call) {
   const Fields& body = call.body();
@@ -248,39 +224,22 @@ absl::Status SglangGenerate(Call& call) {
   if (text == body.Get<Input>("input_ids").has_value()) {
     body.Refuse("text", "give either it or input_ids");
   }
-  const bool one_prompt = ReadPrompts(body, text ? "text" : "input_ids", batch);
+  const bool one_prompt = ReadPrompts(call, text ? "text" : "input_ids", batch);
+  if (batch.prompts.empty()) return body.status();
 
-  v1::GenerateRequest& request = batch.shared;
-  ReadSampling(body.Section("sampling_params"), request);
-  request.set_request_id(body.Get("rid", NewRequestId()));
-  request.set_return_routed_experts(body.Get("return_routed_experts", false));
+  sglang::Shape common{.model = &call.engine().model()};
+  sglang::ReadRoutes(call, batch, common);
+  std::vector<sglang::Shape> shapes(batch.prompts.size(), common);
+  sglang::ReadSamplings(call, batch, shapes);
+  sglang::ReadIds(call, batch, shapes);
+  sglang::ReadLogProbs(call, batch, shapes);
+  sglang::PassOverTheRest(body);
   batch.stream = body.Get("stream", false);
-  SglangShape shape{.call = &call,
-                    .stream = batch.stream,
-                    .alone = one_prompt && request.sampling().n() == 1,
-                    .logprobs = body.Get("return_logprob", false),
-                    .token_texts = body.Get("return_text_in_logprobs", false),
-                    .first_scored = body.Get("logprob_start_len", -1)};
-  const int top = body.Get("top_logprobs_num", 0);
-  if (shape.logprobs) request.set_top_logprobs(top);
-  if (shape.logprobs && shape.first_scored >= 0) request.set_prompt_logprobs(top);
-  if (shape.logprobs && shape.token_texts && !call.info().has_tokenizer()) {
-    body.Refuse("return_text_in_logprobs", "it needs a tokenizer, and this model has none");
-  }
-  shape.request = request;
-  body.OnlyOff({"token_ids_logprob", "image_data", "video_data", "audio_data", "input_embeds",
-                "lora_path", "lora_id", "custom_logit_processor", "session_params",
-                "return_hidden_states", "return_bytes", "return_entropy", "background",
-                "routed_experts_start_len", "return_indexer_topk"});
-  body.Ignore({"model", "log_metrics", "no_logs", "priority", "extra_key", "routing_key",
-               "data_parallel_rank", "routed_dp_rank", "custom_labels", "conversation_id"});
-
-  LS_RETURN_IF_ERROR(body.status());
-  if (shape.logprobs && shape.first_scored > 0) {
-    LS_RETURN_IF_ERROR(CheckFirstScored(call, batch, shape.first_scored));
-  }
-  return RunBatch(call, batch,
-                  std::make_unique<SglangFormat>(std::move(shape), batch.prompts.size()));
+  const sglang::Layout layout{.stream = batch.stream,
+                              .alone = one_prompt && batch.shared.sampling().n() == 1,
+                              .has_text = call.info().has_tokenizer(),
+                              .prompt_ids = body.Get("return_prompt_token_ids", false)};
+  return RunBatch(call, batch, std::make_unique<sglang::GenerateFormat>(layout, std::move(shapes)));
 }
 
 }  // namespace lockstep::http

@@ -84,6 +84,8 @@ absl::Status Abort(Call& call) {
   v1::AbortRequest request;
   request.set_request_id(call.body().Get<std::string>("rid", ""));
   request.set_all(call.body().Get("abort_all", false));
+  call.body().OnlyOff({"from_non_owner"});
+  call.names().Rename("request_id", "rid");
   return call.Forward("Inference/Abort", request, Json::object());
 }
 
@@ -109,15 +111,21 @@ absl::Status UpdateWeightsFromDisk(Call& call) {
   const Fields& body = call.body();
   v1::UpdateWeightsFromDiskRequest request;
   request.set_path(body.Require<std::string>("model_path"));
+  if (request.path().empty()) body.Refuse("model_path", "it is empty");
   request.set_weight_version(body.Get<std::string>("weight_version", ""));
   request.set_keep_weight_version(true);
   if (const auto format = body.Get<std::string>("load_format", "auto");
       format != "auto" && format != "safetensors") {
-    body.Refuse("load_format", "expected auto or safetensors");
+    body.Refuse("load_format", "only auto and safetensors are implemented");
   }
-  body.OnlyOff({"abort_all_requests", "keep_pause", "is_async"});
+  const bool aborts = body.Get("abort_all_requests", false);
+  body.Ignore({"keep_pause", "is_async", "token_step"});                      // So does SGLang.
   body.Ignore({"flush_cache", "torch_empty_cache", "recapture_cuda_graph"});  // It always flushes.
-  return call.Forward("Control/UpdateWeightsFromDisk", request, Success("updated"));
+  LS_RETURN_IF_ERROR(body.status());
+  if (aborts) call.engine().AbortAll();
+  Json reply = Success("updated");
+  reply["num_paused_requests"] = 0;
+  return call.Forward("Control/UpdateWeightsFromDisk", request, reply);
 }
 
 // vLLM has this route too. SGLang's aborts the requests in flight by default, lest they be
@@ -125,6 +133,7 @@ absl::Status UpdateWeightsFromDisk(Call& call) {
 absl::Status UpdateWeightVersion(Call& call) {
   v1::SetWeightVersionRequest request;
   request.set_weight_version(call.body().Require<std::string>("new_version"));
+  call.names().Rename("weight_version", "new_version");
   const bool aborts = call.body().Get("abort_all_requests", false);
   LS_RETURN_IF_ERROR(call.body().status());
   if (aborts) {
@@ -154,7 +163,7 @@ absl::Status ReleaseMemory(Call& call) {
 }
 
 absl::Status ResumeMemory(Call& call) {
-  return Wake(call, call.body().Get("tags", std::vector<std::string>()));
+  return Wake(call, call.body().Get("tags", std::vector<std::string>()), Json::object());
 }
 
 absl::Status InitUpdateGroup(Call&) {

@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
+#include "server/http/errors.h"
 
 namespace lockstep::http {
 namespace {
@@ -93,15 +94,16 @@ absl::Status CheckQuery(const QueryPairs& query, std::string_view keys) {
     if (found == rules.end()) {
       const std::string known = absl::StrJoin(
           rules, ", ", [](std::string* out, const auto& rule) { *out += rule.first; });
-      return Invalid("the query has the key %s; this route takes %s", Quoted(key),
-                     known.empty() ? "none" : known);
+      return AboutField(key, Invalid("the query has the key %s; this route takes %s", Quoted(key),
+                                     known.empty() ? "none" : known));
     }
     const KeyRule& rule = found->second;
     if (!rule.repeats && query.count(key) > 1) {
-      return Invalid("the query has %s more than once; keep one", key);
+      return AboutField(key, Invalid("the query has %s more than once; keep one", key));
     }
     if (!rule.only_value.empty() && value != rule.only_value) {
-      return Invalid("%s is %s; only %s is implemented", key, Quoted(value), rule.only_value);
+      return AboutField(
+          key, Invalid("%s is %s; only %s is implemented", key, Quoted(value), rule.only_value));
     }
   }
   return absl::OkStatus();

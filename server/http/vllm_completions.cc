@@ -2,7 +2,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
+#include "server/http/context.h"
 #include "server/http/routes.h"
+#include "server/http/shared_fields.h"
 #include "server/http/vllm_request.h"
 
 namespace lockstep::http::vllm {
@@ -10,28 +12,37 @@ namespace {
 
 using std::operator""sv;
 
+constexpr int kDefaultTokens = 16;
+
 int64_t CharactersIn(const std::string& text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
 }
 
 // OpenAI's four parallel lists.
 struct LogProbLists {
-  JsonList tokens, token_logprobs, top_logprobs, text_offset;
+  TokenSpeller speller;
   int64_t offset = 0;  // the characters of earlier tokens
+  JsonList tokens, token_logprobs, top_logprobs, text_offset;
 
-  void AddFirst(const Shape& shape, int32_t token) { Append(shape.Spell(token), "null", "null"); }
+  void AddFirst(int32_t token) { Append(speller.Push(token), "null", "null"); }
 
-  // `from` is a Completion or a ScoreResponse.
+  // `from` is a Completion or a ScoreResponse. Tokens that are spelled alike share an entry, which
+  // has the highest of their log-probs.
   template <typename Message>
-  void Add(const Shape& shape, int32_t token, const Message& from, int row) {
-    const std::string text = shape.Spell(token), logprob = JsonFloat(Finite(from.logprobs(row)));
-    std::string top = absl::StrCat("{", JsonQuoted(text), ":", logprob);
+  void Add(int32_t token, const Message& from, int row, int top) {
+    const std::string text = speller.Peek(token);
+    const float logprob = Finite(from.logprobs(row));
+    float best = logprob;
+    std::string others;
     absl::flat_hash_set<std::string> keys = {text};
-    for (const auto& [other, value] : Top(from, row, shape.request.top_logprobs())) {
-      const auto [key, is_new] = keys.insert(shape.Spell(other));
-      if (is_new) absl::StrAppend(&top, ",", JsonQuoted(*key), ":", JsonFloat(value));
+    for (const auto& [other, value] : Top(from, row, top)) {
+      const auto [key, is_new] = keys.insert(speller.Peek(other));
+      if (is_new) absl::StrAppend(&others, ",", JsonQuoted(*key), ":", JsonFloat(value));
+      if (*key == text) best = std::max(best, value);
     }
-    Append(text, logprob, top + "}");
+    speller.Push(token);
+    Append(text, JsonFloat(logprob),
+           absl::StrCat("{", JsonQuoted(text), ":", JsonFloat(best), others, "}"));
   }
 
   void Append(const std::string& text, const std::string& logprob, const std::string& top) {
@@ -56,7 +67,7 @@ struct LogProbLists {
 struct Repeated {
   JsonList token_ids;
   JsonString text;
-  LogProbLists logprobs;
+  LogProbLists logprobs{TokenSpeller(nullptr)};
   int64_t characters = 0;  // of the tokens in those lists, once they are complete
   PromptLogProbs scores;
 };
@@ -77,15 +88,13 @@ class CompletionChoice final : public Choice {
   CompletionChoice(const Prompt& prompt, int index, const Shape& shape, const Repeated& repeated)
       : Choice(prompt, index, shape),
         repeated_(&repeated),
-        logprobs_{.offset = repeated.characters} {}
+        logprobs_{shape.Speller(), repeated.characters} {}
 
   absl::Cord text() const override {
     JsonString whole = repeated_->text;
     whole.Append(text_);
-    const auto stop_token = StopToken(SpanOf(shape().request.sampling().stop_token_ids()));
     JsonObject choice = Begin();
     choice.AddText("text", shape().tokenizer() != nullptr ? whole.text() : absl::Cord())
-        .Add("stop_reason", stop_token ? Json(*stop_token) : OrNull(stop_string()))
         .AddText("logprobs",
                  shape().logprobs ? logprobs_.TextAfter(repeated_->logprobs) : absl::Cord())
         .AddText("prompt_logprobs", repeated_->scores.text());
@@ -107,8 +116,8 @@ class CompletionChoice final : public Choice {
     ClearLists();
     repeated_ = &kNothing;
     text_ = {};
-    logprobs_ = {.offset = logprobs_.offset};
-    return CompletionEnvelope(shape(), choices, nullptr);
+    logprobs_ = {logprobs_.speller, logprobs_.offset};
+    return CompletionEnvelope(shape(), choices, EventUsage());
   }
 
  private:
@@ -116,7 +125,7 @@ class CompletionChoice final : public Choice {
     Choice::AddToLists(delta);
     text_.Append(delta.text());
     for (int i = 0; shape().logprobs && i < delta.token_ids_size(); ++i) {
-      logprobs_.Add(shape(), delta.token_ids(i), delta, i);
+      logprobs_.Add(delta.token_ids(i), delta, i, shape().request.top_logprobs());
     }
   }
 
@@ -127,14 +136,18 @@ class CompletionChoice final : public Choice {
 
 class CompletionsFormat final : public ReplyFormat {
  public:
-  CompletionsFormat(Shape shape, size_t prompts) : shape_(std::move(shape)), repeated_(prompts) {}
+  CompletionsFormat(Shape shape, const Batch& batch, bool echo)
+      : shape_(std::move(shape)), echo_(echo), repeated_(batch.prompts.size()) {
+    if (!echo || batch.truncation) return;
+    for (const v1::GenerateRequest& prompt : batch.prompts) texts_.push_back(prompt.prompt());
+  }
 
   int64_t LeastBytes(int64_t prompt_tokens, int64_t tokens) const override {
     const int64_t id_bytes = shape_.token_ids ? std::ssize("0,"sv) : 0;
     // Each sample's first event repeats its prompt, and one message may begin them all.
     if (shape_.stream) return prompt_tokens * id_bytes;
     const v1::GenerateRequest& request = shape_.request;
-    const int64_t rows = shape_.logprobs ? tokens + (shape_.echo ? prompt_tokens : 0) : 0;
+    const int64_t rows = shape_.logprobs ? tokens + (echo_ ? prompt_tokens : 0) : 0;
     // Tokens that are spelled alike share an entry.
     const int64_t top = shape_.spell_ids ? request.top_logprobs() : 0;
     return (prompt_tokens + tokens) * id_bytes + rows * std::ssize(R"("",0.0,null,0,)"sv) +
@@ -146,23 +159,28 @@ class CompletionsFormat final : public ReplyFormat {
 
   void AddPrompt(const Prompt& prompt) override {
     Repeated& repeated = repeated_[prompt.index];
-    for (const int32_t token : prompt.token_ids) {
-      if (shape_.token_ids) repeated.token_ids.Add(token);
-      if (shape_.echo && shape_.logprobs) repeated.characters += CharactersIn(shape_.Spell(token));
+    if (shape_.token_ids) {
+      for (const int32_t token : prompt.token_ids) repeated.token_ids.Add(token);
     }
-    if (shape_.echo && shape_.tokenizer() != nullptr) {
-      const bool skip = !shape_.request.sampling().keep_special_tokens();
-      repeated.text.Append(shape_.tokenizer()->Decode(prompt.token_ids, skip));
+    if (!echo_) return;
+    if (!texts_.empty() && !texts_[prompt.index].empty()) {
+      repeated.text.Append(std::exchange(texts_[prompt.index], {}));
+    } else if (const Tokenizer* tokenizer = shape_.tokenizer()) {
+      repeated.text.Append(tokenizer->Decode(prompt.token_ids, /*skip_special_tokens=*/false));
     }
+    if (!shape_.logprobs) return;
+    TokenSpeller speller = repeated.logprobs.speller = shape_.Speller();
+    for (const int32_t id : prompt.token_ids) repeated.characters += CharactersIn(speller.Push(id));
   }
 
   void AddScores(const Prompt& prompt, const v1::ScoreResponse& scores) override {
     Repeated& repeated = repeated_[prompt.index];
     repeated.scores.Add(shape_, prompt, scores);
-    if (!shape_.echo || !shape_.logprobs) return;
-    if (prompt.scored == 0) repeated.logprobs.AddFirst(shape_, prompt.token_ids[0]);
+    if (!echo_ || !shape_.logprobs) return;
+    if (prompt.scored == 0) repeated.logprobs.AddFirst(prompt.token_ids[0]);
     for (int row = 0; row < scores.logprobs_size(); ++row) {
-      repeated.logprobs.Add(shape_, prompt.token_ids[prompt.scored + row + 1], scores, row);
+      repeated.logprobs.Add(prompt.token_ids[prompt.scored + row + 1], scores, row,
+                            shape_.request.top_logprobs());
     }
   }
 
@@ -180,6 +198,8 @@ class CompletionsFormat final : public ReplyFormat {
 
  private:
   const Shape shape_;
+  const bool echo_;
+  std::vector<std::string> texts_;  // to echo, by prompt. Token ids have an empty one.
   std::vector<Repeated> repeated_;  // by prompt
 };
 
@@ -188,28 +208,28 @@ class CompletionsFormat final : public ReplyFormat {
 absl::Status Completions(Call& call) {
   const Fields& body = call.body();
   Batch batch;
-  ReadPrompts(body, "prompt", batch);
-  LS_ASSIGN_OR_RETURN(Shape shape, ReadRequest(call, body, /*masks_by_default=*/false, batch));
-  if (!body.Has("max_tokens")) batch.shared.mutable_sampling()->set_max_tokens(16);
-  shape.echo = body.Get("echo", false);
-  shape.token_ids = body.Get("return_token_ids", false);
-  shape.spell_ids = body.Get("return_tokens_as_token_ids", false);
-  const v1::SamplingParams& sampling = shape.request.sampling();
-  if (shape.echo && shape.logprobs) {
-    batch.shared.set_prompt_logprobs(
-        std::max(shape.prompt_logprobs.value_or(0), shape.request.top_logprobs()));
+  ReadPrompts(call, "prompt", batch);
+  const std::optional<int> top = ReadTopCount(body, "logprobs");
+  call.names().Rename("top_logprobs", "logprobs");
+  LS_ASSIGN_OR_RETURN(Shape shape, ReadOpenAiRequest(call, {.logprobs = top}, batch));
+  batch.add_special_tokens = body.Get("add_special_tokens", true);
+  if (!batch.shared.sampling().has_max_tokens()) {
+    batch.shared.mutable_sampling()->set_max_tokens(kDefaultTokens);
+  } else if (!batch.truncation) {
+    batch.checks.emplace_back(
+        [&call](int, const auto& request) { return CheckRoomAsOpenAi(call, request); });
   }
-  if (std::ranges::any_of(batch.prompts, [](const auto& each) { return !each.prompt().empty(); })) {
-    body.Only("add_special_tokens", true);
+  const bool echo = body.Get("echo", false);
+  if (echo && top) {
+    batch.shared.set_prompt_logprobs(std::max(shape.prompt_logprobs.value_or(0), *top));
+    // With token ids the prompt is not repeated, and its log-probs stand apart.
+    if (shape.token_ids && !shape.prompt_logprobs) shape.prompt_logprobs = top;
   }
-  body.Ignore({"add_special_tokens"});
-  body.Only("best_of", sampling.n());
-  body.Only("length_penalty", 1);
-  body.Only("response_format", {{"type", "text"}});
-  body.OnlyOff({"suffix"});
-  body.Ignore({"return_weight_versions"});  // They always are.
+  body.Only("best_of", shape.request.sampling().n());
+  body.OnlyOff({"suffix", "prompt_embeds"});
+  const bool repeats = echo && !shape.token_ids;
   return RunBatch(call, batch,
-                  std::make_unique<CompletionsFormat>(std::move(shape), batch.prompts.size()));
+                  std::make_unique<CompletionsFormat>(std::move(shape), batch, repeats));
 }
 
 }  // namespace lockstep::http::vllm

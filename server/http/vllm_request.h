@@ -1,10 +1,11 @@
-// What vLLM's two generating routes read alike, and the parts that their replies share.
+// What vLLM's generating routes read alike, and the parts that their replies share.
 #pragma once
 
 #include <ctime>
 
 #include "server/http/batch.h"
 #include "server/http/routed_experts.h"
+#include "server/http/token_speller.h"
 
 namespace lockstep::http::vllm {
 
@@ -13,27 +14,36 @@ struct Shape {
   const Call* call = nullptr;
   v1::GenerateRequest request;
   bool stream = false;
-  bool streams_usage = false;  // A stream ends with the counts of its tokens.
+  bool streams_usage = false;    // A stream ends with the counts of its tokens.
+  bool usage_in_events = false;  // and each event has those of its choice.
   bool logprobs = false;
   std::optional<int> prompt_logprobs;
-  bool echo = false;
   bool token_ids = false;
   bool spell_ids = false;  // where a token's text would stand
   int first_route = 0;     // the row that routed experts start from
   int64_t created = std::time(nullptr);
 
   const Tokenizer* tokenizer() const { return call->engine().model().tokenizer.get(); }
-  std::string Spell(int32_t token) const {
-    if (spell_ids || tokenizer() == nullptr) return absl::StrCat("token_id:", token);
-    return tokenizer()->Decode({&token, 1}, /*skip_special_tokens=*/false);
-  }
+  TokenSpeller Speller() const { return TokenSpeller(spell_ids ? nullptr : tokenizer()); }
   RoutedExperts Routes() const;
 };
 
-// `fields` holds vLLM's SamplingParams, which one route has at its top level. `masks_by_default`
-// says whether the route gives the kept sets of processed log-probs without being asked.
-absl::StatusOr<Shape> ReadRequest(const Call& call, const Fields& fields, bool masks_by_default,
+// What a route settles for itself.
+struct RouteOptions {
+  std::optional<int> logprobs;  // how many of the likeliest tokens go with them; nothing for none
+  const char* id_prefix = "cmpl-";
+  bool masks_by_default = false;  // The kept sets of processed log-probs come without being asked.
+};
+
+// `fields` holds vLLM's SamplingParams. Errors name them as the caller did, and a route adds to
+// Call::names() those that it reads itself: "prompt_token_ids", and "top_logprobs" if it differs.
+absl::StatusOr<Shape> ReadRequest(Call& call, const Fields& fields, const RouteOptions& route,
                                   Batch& batch);
+// The same with the body as `fields`, and all else that completions and chats have in common but
+// for `echo` and `add_special_tokens`, which differ in meaning and in default.
+absl::StatusOr<Shape> ReadOpenAiRequest(Call& call, const RouteOptions& route, Batch& batch);
+// Such as `logprobs` outside chats.
+std::optional<int> ReadTopCount(const Fields& fields, const std::string& key);
 
 inline Json OrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
@@ -62,9 +72,10 @@ class PromptLogProbs {
 
  private:
   JsonList positions_;
+  std::optional<TokenSpeller> speller_;
 };
 
-// What a choice has on both routes. In a stream, each event holds only what is new.
+// What a choice has on every route. In a stream, each event holds only what is new.
 class Choice : public Sample {
  public:
   Choice(const Prompt& prompt, int index, const Shape& shape)
@@ -73,8 +84,12 @@ class Choice : public Sample {
  protected:
   void AddToLists(const v1::Completion& delta) override;
   void ClearLists();
-  // Its index, its finish reason, and once it has ended its weights.
+  // Its index, its finish and stop reasons, and once it has ended its weights.
   JsonObject Begin() const;
+  // The stop string or the one of stop_token_ids that ended it, or null.
+  Json StopReason() const;
+  // The `usage` of a stream's event, which is null unless the request asks for it.
+  Json EventUsage() const;
 
   const Shape& shape() const { return shape_; }
   absl::Cord token_ids() const { return token_ids_.text(); }

@@ -1,6 +1,9 @@
 // vLLM's routes for watching and steering a server, as TRL and prime-rl use them.
 
+#include <set>
+
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "lockstep/v1/control.pb.h"
 #include "server/api/translate.h"
@@ -32,7 +35,7 @@ absl::Status Tokenize(Call& call) {
   JsonObject reply;
   {
     const auto ids = tokenizer->Encode(text, special);
-    LS_RETURN_IF_ERROR(WithContext(ids.status(), "text"));
+    LS_RETURN_IF_ERROR(WithContext(ids.status(), "prompt"));
     JsonList tokens;
     for (const int32_t id : *ids) tokens.Add(id);
     reply.AddText("tokens", tokens.text()).Add("count", ids->size());
@@ -47,6 +50,7 @@ absl::Status Detokenize(Call& call) {
   const auto ids = call.body().Require<std::vector<int32_t>>("tokens");
   request.mutable_token_ids()->Add(ids.begin(), ids.end());
   LS_RETURN_IF_ERROR(call.body().status());
+  call.names().Rename("token_ids", "tokens");
   call.Ask<v1::DetokenizeResponse>(
       "Inference/Detokenize", std::move(request),
       [&call](auto& response) { return call.Reply({{"prompt", response.text()}}); });
@@ -59,6 +63,31 @@ absl::Status WorldSize(Call& call) {
 
 absl::Status IsPaused(Call& call) {
   return call.Reply({{"is_paused", call.engine().condition().paused()}});
+}
+
+absl::Status IsSleeping(Call& call) {
+  return call.Reply({{"is_sleeping", call.api().lifecycle.controller().state().asleep}});
+}
+
+// One id, a list of them, or none for all requests.
+absl::Status AbortRequests(Call& call) {
+  const Input given = call.body().Get("request_ids", Input());
+  std::vector<std::string> ids;
+  if (given.is_string()) {
+    ids = {given.string()};
+  } else {
+    ids = call.body().Get("request_ids", ids);
+  }
+  if (std::ranges::count(ids, "") > 0) call.body().Refuse("request_ids", "an id is empty");
+  LS_RETURN_IF_ERROR(call.body().status());
+  size_t aborted = ids.size();
+  if (ids.empty()) {
+    const EngineStats stats = call.engine().stats();
+    aborted = stats.running + stats.waiting;
+    call.engine().AbortAll();
+  }
+  for (std::string& id : ids) call.engine().Abort(std::move(id));
+  return call.Reply({{"status", "aborted"}, {"aborted", aborted}});
 }
 
 // clear_cache is not read: an update clears it, and without one it cannot change a result.
@@ -88,13 +117,24 @@ absl::Status ResumeEngine(Call& call) {
 
 // Level 2 offloads the weights too, since a transfer need not send every tensor.
 absl::Status Sleep(Call& call) {
-  if (const std::string level = call.Query("level", "1"); level != "1" && level != "2") {
-    return Invalid("level is %s; expected 1 or 2", Quoted(level));
+  const std::string level = call.Query("level", "1"), mode = call.Query("mode", "keep");
+  if (level != "1" && level != "2") {
+    return Invalid("level is %s; only 1 and 2 are implemented, and /pause frees no memory",
+                   Quoted(level));
   }
-  if (const std::string mode = call.Query("mode", "keep"); mode != "keep") {
-    return Invalid("mode is %s; only keep is implemented, so call /pause first", Quoted(mode));
+  if (mode != "keep" && mode != "abort") {
+    return Invalid("mode is %s; only keep and abort are implemented, so call /pause first",
+                   Quoted(mode));
   }
-  return call.Forward("Control/Sleep", v1::SleepRequest(), Json::object());
+  LS_RETURN_IF_ERROR(call.body().status());
+  if (mode == "abort") call.engine().AbortAll();
+  return call.Forward("Control/Sleep", v1::SleepRequest(),
+                      {{"status", "sleeping"}, {"level", level == "1" ? 1 : 2}});
+}
+
+// The weights alone need no waking: an update takes their memory back by itself.
+bool WakesAll(const std::vector<std::string>& tags) {
+  return tags.empty() || std::ranges::count(tags, "kv_cache") > 0;
 }
 
 absl::Status WakeUp(Call& call) {
@@ -102,7 +142,9 @@ absl::Status WakeUp(Call& call) {
   for (const auto& [key, value] : call.request().query) {
     if (key == "tags") tags.push_back(value);
   }
-  return Wake(call, tags);
+  const Json reply = {{"status", WakesAll(tags) ? "awake" : "sleeping"},
+                      {"tags", tags.empty() ? Json() : Json(tags)}};
+  return Wake(call, tags, reply);
 }
 
 // prime-rl gives the route another body.
@@ -111,6 +153,7 @@ absl::Status UpdateWeights(Call& call) {
   if (!folder) return TransferPart(call);
   v1::UpdateWeightsFromDiskRequest request;
   request.set_path(*folder);
+  if (folder->empty()) call.body().Refuse("weight_dir", "it is empty");
   return call.Forward("Control/UpdateWeightsFromDisk", request, {{"status", "ok"}});
 }
 
@@ -123,9 +166,12 @@ constexpr Route kRoutes[] = {
     {"/detokenize", "POST", kInference, Detokenize},
     {"/get_world_size", "GET", kInference, WorldSize, "include_dp"},
     {"/is_paused", "GET", kInference, IsPaused},
+    {"/is_sleeping", "GET", kInference, IsSleeping},
+    {"/abort_requests", "POST", kInference, AbortRequests},
+    {"/inference/v1/abort_requests", "POST", kInference, AbortRequests},
     {"/pause", "POST", kControl, PauseByQuery, "mode wait_for_inflight_requests clear_cache"},
     {"/resume", "POST", kControl, ResumeEngine},
-    {"/sleep", "POST", kControl, Sleep, "level mode"},
+    {"/sleep", "POST", kControl, Sleep, "level mode reset_connector"},
     {"/wake_up", "POST", kControl, WakeUp, "tags..."},
     {"/reset_prefix_cache", "POST", kControl, ResetPrefixCache,
      "reset_running_requests reset_external device"},
@@ -150,17 +196,15 @@ absl::Status ResetPrefixCache(Call& call) {
                       {{"success", true}});
 }
 
-// The weights alone need no waking: an update takes their memory back by itself.
-absl::Status Wake(Call& call, const std::vector<std::string>& tags) {
+absl::Status Wake(Call& call, const std::vector<std::string>& tags, const Json& reply) {
+  static const std::set<std::string> kTags = {"cuda_graph", "kv_cache", "scheduling", "weights"};
   for (const std::string& tag : tags) {
-    if (tag == "weights" || tag == "kv_cache" || tag == "cuda_graph") continue;
-    return Invalid("tags has %s; expected weights, kv_cache or cuda_graph", Quoted(tag));
+    if (kTags.contains(tag)) continue;
+    return Invalid("tags has %s; expected one of %s", Quoted(tag), absl::StrJoin(kTags, ", "));
   }
-  if (tags.empty() || std::ranges::count(tags, "kv_cache") > 0) {
-    return call.Forward("Control/Wake", v1::WakeRequest(), Json::object());
-  }
+  if (WakesAll(tags)) return call.Forward("Control/Wake", v1::WakeRequest(), reply);
   LS_RETURN_IF_ERROR(call.body().status());
-  return call.Reply(Json::object());
+  return call.Reply(reply);
 }
 
 std::span<const Route> VllmRoutes() { return kRoutes; }

@@ -39,6 +39,15 @@ def test_vllms_routed_experts_are_a_file_that_numpy_reads(small, surface):
     )
 
 
+@pytest.mark.parametrize("surface", [COMPLETIONS, TOKENS])
+def test_a_streams_routes_add_up_from_the_row_that_was_asked_for(small, surface):
+    body = request_for(surface, stream=True, routed_experts_prompt_start=7, **SHORT)
+    files = [event["choices"][0]["routed_experts"] for event in small.post(surface, body)]
+    routes = np.concatenate([np.load(io.BytesIO(base64.b64decode(each))) for each in files])
+    expected = small.completions(**SHORT)[0].routed_experts[7 * 6 :]
+    assert routes[:, [0, 2]].flatten().tolist() == expected
+
+
 def test_routes_that_fit_as_a_file_are_not_refused_for_their_size_as_int32(small):
     """A group's samples all begin in one step, each with the prompt's routes: 1.8 MiB as int32."""
     body = {"prompt": PROMPT * 100, "n": 40, "max_tokens": 1}
@@ -81,8 +90,8 @@ def test_a_missing_prompt_is_named_in_the_surfaces_own_words(small, path, body, 
 
 
 def test_stop_lists_are_not_copied_without_limit(small):
-    body = {"prompt": [[1]] * 4096, "stop": [""] * 8000}
-    assert "the stop lists of all prompts" in small.refusal(COMPLETIONS, body)[1]
+    body = {"prompt": [[1]] * 4096, "stop": ["a" * 1000] * 256}
+    assert "the stop lists and biases of all prompts" in small.refusal(COMPLETIONS, body)[1]
 
 
 def test_a_chunks_header_has_a_limit(small):

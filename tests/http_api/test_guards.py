@@ -44,7 +44,9 @@ CONTROL = [
     for name in names.split()
 ] + [("GET", "/flush_cache")]
 OTHERS = [
-    ("POST", "/abort_request"),
+    *(("POST", path) for path in ("/abort_request", "/abort_requests")),
+    ("POST", "/inference/v1/abort_requests"),
+    ("GET", "/is_sleeping"),
     *(("GET", f"/{name}") for name in ("get_weight_version", "weight_info", "get_world_size")),
 ]
 MALFORMED = [

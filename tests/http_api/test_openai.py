@@ -51,8 +51,9 @@ def test_choices_are_grouped_by_prompt(server, complete, tokenizer, as_text):
     assert usage.total_tokens == read + 6 * 12
 
 
-def test_the_default_is_sixteen_tokens_and_no_logprobs(complete):
-    reply = complete(TEXTS[0], {}, max_tokens=openai.omit)
+@pytest.mark.parametrize("unset", [openai.omit, None])
+def test_the_default_is_sixteen_tokens_and_no_logprobs(complete, unset):
+    reply = complete(TEXTS[0], {}, max_tokens=unset)
     assert (reply.usage.completion_tokens, reply.choices[0].logprobs) == (16, None)
 
 
@@ -120,4 +121,4 @@ def test_errors_arrive_as_the_packages_own(complete, stream):
     with pytest.raises(openai.BadRequestError) as caught:
         complete(PROMPT, max_tokens=CONTEXT, stream=stream)
     assert "max_tokens" in caught.value.body["message"]
-    assert caught.value.type == "BadRequestError"
+    assert (caught.value.type, caught.value.param) == ("BadRequestError", "max_tokens")

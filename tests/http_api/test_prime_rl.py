@@ -6,7 +6,6 @@ import io
 
 import numpy as np
 import openai
-import pytest
 import renderers
 from renderers.client import generate
 from transformers import PreTrainedTokenizerFast
@@ -128,9 +127,3 @@ def test_vllms_own_routes_start_from_any_row_of_the_prompt(folder):
             expected = np.reshape(sample.routed_experts, (-1, 2, 3))[start:]
             routes = np.load(io.BytesIO(base64.b64decode(given)))
             np.testing.assert_array_equal(routes[:, [0, 2]], expected)
-
-
-@pytest.mark.parametrize("start", [-1, len(PROMPT) + 1])
-def test_a_start_outside_the_prompt_is_refused(server, start):
-    status, text = server.refusal(TOKENS, prime_rollout(0, routed_experts_prompt_start=start))
-    assert (status, "routed_experts_prompt_start: expected 0 to 20" in text) == (400, True)

@@ -56,6 +56,7 @@ BODIES = {
         (b'{"text":"a","sampling_params":{"stop_token_ids":[', b"1,", b"1]}}"),
         "4096",
     ),
+    "biases": (COMPLETIONS, (b'{"prompt":"a","logit_bias":{', b'"1":1,', b'"1":2}}'), "two values"),
     "text": (SGLANG, (b'{"text":"', b"abcdefg\\n", b'"}'), "max_model_len"),
     "name": (SGLANG, (b'{"text":"a","rid":"', b"a", b'"}'), "1024"),
     "blank lines": (SGLANG, (b"{", b"\n", b"x"), "unexpected 'x'"),
@@ -78,6 +79,13 @@ def test_a_body_past_a_limit_is_refused_in_little_memory(server, within_bounds, 
 def test_a_field_that_is_ignored_costs_only_its_text(server, within_bounds):
     start = json.dumps(request_for(SGLANG, **SHORT))[:-1].encode() + b',"custom_labels":{'
     within_bounds(lambda: server.ok("POST", SGLANG, data=many_keys(start, b'"":0}}')))
+
+
+def test_the_objects_of_a_batch_share_a_limit(server, within_bounds):
+    fields = {f"{key:x}": 0 for key in range(450)}
+    body = {"input_ids": [[1]] * 4096, "sampling_params": [fields] * 4096}
+    data = json.dumps(body, separators=",:")
+    assert "262144 fields" in within_bounds(lambda: server.send("POST", SGLANG, data=data)).text
 
 
 def test_the_longest_list_of_token_ids_is_read(server, tokenizer, within_bounds):

@@ -1,4 +1,4 @@
-"""Every surface gives gRPC's bits, and refuses what it does not implement."""
+"""Every surface gives gRPC's bits, and refuses a bad value."""
 
 import json
 import shutil
@@ -24,44 +24,12 @@ from tests.http_api.wire import (
 TRUNCATED = SHORT | {"temperature": 0.7, "top_k": 40, "top_p": 0.8, "min_p": 0.02}
 GRPCURL = shutil.which("grpcurl") or shutil.which("grpcurl", path=ROOT / ".tools/bin")
 
-# A value that changes sampling, and upstream's default.
-PENALTIES = {"frequency_penalty": (0.5, 0.0), "presence_penalty": (0.5, 0.0)}
-VLLM_ONLY = {
-    "logit_bias": ({"5": 1.0}, None),
-    "allowed_token_ids": ([5], None),
-    "bad_words": (["a"], []),
-    "structured_outputs": ({"regex": "a"}, None),
-}
-UNIMPLEMENTED = {
-    SGLANG: PENALTIES
-    | {
-        "repetition_penalty": (1.2, 1.0),
-        "logit_bias": ({"5": 1.0}, None),
-        "json_schema": ("{}", None),
-        "regex": ("a", None),
-        "ebnf": ('root ::= "a"', None),
-        "structural_tag": ("{}", None),
-        "stop_regex": ("a", None),
-    },
-    COMPLETIONS: PENALTIES
-    | VLLM_ONLY
-    | {
-        "use_beam_search": (True, False),
-        "suffix": ("a", None),
-        "truncate_prompt_tokens": (3, None),
-        "response_format": ({"type": "json_object"}, None),
-    },
-    TOKENS: PENALTIES | VLLM_ONLY,
-}
-
 
 @pytest.mark.parametrize(("surface", "stream"), WAYS)
 def test_a_seed_gives_the_bits_of_grpc(server, surface, stream):
     mode = "TEMPERATURE" if surface == SGLANG else "PROCESSED"
     cases = [SHORT, TRUNCATED, SHORT | {"temperature": 0}, SHORT | {"seed": 2**63 - 1}]
     cases.append({"seed": 0, "max_tokens": 12, "min_tokens": 6, "stop_token_ids": [*range(200)]})
-    if surface != SGLANG:
-        cases.append(SHORT | {"repetition_penalty": 1.7})
     for sampling in cases:
         assert server.sampled(surface, stream, **sampling) == server.expected(mode, **sampling)
 
@@ -85,22 +53,37 @@ def test_the_mode_of_logprobs_is_a_flag_for_vllm_alone(folder, flags, mode):
 
 
 @pytest.mark.parametrize("surface", SURFACES)
-def test_what_is_not_implemented_is_refused_by_name(server, surface):
-    for name, (on, _) in (UNIMPLEMENTED[surface] | {"temprature": (0.5, None)}).items():
-        status, message = server.refusal(surface, request_for(surface, **SHORT, **{name: on}))
-        assert (status, name in message) == (400, True), message
-    status, message = server.refusal(surface, request_for(surface, **SHORT) | {"novelty": 1})
-    assert (status, "novelty" in message) == (400, True), message
+def test_penalties_and_biases_are_those_of_the_routes_engine(server, surface):
+    """SGLang's repetition penalty spares the prompt. The biased tokens are in the prompt."""
+    mode = "TEMPERATURE" if surface == SGLANG else "PROCESSED"
+    biased = SHORT | {"logit_bias": {PROMPT[0]: 6.5, PROMPT[1]: 6, PROMPT[2]: -3}}
+    seen = []
+    for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+        sampling = biased | {name: 1.9}
+        seen.append(server.sampled(surface, **sampling))
+        spares = surface == SGLANG
+        assert seen[-1] == server.expected(mode, **sampling, repetition_ignores_prompt=spares)
+        if name == "repetition_penalty":
+            other = server.expected(mode, **sampling, repetition_ignores_prompt=not spares)
+            assert seen[-1] != other
+    assert len(set(map(str, seen))) == 3
 
 
 @pytest.mark.parametrize("surface", SURFACES)
-def test_off_values_change_nothing(server, surface):
-    off = {name: value for name, (_, value) in UNIMPLEMENTED[surface].items()}
-    off |= {"top_p": 1, "min_p": 0, "repetition_penalty": 1, "n": 1, "stop": None}
-    for top_k in [-1] if surface == SGLANG else [-1, 0]:
-        assert server.sampled(surface, **SHORT, **off, top_k=top_k) == server.sampled(
-            surface, **SHORT
-        )
+def test_a_bias_is_clamped_unless_sglang_would_tell_it_from_a_lower_one(server, surface):
+    for bound in (-100, 100):
+        beyond = SHORT | {"logit_bias": {5: bound * 1e7, 6: bound}}
+        if surface == SGLANG and bound > 0:
+            assert "-100 to 100" in server.refusal(surface, request_for(surface, **beyond))[1]
+        else:
+            within = SHORT | {"logit_bias": {5: bound, 6: bound}}
+            assert server.sampled(surface, **beyond) == server.sampled(surface, **within)
+
+
+@pytest.mark.parametrize("surface", SURFACES)
+def test_each_spelling_of_no_top_k_is_off(server, surface):
+    for top_k in (-1, 0, 2**30, 2**63 - 1):
+        assert server.sampled(surface, **SHORT, top_k=top_k) == server.sampled(surface, **SHORT)
 
 
 @pytest.mark.parametrize("surface", SURFACES)

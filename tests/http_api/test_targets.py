@@ -69,8 +69,8 @@ def test_an_encoded_query_means_what_the_plain_one_does(server, background):
 def test_the_keys_that_vllm_and_sglang_take_are_accepted(server):
     for method, target in [
         ("POST", "/pause?wait_for_inflight_requests=True&clear_cache=False"),
-        ("POST", "/sleep?level=1&mode=keep"),
-        ("POST", "/wake_up?tags=weights&tags=kv%5Fcache"),
+        ("POST", "/sleep?level=1&mode=keep&reset_connector=false"),
+        ("POST", "/wake_up?tags=weights&tags=kv%5Fcache&tags=scheduling"),
         ("POST", "/resume?"),
         ("POST", "/reset_prefix_cache?reset_running_requests=true&reset_external=true"),
         ("GET", "/flush_cache?timeout=30"),

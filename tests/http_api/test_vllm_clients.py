@@ -110,17 +110,45 @@ def test_a_pause_aborts_by_default_and_holds_new_requests(server, background):
     assert server.refusal("/pause?mode=soon")[0] == 400
 
 
+def test_requests_are_aborted_by_their_ids_or_all_at_once(server, background):
+    def start(name):
+        body = request_for(TOKENS, **ENDLESS) | {"request_id": name}
+        return background(server.post, TOKENS, body)
+
+    a, b, c, d = map(start, "abcd")
+    wait_until(lambda: server.metric("num_requests_running") == 4)
+    server.post("/abort_requests", {"request_ids": ["a", "b"]})
+    server.post("/inference/v1/abort_requests", {"request_ids": "c"})
+    assert {essence(TOKENS, [call.result()])[2] for call in (a, b, c)} == {"abort"}
+    assert not d.done()
+    assert server.post("/abort_requests", {}) == {"status": "aborted", "aborted": 1}
+    assert essence(TOKENS, [d.result()])[2] == "abort"
+
+
+def test_a_sleep_or_an_update_can_abort_the_requests_in_flight(server, folder, background):
+    update = {"model_path": str(folder), "abort_all_requests": True}
+    for path, body in [("/update_weights_from_disk", update), ("/sleep?mode=abort", {})]:
+        endless = request_for(TOKENS, **ENDLESS)
+        call = server.under_way(lambda endless=endless: background(server.post, TOKENS, endless))
+        assert server.refusal(path, body | {"novelty": 1})[0] == 400
+        server.under_way(lambda: None)
+        server.post(path, body)
+        assert essence(TOKENS, [call.result()])[2] == "abort"
+    server.post("/wake_up")
+
+
 def test_waking_goes_in_stages_around_an_update(folder, trained, trained_server):
     with Server(folder, "--enable-rl") as engine:
         before = tokens_and_bits(engine.sample(PROMPT, **SHORT))
-        assert "/pause" in engine.refusal("/sleep?mode=abort")[1]
-        engine.post("/sleep?level=1")
+        assert engine.post("/sleep?level=1") == {"status": "sleeping", "level": 1}
+        assert engine.read("/is_sleeping") == {"is_sleeping": True}
         assert engine.refusal(COMPLETIONS, request_for(COMPLETIONS, **SHORT))[0] == 503
-        engine.post("/wake_up")
+        assert engine.post("/wake_up") == {"status": "awake", "tags": None}
+        assert engine.read("/is_sleeping") == {"is_sleeping": False}
         assert engine.sampled(SGLANG, **SHORT) == before
 
         engine.post("/sleep?level=2")
-        engine.post("/wake_up?tags=weights")
+        assert engine.post("/wake_up?tags=weights") == {"status": "sleeping", "tags": ["weights"]}
         assert engine.refusal(COMPLETIONS, request_for(COMPLETIONS, **SHORT))[0] == 503
         engine.post("/update_weights", {"weight_dir": str(trained)})
         engine.post("/wake_up?tags=kv_cache")
