@@ -1,9 +1,6 @@
 add_library(lockstep_base INTERFACE)
 target_link_libraries(lockstep_base
   INTERFACE absl::status absl::statusor absl::strings absl::str_format)
-if(SKBUILD)
-  return()
-endif()
 
 add_library(lockstep_environment STATIC environment.cc)
 target_link_libraries(lockstep_environment PUBLIC lockstep_base)

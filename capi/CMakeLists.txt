@@ -6,11 +6,9 @@ target_link_libraries(lockstep_capi PUBLIC lockstep_check lockstep_cpu lockstep_
 function(lockstep_shared_library target name cuda_backend)
   add_library(${target} SHARED)
   target_link_libraries(${target} PRIVATE lockstep_capi ${cuda_backend})
-  # An RPATH, unlike a RUNPATH, also serves the dependencies of the libraries that a wheel carries.
   target_link_options(${target} PRIVATE
-    LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map,--as-needed
-    LINKER:--disable-new-dtags)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} INSTALL_RPATH $ORIGIN)
+    LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map,--as-needed)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name})
 endfunction()
 
 lockstep_shared_library(lockstep_shared lockstep lockstep_cuda)

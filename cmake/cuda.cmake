@@ -37,10 +37,23 @@ else()
   endif()
 endif()
 if(cuda_obstacle)
-  string(APPEND cuda_obstacle ". Install the CUDA toolkit, 12.4 or later, and put nvcc on PATH or "
-    "pass -DCMAKE_CUDA_COMPILER=/path/to/nvcc")
+  string(APPEND cuda_obstacle ". Run deploy/setup.sh, or install the CUDA toolkit, 12.4 or later. "
+    "Then put nvcc on PATH, or name it in the environment variable CUDACXX.")
+  if(SKBUILD)
+    string(APPEND cuda_obstacle " From a git URL, pip builds a copy of its own, which does not have "
+      "a checkout's .cuda: set CUDACXX=CHECKOUT/.cuda/bin/nvcc.")
+    set(cpu_alone "set LOCKSTEP_CUDA=OFF in the environment")
+  else()
+    set(cpu_alone "pass -DLOCKSTEP_CUDA=OFF")
+  endif()
   if(cuda_choice STREQUAL "ON")
     message(FATAL_ERROR "LOCKSTEP_CUDA is ON, but ${cuda_obstacle}")
+  endif()
+  execute_process(COMMAND bash ${CMAKE_CURRENT_LIST_DIR}/../deploy/has-nvidia-gpu.sh
+    RESULT_VARIABLE status)
+  if(NOT status EQUAL 1)
+    message(FATAL_ERROR "This machine has an NVIDIA GPU, but ${cuda_obstacle} To build for the CPU "
+      "alone, ${cpu_alone}.")
   endif()
   message(NOTICE "Building WITHOUT the CUDA backend: ${cuda_obstacle}")
   return()
@@ -67,7 +80,7 @@ function(lockstep_require_header variable header)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 lockstep_require_header(cublaslt_include_dir cublasLt.h)
-if(LOCKSTEP_TESTS AND NOT SKBUILD)  # Lockstep has its own declarations, which a test checks.
+if(LOCKSTEP_TESTS)  # Lockstep has its own declarations, which a test checks.
   lockstep_require_header(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h)
 endif()
 

@@ -1,18 +1,24 @@
 # What `cmake --install` installs, and the .deb that `cpack` makes of it. The .deb holds the
-# component `daemon` and no other.
+# component `daemon` and no other. A wheel has the same files, under the environment's prefix.
 
 include(GNUInstallDirs)
 
-install(TARGETS lockstepd lockstep COMPONENT daemon)
+if(SKBUILD)
+  set(prefix ${SKBUILD_DATA_DIR}/) # The programs are in the Python package.
+else()
+  set(prefix "")
+  install(TARGETS lockstepd lockstep COMPONENT daemon)
+endif()
+set(manual ${prefix}${CMAKE_INSTALL_DOCDIR})
 # protoc looks in include/ by itself. The copy beside the manual is what the manual links to.
-foreach(folder ${CMAKE_INSTALL_INCLUDEDIR} ${CMAKE_INSTALL_DOCDIR}/proto)
+foreach(folder ${prefix}${CMAKE_INSTALL_INCLUDEDIR} ${manual}/proto)
   install(DIRECTORY proto/lockstep DESTINATION ${folder} COMPONENT daemon
     FILES_MATCHING PATTERN *.proto)
 endforeach()
-install(DIRECTORY loaders/aoa/mappings DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep
+install(DIRECTORY loaders/aoa/mappings DESTINATION ${prefix}${CMAKE_INSTALL_DATADIR}/lockstep
   COMPONENT daemon)
-install(FILES README.md CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DOCDIR} COMPONENT daemon)
-install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR} COMPONENT daemon)
+install(FILES README.md CHANGELOG.md DESTINATION ${manual} COMPONENT daemon)
+install(DIRECTORY docs DESTINATION ${manual} COMPONENT daemon)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_VERBATIM_VARIABLES ON)

@@ -21,7 +21,7 @@ find_program(CCACHE ccache)
 if(CCACHE)
   # With paths made relative, checkouts share their objects.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 include_directories(${PROJECT_SOURCE_DIR})

@@ -18,7 +18,7 @@ ARG LOCKSTEP_CUDA
 WORKDIR /src
 # These come first, so that a change to the sources does not install the packages again.
 COPY pyproject.toml ./
-COPY deploy/setup.sh deploy/
+COPY deploy/setup.sh deploy/has-nvidia-gpu.sh deploy/
 RUN deploy/setup.sh deb
 COPY . .
 RUN cmake -S . -B build -G Ninja -DLOCKSTEP_TESTS=OFF -DLOCKSTEP_CUDA="$LOCKSTEP_CUDA" \

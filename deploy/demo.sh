@@ -14,23 +14,17 @@ prompt="<|start_of_role|>user<|end_of_role|>$question<|end_of_text|>
 
 step() { printf '\n== %s\n' "$*"; }
 
-# A GPU whose driver is missing or broken counts too, and shows only on the PCI bus.
-has_nvidia_gpu() {
-  local device
-  if [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* || -e /dev/nvidiactl ]]; then return 0; fi
-  for device in /sys/bus/pci/devices/*; do
-    if grep -qsx 0x10de "$device/vendor" && grep -qs ^0x03 "$device/class"; then return 0; fi
-  done
-  return 1
-}
-
 cuda=${LOCKSTEP_CUDA:-AUTO}
 device=${LOCKSTEP_DEVICE:-auto}
 if [[ " $*" =~ .*\ --device[\ =]([^\ ]+) ]]; then device=${BASH_REMATCH[1]}; fi
-# Left to choose, the build and the daemon would both fall back to the CPU.
-if [[ $device == auto && ${cuda^^} != OFF ]] && has_nvidia_gpu; then
-  step "Found an NVIDIA GPU, so the demo will serve on it or stop (--device cpu uses the CPU)"
-  device=cuda
+if [[ ${cuda^^} != OFF ]] && deploy/has-nvidia-gpu.sh; then
+  # Left to choose, the daemon would fall back to the CPU if the driver were missing.
+  if [[ $device == auto ]]; then
+    step "Found an NVIDIA GPU, so the demo will serve on it or stop (--device cpu uses the CPU)"
+    device=cuda
+  fi
+  # Beside a GPU, AUTO would insist on a toolkit.
+  if [[ $device == cpu && ${cuda^^} == AUTO ]]; then cuda=OFF; fi
 fi
 if [[ $device == cuda && ${cuda^^} != OFF ]]; then cuda=ON; fi
 

@@ -4,7 +4,7 @@
 #   deploy/setup.sh [demo] [test] [lint] [deb] [sanitize] [--build-only]
 #
 # With no argument: what it takes to build. Each argument adds what that job needs; Python packages
-# go into .venv. LOCKSTEP_CUDA=ON gets nvcc, cuBLASLt and NCCL even without an NVIDIA driver, and OFF
+# go into .venv. LOCKSTEP_CUDA=ON gets nvcc, cuBLASLt and NCCL even without an NVIDIA GPU, and OFF
 # never does.
 # --build-only stops before the Python packages and grpcurl, which no build needs.
 set -euo pipefail
@@ -81,8 +81,8 @@ install_cuda() {
   [[ -n $obstacle ]] || return 0
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1) ||
     driver=
-  if [[ -z $driver && ! -e /proc/driver/nvidia && $wanted != ON ]] && ! recent_nvcc >/dev/null; then
-    say "no NVIDIA driver and no recent nvcc: the daemon will be CPU-only (LOCKSTEP_CUDA=ON gets nvcc)"
+  if [[ $wanted != ON ]] && ! deploy/has-nvidia-gpu.sh && ! recent_nvcc >/dev/null; then
+    say "no NVIDIA GPU and no recent nvcc: the daemon will be CPU-only (LOCKSTEP_CUDA=ON gets nvcc)"
     return 0
   fi
   # CUDA 13 needs a driver from 580 on.
@@ -97,7 +97,10 @@ install_cuda() {
     say "$obstacle: installing CUDA $version, cuBLASLt and NCCL from conda-forge into .cuda (about 1 GB)"
     "$conda" "${recipe[@]}" >/dev/null
     obstacle=$(cuda_obstacle)
-    [[ -n $obstacle ]] || return 0
+    if [[ -z $obstacle ]]; then
+      say "builds of this checkout find it. For pip with a git URL, set CUDACXX=$PWD/.cuda/bin/nvcc"
+      return 0
+    fi
     remedy="remove .cuda, so that this script installs it afresh"
   fi
   fail "the CUDA backend needs nvcc, cuBLASLt and NCCL, but $obstacle.

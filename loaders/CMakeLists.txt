@@ -1,9 +1,6 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 add_library(lockstep_config STATIC config.cc input_file.cc json_file.cc json_syntax.cc)
 target_link_libraries(lockstep_config PUBLIC lockstep_base nlohmann_json::nlohmann_json)
-if(SKBUILD)
-  return()
-endif()
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(ONIGURUMA REQUIRED IMPORTED_TARGET oniguruma>=6.9.8)

@@ -10,18 +10,12 @@ file(CONFIGURE OUTPUT generated/family_list.inc CONTENT "${family_list}\n")
 
 function(lockstep_runtime_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  if(SKBUILD)
-    list(FILTER sources EXCLUDE REGEX "fingerprint.cc$") # Only the daemon has xxHash.
-  endif()
   add_library(lockstep_${folder} STATIC ${sources})
   target_link_libraries(lockstep_${folder} PUBLIC ${ARGN})
 endfunction()
 
 lockstep_runtime_library(spec lockstep_kernels lockstep_config)
 target_include_directories(lockstep_spec PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-if(SKBUILD)
-  return()
-endif()
 target_link_libraries(lockstep_spec PRIVATE PkgConfig::XXHASH)
 
 find_library(GLOO_LIBRARY gloo REQUIRED) # Its CMake files want packages that we do not use.

@@ -35,6 +35,7 @@ def set_up(folder, headers, programs, **env):
     for name, text in programs.items():
         (folder / "host/bin" / name).write_text(text)
         (folder / "host/bin" / name).chmod(0o755)
+    shutil.copy(ROOT / "deploy/has-nvidia-gpu.sh", folder / "deploy")
     script = shutil.copy(ROOT / "deploy/setup.sh", folder / "deploy")
     env["PATH"] = f"{folder}/host/bin:/usr/bin:/bin"
     return subprocess.run([script, "--build-only"], capture_output=True, text=True, env=env)
@@ -81,3 +82,28 @@ def test_the_built_daemon_has_both_libraries_on_its_own_path():
     for library in "libcublasLt.so.*", "libnccl.so.2":
         (link,) = (BUILD / folder).glob(library)
         assert link.is_file()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "remedy"),
+    [
+        ("GPU 0: NVIDIA H100", [], "-DLOCKSTEP_CUDA=OFF"),
+        ("GPU 0: NVIDIA H100", ["-DSKBUILD=2"], "CUDACXX=CHECKOUT/.cuda/bin/nvcc"),
+        ("GPU 0: NVIDIA H100", ["-DLOCKSTEP_CUDA=OFF"], None),
+        ("", [], None),
+    ],
+)
+def test_a_gpu_without_nvcc_stops_the_build_unless_cuda_is_off(gpus, options, remedy, tmp_path):
+    if not gpus and subprocess.call(ROOT / "deploy/has-nvidia-gpu.sh") == 0:
+        pytest.skip("this machine has a GPU")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {gpus}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.24)\nproject(choice NONE)\n"
+        f'include("{ROOT}/cmake/cuda.cmake")\n'
+    )
+    command = [shutil.which("cmake"), "-GNinja", "-B", "build", "-DLOCKSTEP_CUDA=AUTO", *options]
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "CUDACXX": str(tmp_path / "no-nvcc")}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
+    assert done.returncode == (1 if remedy else 0), done.stderr
+    assert (remedy or "Building WITHOUT the CUDA backend") in done.stdout + done.stderr

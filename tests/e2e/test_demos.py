@@ -74,6 +74,7 @@ def demo_beside_a_gpu(tiny, tmp_path):
     write_program(tmp_path / ".venv/bin/hf", "")
     write_program(tmp_path / "tools/cmake", 'echo "cmake $*" >&2')
     write_program(tmp_path / "tools/nvidia-smi", "echo 'GPU 0: NVIDIA H100'")
+    shutil.copy(DEMO.with_name("has-nvidia-gpu.sh"), tmp_path / "deploy")
     script = shutil.copy(DEMO, tmp_path / "deploy")
 
     def start(daemon, *flags, **env):

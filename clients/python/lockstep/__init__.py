@@ -17,6 +17,7 @@ from lockstep._results import (
     Weights,
     WeightSpan,
 )
+from lockstep._version import __version__
 
 __all__ = [
     "AsyncClient",
@@ -37,4 +38,5 @@ __all__ = [
     "UnavailableError",
     "WeightSpan",
     "Weights",
+    "__version__",
 ]

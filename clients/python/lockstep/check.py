@@ -12,6 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lockstep import _trainer_requirements  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM

@@ -1,5 +1,6 @@
 """The daemon's arithmetic in a stock transformers model. See docs/training.md."""
 
+from lockstep import _trainer_requirements  # noqa: F401
 from lockstep.torch._align import align
 from lockstep.torch._devices import set_num_threads
 from lockstep.torch._difference import Difference, first_difference
