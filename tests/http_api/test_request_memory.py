@@ -81,13 +81,6 @@ def test_a_field_that_is_ignored_costs_only_its_text(server, within_bounds):
     within_bounds(lambda: server.ok("POST", SGLANG, data=many_keys(start, b'"":0}}')))
 
 
-def test_the_objects_of_a_batch_share_a_limit(server, within_bounds):
-    fields = {f"{key:x}": 0 for key in range(450)}
-    body = {"input_ids": [[1]] * 4096, "sampling_params": [fields] * 4096}
-    data = json.dumps(body, separators=",:")
-    assert "262144 fields" in within_bounds(lambda: server.send("POST", SGLANG, data=data)).text
-
-
 def test_the_longest_list_of_token_ids_is_read(server, tokenizer, within_bounds):
     token = tokenizer.token_to_id("!")
     body = filled(b'{"tokens":[', b"%d," % token, b"%d]}" % token)
@@ -163,6 +156,14 @@ def test_a_compressed_message_is_not_inflated(server, within_bounds):
         lambda: send_bytes(server, GENERATE, data, compression=grpc.Compression.Gzip)
     )
     assert (code, "gzip" in message) == (grpc.StatusCode.UNIMPLEMENTED, True), message
+
+
+def test_the_objects_of_a_batch_share_a_limit(server, within_bounds):
+    """It comes last, because the free chunks that it leaves raise the peak of a later request."""
+    fields = {f"{key:x}": 0 for key in range(450)}
+    body = {"input_ids": [[1]] * 4096, "sampling_params": [fields] * 4096}
+    data = json.dumps(body, separators=",:")
+    assert "262144 fields" in within_bounds(lambda: server.send("POST", SGLANG, data=data)).text
 
 
 def test_every_method_says_why_it_refuses_bytes_that_are_no_message(server):
