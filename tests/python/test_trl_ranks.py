@@ -41,7 +41,8 @@ def assert_saved(trainer, folder):
 
 def each_daemon_is_updated_once(job, rank):
     shared = [job.addresses[0], f"ipv4:{job.addresses[0]}"]  # one daemon under two names
-    for address, updates in [(job.addresses[rank], 3), (shared[rank], 0 if rank else 3)]:
+    once = 0 if rank else 3
+    for address, updates in [(job.addresses[rank], 3), (shared[rank], once), (job.addresses, once)]:
         trainer = job.make(address)
         with mock.patch.object(trainer.client, "_start", wraps=trainer.client._start) as start:
             trainer.train()

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 import lockstep
-from tests.harness.daemon import TIMEOUT, Daemon, wait_until
+from tests.harness.daemon import TIMEOUT, Daemon
 
 TOKENS = "generation_tokens_total"
 
@@ -44,11 +44,6 @@ class Fleet(contextlib.ExitStack):
 
     def tokens(self):
         return [each.metric(TOKENS) for each in self.daemons]
-
-    def busy(self, tokens=1):
-        """Waits for a replica to have generated so many, and gives its index."""
-        wait_until(lambda: max(self.tokens()) >= tokens)
-        return int(np.argmax(self.tokens()))
 
     def _start(self, *flags):
         daemon = Daemon(*self._command, *flags, **self._options)

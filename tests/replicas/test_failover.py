@@ -1,5 +1,6 @@
 """A request that loses its replica continues on another, with the same bits."""
 
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,8 +47,12 @@ def stopped_midway(replicas, start, tokens):
     wait_until(lambda: any(waiting()))
     index = waiting().index(max(waiting()))
     while replicas[index].metric(TOKENS) < tokens:
-        alone[index].resume(holder="test")
-        alone[index].pause("keep", holder="test")
+        gc.disable()  # A full collection takes longer than the whole request.
+        try:
+            alone[index].resume(holder="test")
+            alone[index].pause("keep", holder="test")
+        finally:
+            gc.enable()
     assert replicas[index].metric("num_requests_running")
     for each in alone:
         if each is not alone[index]:

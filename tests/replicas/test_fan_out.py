@@ -75,15 +75,18 @@ def test_a_replica_that_refuses_an_update_is_named_and_loses_its_requests(fleet,
     with stubborn, ThreadPoolExecutor() as pool:
         stubborn.pause("keep")
         replicas.alone(0).sleep()
-        queued = pool.submit(client.generate, PROMPT, max_tokens=2)
-        wait_until(lambda: replicas[1].metric("num_requests_waiting"))
+        clients = client, replicas.client(replica_timeout=2)  # The second is not told.
+        queued = [pool.submit(each.generate, PROMPT, max_tokens=2) for each in clients]
+        wait_until(lambda: replicas[1].metric("num_requests_waiting") == 2)
         replicas.alone(0).wake()
         with pytest.raises(
             lockstep.LockstepError, match=f"^{replicas[1].address}: .*1 of the other"
         ):
             client.update_weights_from_disk(new, "new")
-        [span] = queued.result().completions[0].weight_versions
-    assert (span.weight_version, states(client)) == ("new", ["serving", "stale"])
+        for each in queued:
+            [span] = each.result().completions[0].weight_versions
+            assert span.weight_version == "new"
+    assert states(client) == ["serving", "stale"]
 
 
 def test_pause_sleep_and_reset_reach_all(fleet, old):

@@ -178,9 +178,7 @@ class Commander:
 
 
 def _is_part(name: str, request: Any) -> bool:
-    return name not in ("Control.CommitUpdate", "Control.SetWeightVersion") and bool(
-        request.update_id
-    )
+    return name.startswith("Control.UpdateWeights") and bool(request.update_id)
 
 
 def _builds_on_current(name: str, request: Any) -> bool:

@@ -99,11 +99,11 @@ class Connection:
         try:
             return await task
         except asyncio.CancelledError:
-            if caller is not None and caller.cancelling():
-                raise
             raise UnavailableError(self._why_cancelled, "UNAVAILABLE") from None
         finally:
             tasks.discard(task)
+            if caller is not None and caller.cancelling():  # even if the work failed meanwhile
+                raise asyncio.CancelledError
 
     def evict(self, why: str) -> None:
         """Makes the requests in flight go elsewhere."""

@@ -41,10 +41,8 @@ class Roster:
 
         Callers share probes. One that was lost before is given a moment, and only with `lost_too`.
         """
-        if lost_too and (lost := [each for each in self.replicas if each.lost]):
-            probes = [each.probe() for each in lost]
-            youngest = min(each.seconds_since_probe for each in lost)
-            await asyncio.wait(probes, timeout=max(PROBE_SECONDS - youngest, 0))
+        for each, probe in [(e, e.probe()) for e in self.replicas if lost_too and e.lost]:
+            await asyncio.wait([probe], timeout=max(PROBE_SECONDS - each.seconds_since_probe, 0))
         if self._next_round is None:
             self._last_round = self._next_round = asyncio.create_task(self._round(self._last_round))
         await asyncio.shield(self._next_round)
