@@ -40,6 +40,7 @@ FOLDERS = [
     "server/cluster",
     "server/grpc",
     "server/http",
+    "server/http/chat",
     "server",
     "capi",
     "clients/cli",

@@ -18,6 +18,7 @@ add_subdirectory(cuda_emulator)
 add_subdirectory(kernels)
 add_subdirectory(loaders)
 add_subdirectory(runtime)
+add_subdirectory(http_api)
 add_subdirectory(bench)
 add_subdirectory(fuzz)
 

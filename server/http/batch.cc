@@ -81,11 +81,15 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
   absl::StatusOr<std::string> Take(int prompt_index, const v1::GenerateResponse& message) {
     Group& group = groups_[prompt_index];
     Prompt& prompt = group.prompt;
+    absl::Cord events;
     if (const auto& ids = message.prompt_token_ids(); !ids.empty()) {
       prompt = {prompt_index, {ids.begin(), ids.end()}, message.cached_tokens()};
       counts_.prompt += ids.size();
       counts_.cached += message.cached_tokens();
       format_->AddPrompt(prompt);
+      if (stream_) {
+        for (const absl::Cord& event : format_->OpeningEvents()) AppendEvent(event, events);
+      }
     }
     if (message.has_prompt_logprobs()) TakeScores(prompt, message.prompt_logprobs());
     for (const v1::Completion& delta : message.completions()) {
@@ -102,7 +106,7 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
         Measure(place->second, sample.finished() && !group.awaits_scores);
       }
     }
-    const absl::Cord events = group.awaits_scores ? absl::Cord() : TakeEvents(group);
+    if (!group.awaits_scores) events.Append(TakeEvents(group));
     const int64_t held = bytes_ + (stream_ ? 0 : format_->Reply({}, counts_).size());
     LS_RETURN_IF_ERROR(CheckReplySize(call_, held + events.size()));
     call_.Hold(held);

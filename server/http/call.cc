@@ -24,7 +24,7 @@ bool EndsInAbort(const v1::GenerateResponse& message) {
 
 absl::Status UnknownModel(const std::string& message) { return absl::UnimplementedError(message); }
 
-void Call::Start(absl::Status (*route)(Call&)) {
+void Call::Start(const Route& route) {
   exchange_->OnGone([&workers = api_.workers, weak = weak_from_this()] {
     workers.HandOff(SIZE_MAX, [weak] {
       if (const auto self = weak.lock()) {
@@ -32,14 +32,15 @@ void Call::Start(absl::Status (*route)(Call&)) {
       }
     });
   });
-  api_.workers.HandOff(request().body.size(), [self = shared_from_this(), route] {
+  const size_t work = route.renders ? SIZE_MAX : request().body.size();
+  api_.workers.HandOff(work, [self = shared_from_this(), run = route.run] {
     self->Run([&]() -> absl::Status {
       if (std::string& text = self->exchange_->request.body; !text.empty()) {
         absl::StatusOr<Fields> fields = Fields::Parse(std::move(text));
         LS_RETURN_IF_ERROR(WithContext(fields.status(), "the body"));
         self->body_ = *std::move(fields);
       }
-      absl::Status status = route(*self);
+      absl::Status status = run(*self);
       for (const std::string& key : self->body_.KnownKeys()) self->names_.Add(key);
       for (const auto& [key, value] : self->request().query) self->names_.Add(key);
       self->body_ = Fields();  // The call may last for minutes.

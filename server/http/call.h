@@ -48,6 +48,8 @@ struct Api {
   Workers workers;
 };
 
+struct Route;
+
 // A route and the functions that it passes on run one at a time, off gRPC's threads. If one returns
 // an error, that is the answer, and the others no longer run.
 class Call : public std::enable_shared_from_this<Call> {
@@ -57,7 +59,7 @@ class Call : public std::enable_shared_from_this<Call> {
   Call(Api& api, std::unique_ptr<Exchange> exchange) : exchange_(std::move(exchange)), api_(api) {}
 
   // Parses the body, and then runs the route.
-  void Start(absl::Status (*route)(Call&));
+  void Start(const Route& route);
 
   Api& api() const { return api_; }
   Engine& engine() const { return **api_.lifecycle.engine(); }
@@ -124,6 +126,7 @@ struct Route {
   Access access;
   absl::Status (*run)(Call&);
   std::string_view query_keys;  // as CheckQuery takes them
+  bool renders = false;         // A chat template may run long, however short the body.
 };
 
 // An error that is answered with 404.

@@ -111,7 +111,7 @@ void Front::Handle(std::unique_ptr<Exchange> exchange) {
     response.share->Resize(std::ssize(response.body));
     return exchange->Reply(std::move(response));
   }
-  std::make_shared<Call>(*api_, std::move(exchange))->Start(route->run);
+  std::make_shared<Call>(*api_, std::move(exchange))->Start(*route);
 }
 
 }  // namespace lockstep::http

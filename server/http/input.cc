@@ -63,6 +63,16 @@ Input::Iterator Input::end() const { return {}; }
 
 size_t Input::size() const { return std::distance(begin(), end()); }
 
+Input Input::operator[](std::string_view key) const {
+  Input found;
+  for (Iterator item = is_object() ? begin() : end(); item != end(); ++item) {
+    const bool matches = (*item).string() == key;
+    ++item;
+    if (matches) found = *item;
+  }
+  return found;
+}
+
 Input::Iterator& Input::Iterator::operator++() {
   item_ = item_end_;
   while (SeparatesItems(*item_)) ++item_;

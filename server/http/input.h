@@ -37,6 +37,8 @@ class Input {
   Iterator end() const;
   // It reads them all.
   size_t size() const;
+  // An object's last member of that name, or else null. It too reads them all.
+  Input operator[](std::string_view key) const;
 
  private:
   std::string_view text_ = "null";

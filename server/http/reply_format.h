@@ -81,6 +81,8 @@ class ReplyFormat {
   virtual std::unique_ptr<Sample> NewSample(const Prompt& prompt, int index) const = 0;
 
   virtual absl::Cord Reply(const JsonList& samples, const TokenCounts& counts) const = 0;
+  // Of a stream, once a prompt has been added and before any event of its samples.
+  virtual std::vector<absl::Cord> OpeningEvents() const { return {}; }
   // Of a stream. Empty if there is none.
   virtual absl::Cord LastEvent(const TokenCounts& /*counts*/) const { return {}; }
 };

@@ -20,6 +20,10 @@ absl::Status CheckModel(const Call& call);
 absl::Status ResetPrefixCache(Call& call);
 absl::Status Wake(Call& call, const std::vector<std::string>& tags, const Json& reply);
 
+// chat/
+absl::Status ChatCompletions(Call& call);
+absl::Status Tokenize(Call& call);
+
 // weight_transfer.cc
 absl::Status InitTransfer(Call& call);
 absl::Status StartTransfer(Call& call);

@@ -121,15 +121,9 @@ bool ReadSampling(const Fields& fields, v1::GenerateRequest& request) {
   const std::optional<int> most = fields.Get<int32_t>("max_new_tokens");
   if (most || !fields.Has("max_new_tokens")) sampling.set_max_tokens(most.value_or(kDefaultTokens));
   sampling.set_min_tokens(fields.Get("min_new_tokens", 0));
-  sampling.set_repetition_ignores_prompt(true);
   sampling.set_keep_stop(fields.Get("no_stop_trim", false));
-  sampling.set_stop_sees_special_tokens(true);
-  sampling.set_stop_before_min_tokens(true);
   if (const auto seed = fields.Get<uint64_t>("sampling_seed")) sampling.set_seed(*seed);
-  if (sampling.ignore_eos()) sampling.clear_stop_token_ids();  // In SGLang it covers those too.
-  if (fields.Section("custom_params").Get("return_top_p_token_ids", false)) {
-    request.set_logprobs_mode(v1::LOGPROBS_MODE_PROCESSED);
-  }
+  FollowConventions(fields, request);
   fields.Only("beam_width", 1);
   fields.OnlyOff({"json_schema", "regex", "ebnf", "ebnf_full_assistant", "structural_tag",
                   "stop_regex", "watermark", "is_normalized"});

@@ -30,6 +30,17 @@ int64_t Shape::LeastBytes(int64_t prompt_tokens, int64_t tokens) const {
               : 0);
 }
 
+void FollowConventions(const Fields& fields, v1::GenerateRequest& request) {
+  v1::SamplingParams& sampling = *request.mutable_sampling();
+  sampling.set_repetition_ignores_prompt(true);
+  sampling.set_stop_sees_special_tokens(true);
+  sampling.set_stop_before_min_tokens(true);
+  if (sampling.ignore_eos()) sampling.clear_stop_token_ids();  // In SGLang it covers those too.
+  if (fields.Section("custom_params").Get("return_top_p_token_ids", false)) {
+    request.set_logprobs_mode(v1::LOGPROBS_MODE_PROCESSED);
+  }
+}
+
 void ReadRoutes(const Call& call, Batch& batch, Shape& shape) {
   constexpr const char* kStart = "routed_experts_start_len";
   shape.routes = call.body().Get("return_routed_experts", false);

@@ -25,6 +25,8 @@ struct Shape {
   int64_t LeastBytes(int64_t prompt_tokens, int64_t tokens) const;
 };
 
+// Gives the sampling fields SGLang's meaning where it differs from vLLM's, and reads custom_params.
+void FollowConventions(const Fields& fields, v1::GenerateRequest& request);
 // Reads return_routed_experts and routed_experts_start_len from the body.
 void ReadRoutes(const Call& call, Batch& batch, Shape& shape);
 

@@ -96,8 +96,9 @@ std::optional<int> ReadTopCount(const Fields& fields, const std::string& key) {
 
 absl::StatusOr<Shape> ReadRequest(Call& call, const Fields& fields, const RouteOptions& route,
                                   Batch& batch) {
-  LS_RETURN_IF_ERROR(CheckModel(call));
+  if (!route.any_model) LS_RETURN_IF_ERROR(CheckModel(call));
   const Fields& body = call.body();
+  body.Ignore({"model"});
   v1::GenerateRequest& request = batch.shared;
   ReadSampling(fields, *request.mutable_sampling());
   call.names().Rename("sampling.", fields.Path(""));
@@ -170,7 +171,8 @@ void Choice::AddToLists(const v1::Completion& delta) {
   for (const int32_t token : delta.token_ids()) token_ids_.Add(token);
   std::span<const int32_t> kept = SpanOf(delta.kept_token_ids());
   for (const int32_t count : delta.kept_counts()) {
-    if (count == 0) continue;  // Nothing is truncated, at any position.
+    // With 0 nothing is truncated, at any position. A chat's meta_info may want the sets alone.
+    if (count == 0 || shape_.request.omit_kept_token_ids()) continue;
     masks_.Add("[", absl::StrJoin(kept.first(count), ","), "]");
     kept = kept.subspan(count);
   }
@@ -182,10 +184,10 @@ void Choice::ClearLists() {
   routes_.Clear();
 }
 
-JsonObject Choice::Begin() const {
+JsonObject Choice::Begin(const std::string& reason) const {
   return JsonObject()
       .Add("index", index())
-      .Add("finish_reason", OrNull(finish_reason()))
+      .Add("finish_reason", OrNull(reason))
       .Add("stop_reason", StopReason())
       .Add("weight_versions", finished() ? WeightSpans() : Json());
 }

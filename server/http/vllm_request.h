@@ -32,6 +32,7 @@ struct Shape {
 struct RouteOptions {
   std::optional<int> logprobs;  // how many of the likeliest tokens go with them; nothing for none
   const char* id_prefix = "cmpl-";
+  bool any_model = false;         // The name in `model` is not checked.
   bool masks_by_default = false;  // The kept sets of processed log-probs come without being asked.
 };
 
@@ -85,7 +86,8 @@ class Choice : public Sample {
   void AddToLists(const v1::Completion& delta) override;
   void ClearLists();
   // Its index, its finish and stop reasons, and once it has ended its weights.
-  JsonObject Begin() const;
+  JsonObject Begin() const { return Begin(finish_reason()); }
+  JsonObject Begin(const std::string& reason) const;
   // The stop string or the one of stop_token_ids that ended it, or null.
   Json StopReason() const;
   // The `usage` of a stream's event, which is null unless the request asks for it.

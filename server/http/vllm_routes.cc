@@ -23,27 +23,6 @@ absl::Status Models(Call& call) {
   return call.Reply({{"object", "list"}, {"data", Json::array({model})}});
 }
 
-absl::Status Tokenize(Call& call) {
-  LS_RETURN_IF_ERROR(CheckModel(call));
-  const Fields& body = call.body();
-  body.OnlyOff({"messages", "return_token_strs"});
-  const auto text = body.Require<std::string>("prompt");
-  const bool special = body.Get("add_special_tokens", true);
-  LS_RETURN_IF_ERROR(body.status());
-  // It needs no step, and the RPC would make three more copies of the ids.
-  LS_ASSIGN_OR_RETURN(const Tokenizer* tokenizer, TokenizerOf(call.engine().model()));
-  JsonObject reply;
-  {
-    const auto ids = tokenizer->Encode(text, special);
-    LS_RETURN_IF_ERROR(WithContext(ids.status(), "prompt"));
-    JsonList tokens;
-    for (const int32_t id : *ids) tokens.Add(id);
-    reply.AddText("tokens", tokens.text()).Add("count", ids->size());
-  }
-  reply.Add("max_model_len", call.info().max_model_len());
-  return call.ReplyText(std::string(reply.text()));
-}
-
 absl::Status Detokenize(Call& call) {
   LS_RETURN_IF_ERROR(CheckModel(call));
   v1::DetokenizeRequest request;
@@ -160,9 +139,10 @@ absl::Status UpdateWeights(Call& call) {
 using enum Route::Access;
 constexpr Route kRoutes[] = {
     {"/v1/completions", "POST", kInference, vllm::Completions},
+    {"/v1/chat/completions", "POST", kInference, ChatCompletions, "", /*renders=*/true},
     {"/inference/v1/generate", "POST", kInference, vllm::GenerateTokens},
     {"/v1/models", "GET", kInference, Models},
-    {"/tokenize", "POST", kInference, Tokenize},
+    {"/tokenize", "POST", kInference, Tokenize, "", /*renders=*/true},
     {"/detokenize", "POST", kInference, Detokenize},
     {"/get_world_size", "GET", kInference, WorldSize, "include_dp"},
     {"/is_paused", "GET", kInference, IsPaused},

@@ -91,6 +91,34 @@ SGLANG_CONTROL = each("a", "rid http_worker_ipc")
 TOKENS_BODY = {"token_ids": PROMPT, "sampling_params": {"seed": 1, "max_tokens": 16}}
 SGLANG_BODY = {"input_ids": PROMPT, "sampling_params": {"sampling_seed": 1}, "rid": "a"}
 
+CHAT_TEMPLATE = (
+    "{{ tools }}{{ documents }}{{ reasoning_effort }}{{ sign }}{{ add_generation_prompt }}"
+    "{% for message in messages %}{{ message.content }}.{% endfor %}"
+)
+CHAT_BODY = {"messages": [{"role": "user", "content": "a"}]}
+CHAT_DEFAULTS = {"add_generation_prompt": True}
+CHAT_DEFAULTS |= each(False, "continue_final_message add_special_tokens")
+CHAT = {
+    "messages": [{"role": "user", "content": "b"}],
+    "add_generation_prompt": False,
+    "continue_final_message": True,
+    "chat_template_kwargs": {"sign": "b"},
+    "documents": [{"text": "b"}],
+    "reasoning_effort": "low",
+}
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CHAT_REFUSED = each({"a": 1}, "media_io_kwargs mm_processor_kwargs")
+CHAT_REFUSED |= {"response_format": {"type": "json_object"}}
+META = {"return_meta_info": True}
+SGLANG_CHAT_SWITCHES = """
+    return_hidden_states return_cached_tokens_details return_spec_tokens_details use_audio_in_video
+    return_input_ids_in_sglext return_output_ids_in_sglext return_flat_raw_output_top_logprobs
+    return_flat_raw_sampling_mask
+"""
+SGLANG_CHAT_FORMS = (
+    "stream_reasoning return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64"
+)
+
 GENERATING = {
     "CompletionRequest": RequestType(
         COMPLETIONS,
@@ -125,6 +153,70 @@ GENERATING = {
             "vllm_xargs": {"a": 1},
         },
         elsewhere=("model", "add_special_tokens"),
+    ),
+    # vLLM's and SGLang's, on one route
+    "ChatCompletionRequest": RequestType(
+        "/v1/chat/completions",
+        CHAT_BODY | {"seed": 1, "max_tokens": 16, "request_id": "a"},
+        defaults=VLLM_DEFAULTS
+        | CHAT_DEFAULTS
+        | each([], "stop stop_token_ids bad_words")
+        | each(0, "top_logprobs priority routed_experts_start_len")
+        | each(False, "logprobs echo stream use_beam_search return_weight_versions no_stop_trim")
+        | each(False, "return_token_offsets return_routed_experts return_meta_info")
+        | each(False, f"return_prompt_token_ids {SGLANG_CHAT_SWITCHES}")
+        | each(
+            True, f"include_reasoning parallel_tool_calls separate_reasoning {SGLANG_CHAT_FORMS}"
+        )
+        | {"length_penalty": 1.0, "mm_payload": "tensors", "tool_choice": "none"},
+        implemented=VLLM_SAMPLING
+        | CHAT
+        | each(True, "logprobs stream return_token_ids return_prompt_text")
+        | each(True, "return_meta_info return_prompt_token_ids")
+        | each(
+            Beside(True, {"stop_token_ids": [5]} | LIKELY),
+            "include_stop_str_in_output no_stop_trim",
+        )
+        | each("b", "request_id rid")
+        | {
+            "tools": Beside(TOOLS, {"tool_choice": "none"}),
+            "max_completion_tokens": 3,
+            "input_ids": PROMPT,
+            "top_logprobs": Beside(1, {"logprobs": True}),
+            "stream_options": Beside(USAGE, {"stream": True, "max_tokens": 1}),
+            "return_tokens_as_token_ids": Beside(True, {"logprobs": True}),
+            "return_routed_experts": Beside(True, META),
+            "routed_experts_start_len": Beside(1, META | {"return_routed_experts": True}),
+            "custom_params": Beside({"return_top_p_token_ids": True}, META | {"top_p": 0.5}),
+            "truncate_prompt_tokens": 3,
+            "truncation_side": Beside("right", {"truncate_prompt_tokens": 3}),
+        },
+        ignored=VLLM_SAMPLING_IGNORED
+        | each("a", "user session_id cache_salt extra_key")
+        | each(True, "return_weight_versions return_token_offsets return_mm_kwargs")
+        | each(False, SGLANG_CHAT_FORMS)
+        | {"priority": 3, "length_penalty": 2, "mm_payload": "none", "routed_dp_rank": 1},
+        refused=VLLM_SAMPLING_REFUSED
+        | VLLM_TRANSFERS
+        | CHAT_REFUSED
+        | each(True, f"echo use_beam_search {SGLANG_CHAT_SWITCHES}")
+        | each("a", "regex ebnf stop_regex lora_path task custom_logit_processor bootstrap_host")
+        | each({"a": 1}, "vllm_xargs session_params thinking watermark images_config video_config")
+        | each(1, "max_dynamic_patch min_dynamic_patch bootstrap_port bootstrap_room")
+        | {"doc_split_options": {"a": 1}, "sampling_logprobs_mode": "support"}
+        | {"disagg_prefill_dp_rank": 1},
+        elsewhere=(
+            *("model", "chat_template", "add_special_tokens", "tool_choice", "parallel_tool_calls"),
+            *("include_reasoning", "separate_reasoning", "return_sampling_mask"),
+        ),
+    ),
+    "TokenizeChatRequest": RequestType(
+        "/tokenize",
+        CHAT_BODY,
+        defaults=CHAT_DEFAULTS | {"return_token_strs": False},
+        implemented=CHAT | {"tools": TOOLS},
+        refused=CHAT_REFUSED | {"return_token_strs": True},
+        elsewhere=("model", "chat_template", "add_special_tokens"),
     ),
     "StreamOptions": RequestType(
         COMPLETIONS,

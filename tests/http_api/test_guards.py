@@ -30,7 +30,7 @@ from tests.http_api.wire import (
 LIMIT = 16 << 20
 API_KEY, ADMIN_KEY = "api-key-0123456789", "admin-key-0123456789"
 INFERENCE = [
-    *(("POST", path) for path in (*SURFACES, "/tokenize", "/detokenize")),
+    *(("POST", path) for path in (*SURFACES, "/v1/chat/completions", "/tokenize", "/detokenize")),
     *(("GET", path) for path in ("/v1/models", "/server_info", "/get_server_info", "/v1/loads")),
 ]
 CONTROL = [

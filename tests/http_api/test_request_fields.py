@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e import checkpoints
-from tests.http_api.request_fields import CONTROL, EOS, GENERATING, Beside
+from tests.http_api.request_fields import CHAT_TEMPLATE, CONTROL, EOS, GENERATING, Beside
 from tests.http_api.wire import Server
 
 
@@ -13,6 +13,7 @@ def daemon(folder, tmp_path_factory):
     ending = checkpoints.edit_config(
         folder, tmp_path_factory.mktemp("fields") / "model", eos_token_id=EOS
     )
+    (ending / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     flags = ["--enable-rl", "--enable-return-routed-experts", "--enable-prefix-caching=false"]
     with Server(ending, *flags) as running:
         yield running
