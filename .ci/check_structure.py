@@ -38,6 +38,7 @@ FOLDERS = [
     "runtime/control",
     "server/api",
     "server/cluster",
+    "server/rendezvous",
     "server/grpc",
     "server/http",
     "server/http/chat",

@@ -47,6 +47,8 @@ struct NcclOptions {
   std::function<bool()> give_up;  // may be null; asked again and again during a wait
   // Exchanges can be recorded. NCCL's own calls then block, and the caller must bound them.
   bool for_graphs = false;
+  // All sum one float once they have joined, as vLLM's groups do and torch's do not.
+  bool warm_up = true;
 };
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@ add_compile_options($<$<CXX_COMPILER_ID:Clang>:-fclang-abi-compat=17>)
 
 add_subdirectory(api)
 add_subdirectory(cluster)
+add_subdirectory(rendezvous)
 add_subdirectory(grpc)
 add_subdirectory(http)
 

@@ -40,8 +40,7 @@ class Group final : public NcclGroup {
     gpu_.Stream();  // NCCL takes the current GPU.
     Settle(api_.comm_init_rank_config(&comm_, options_.size, id, options_.rank, &config),
            "joining");
-    LS_RETURN_IF_ERROR(fault_);
-    // vLLM's trainers warm a new group up with this, and wait for us to.
+    if (!fault_.ok() || !options_.warm_up) return fault_;
     return Finish(api_.all_reduce(word_.get(), word_.get(), 1, Type::kFloat32,
                                   nccl::Reduction::kSum, comm_, gpu_.Stream()),
                   "warming up");

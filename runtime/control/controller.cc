@@ -181,6 +181,8 @@ absl::Status Controller::Admit(const WeightUpdate& update, UpdateLedger::Slots s
     LS_RETURN_IF_ERROR(ledger_.CheckBase(update.base_hash));
   }
   if (update.transaction.empty()) {
+    // A part may hold none: a trainer's bucket may have only multi-token prediction layers.
+    if (slots.empty()) return Invalid("the update holds none of the model's tensors");
     return ledger_.AdmitLone(slots, VersionOf(update), has_base || engine_.condition().paused());
   }
   if (!update.version.empty()) return Invalid("a part has no weight_version; its commit gives one");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/executor/step.h"
+#include "runtime/weights/broadcast_source.h"
 
 namespace lockstep {
 
@@ -33,27 +34,36 @@ struct UpdateByBroadcast {
   // A name, and its StoredTensor's type, shape, bytes and offset.
   using Tensor = std::tuple<std::string, std::string, std::vector<int64_t>, int64_t, int64_t>;
 
+  std::string group;
   std::vector<Tensor> tensors;
-  int64_t packed_bytes = 0;
+  Packing packing;
   bool partial = false;
 
   static void Fields(auto& self, const auto& visit) {
-    visit(self.tensors, self.packed_bytes, self.partial);
+    visit(self.group, self.tensors, self.packing, self.partial);
   }
 };
 
 struct HashWeights {};
 
-// Joins a trainer's NCCL group in place of any earlier one, with our rank 0 as its `first_rank`.
+// Joins a trainer's NCCL group in place of any of that name, with our rank 0 as its `first_rank`.
 struct JoinBroadcast {
+  std::string name;
   std::string id;
   int first_rank = 0;
   int world_size = 0;
   std::chrono::seconds timeout{};
+  bool warm_up = true;  // as in NcclOptions
 
   static void Fields(auto& self, const auto& visit) {
-    visit(self.id, self.first_rank, self.world_size, self.timeout);
+    visit(self.name, self.id, self.first_rank, self.world_size, self.timeout, self.warm_up);
   }
+};
+
+struct LeaveBroadcast {
+  std::string name;
+
+  static void Fields(auto& self, const auto& visit) { visit(self.name); }
 };
 
 struct Sleep {
@@ -66,9 +76,9 @@ struct Stop {};
 }  // namespace command
 
 // A message is its index here, and then the command.
-using Command =
-    std::variant<command::StartStep, command::FinishStep, command::UpdateByRelay,
-                 command::UpdateFromDisk, command::UpdateByBroadcast, command::HashWeights,
-                 command::JoinBroadcast, command::Sleep, command::Wake, command::Stop>;
+using Command = std::variant<command::StartStep, command::FinishStep, command::UpdateByRelay,
+                             command::UpdateFromDisk, command::UpdateByBroadcast,
+                             command::HashWeights, command::JoinBroadcast, command::LeaveBroadcast,
+                             command::Sleep, command::Wake, command::Stop>;
 
 }  // namespace lockstep

@@ -35,9 +35,9 @@ absl::Status Executor::WriteWeightsFromDisk(const std::string& folder, const Wri
   return worker_->WriteFromDisk(folder, rules);
 }
 
-absl::Status Executor::WriteWeightsByBroadcast(const TensorMap& tensors, int64_t packed_bytes,
-                                               const WriteRules& rules) {
-  command::UpdateByBroadcast update{.packed_bytes = packed_bytes, .partial = rules.partial};
+absl::Status Executor::WriteWeightsByBroadcast(const std::string& group, const TensorMap& tensors,
+                                               Packing packing, const WriteRules& rules) {
+  command::UpdateByBroadcast update{.group = group, .packing = packing, .partial = rules.partial};
   for (const auto& [name, tensor] : tensors) {
     update.tensors.emplace_back(name, tensor.dtype, tensor.shape, tensor.bytes, tensor.file_offset);
   }
@@ -54,6 +54,11 @@ absl::Status Executor::JoinBroadcast(const command::JoinBroadcast& join) {
   Tell(join);
   // The group keeps this for its later waits, which are other callers'.
   return worker_->JoinBroadcast(join, [this] { return abandoned_ && abandoned_(); });
+}
+
+void Executor::LeaveBroadcast(const std::string& name) {
+  Tell(command::LeaveBroadcast{name});
+  worker_->LeaveBroadcast(name);
 }
 
 absl::Status Executor::Sleep(bool discard_weights) {

@@ -26,10 +26,11 @@ class Executor {
   // These are as Worker's.
   absl::Status WriteWeights(const TensorSource& source, const WriteRules& rules);
   absl::Status WriteWeightsFromDisk(const std::string& folder, const WriteRules& rules);
-  absl::Status WriteWeightsByBroadcast(const TensorMap& tensors, int64_t packed_bytes,
-                                       const WriteRules& rules);
+  absl::Status WriteWeightsByBroadcast(const std::string& group, const TensorMap& tensors,
+                                       Packing packing, const WriteRules& rules);
   absl::StatusOr<std::string> HashWeights();
   absl::Status JoinBroadcast(const command::JoinBroadcast& join);
+  void LeaveBroadcast(const std::string& name);
   absl::Status Sleep(bool discard_weights);
   absl::Status Wake();
 

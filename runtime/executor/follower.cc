@@ -46,6 +46,10 @@ class Follower {
   absl::Status operator()(const command::JoinBroadcast& join) {
     return After(worker_.JoinBroadcast(join, nullptr));
   }
+  absl::Status operator()(const command::LeaveBroadcast& leave) {
+    worker_.LeaveBroadcast(leave.name);
+    return After(absl::OkStatus());
+  }
   absl::Status operator()(command::Sleep sleep) {
     return After(worker_.Sleep(sleep.discard_weights));
   }

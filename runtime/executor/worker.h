@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -22,6 +23,16 @@ struct WriteRules {
   AdmitPlan admit;          // may be null
 };
 
+// Whether a map of trainers' NCCL groups may take one of that name.
+template <typename Groups>
+absl::Status CheckRoomForGroup(const Groups& groups, const std::string& name) {
+  constexpr size_t kMostGroups = 64;
+  if (groups.size() < kMostGroups || groups.contains(name)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the daemon is in ", kMostGroups, " groups, which is the limit; leave one, such as ",
+      Quoted(groups.begin()->first)));
+}
+
 // Every rank of the group makes the same calls in the same order: rank 0 through its Executor, and
 // the others in Follow. But for the steps, each call has the same outcome on all. One thread at a
 // time may use a worker.
@@ -38,8 +49,8 @@ class Worker {
   bool asleep() const { return runner_ == nullptr; }
   // Rises when the keys in the cache become useless.
   int64_t cache_epoch() const { return cache_epoch_; }
-  // Of the NCCL group that was joined last.
-  const std::string& trainer_id() const { return trainer_id_; }
+  // The unique id of a trainer's NCCL group, or empty if the worker is in none of that name.
+  std::string TrainerId(const std::string& name) const;
 
   // As Runner's. A rank takes part in a step's exchanges even with no rows of its own.
   void Start(Step& step);
@@ -55,6 +66,7 @@ class Worker {
   absl::StatusOr<std::string> HashWeights() { return weights_->Hash(*group_); }
   // `give_up` is as in NcclOptions.
   absl::Status JoinBroadcast(const command::JoinBroadcast& join, std::function<bool()> give_up);
+  void LeaveBroadcast(const std::string& name) { trainers_.erase(name); }
 
   // Frees the KV cache and the activations, and offloads the weights to the host or drops them.
   absl::Status Sleep(bool discard_weights);
@@ -62,6 +74,11 @@ class Worker {
   absl::Status Wake();
 
  private:
+  struct Trainer {
+    std::string id;
+    std::unique_ptr<NcclGroup> group;
+  };
+
   Worker(std::unique_ptr<Backend> backend, std::shared_ptr<Group> group)
       : group_(std::move(group)), backend_(std::move(backend)) {}
 
@@ -88,8 +105,7 @@ class Worker {
   const std::shared_ptr<Group> group_;
   const std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collectives> collectives_;  // null unless the group exchanges
-  std::unique_ptr<NcclGroup> trainer_;        // null unless one may broadcast
-  std::string trainer_id_;
+  std::map<std::string, Trainer> trainers_;   // by the name of the group
   std::unique_ptr<WeightStore> weights_;
   std::unique_ptr<Runner> runner_;
   KvCache cache_;

@@ -38,7 +38,6 @@ absl::Status Worker::CheckUpdate(const TensorSource& given, const WriteRules& ru
   }
   LS_ASSIGN_OR_RETURN(checked.plan,
                       PlanLoad(*checked.source, table(), rules.partial, std::move(problems)));
-  if (checked.plan.reads.empty()) return Invalid("the update holds none of the model's tensors");
   if (rules.admit) LS_RETURN_IF_ERROR(rules.admit(checked.plan));
   return Scan(*checked.source, checked.plan, *weights_, will_relay,
               [&](int64_t, int64_t) { group_->Progress(); });
@@ -89,14 +88,18 @@ absl::Status Worker::WriteFromDisk(const std::string& folder, const WriteRules& 
 
 absl::Status Worker::WriteBroadcast(const command::UpdateByBroadcast& update,
                                     const WriteRules& rules) {
-  if (trainer_ == nullptr) {
-    return absl::FailedPreconditionError("a broadcast needs JoinBroadcast first");
+  const auto trainer = trainers_.find(update.group);
+  if (trainer == trainers_.end()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the daemon is in no NCCL group",
+                     update.group.empty() ? "" : " named " + Quoted(update.group),
+                     "; join it first, and again after a broadcast has failed"));
   }
   TensorMap tensors;
   for (const auto& [name, dtype, shape, bytes, offset] : update.tensors) {
     tensors[name] = {.dtype = dtype, .shape = shape, .bytes = bytes, .file_offset = offset};
   }
-  auto source = OpenBroadcast(device(), *trainer_, tensors, update.packed_bytes);
+  auto source = OpenBroadcast(device(), *trainer->second.group, std::move(tensors), update.packing);
   absl::Status usable = group_->Agree(source.status());
   PlannedSource checked;
   const absl::Status planned =
@@ -107,23 +110,32 @@ absl::Status Worker::WriteBroadcast(const command::UpdateByBroadcast& update,
     return status;
   });
   if (usable.ok()) usable = group_->Agree((*source)->Finish());
-  if (!usable.ok()) trainer_ = nullptr;
+  if (!usable.ok()) trainers_.erase(trainer);
   return written;
 }
 
 absl::Status Worker::JoinBroadcast(const command::JoinBroadcast& join,
                                    std::function<bool()> give_up) {
-  if (trainer_ != nullptr && trainer_id_ == join.id) return absl::OkStatus();
-  trainer_ = nullptr;
+  if (trainers_.contains(join.name) && TrainerId(join.name) == join.id) return absl::OkStatus();
+  trainers_.erase(join.name);
+  LS_RETURN_IF_ERROR(CheckRoomForGroup(trainers_, join.name));
   auto joined = [&]() -> absl::StatusOr<std::unique_ptr<NcclGroup>> {
     LS_ASSIGN_OR_RETURN(Interconnect* const interconnect, backend_->interconnect());
-    return interconnect->JoinNccl({join.id, join.first_rank + group_->rank(), join.world_size,
-                                   join.timeout, std::move(give_up)});
+    return interconnect->JoinNccl({.id = join.id,
+                                   .rank = join.first_rank + group_->rank(),
+                                   .size = join.world_size,
+                                   .timeout = join.timeout,
+                                   .give_up = std::move(give_up),
+                                   .warm_up = join.warm_up});
   }();
   LS_RETURN_IF_ERROR(group_->Agree(joined.status()));
-  trainer_ = *std::move(joined);
-  trainer_id_ = join.id;
+  trainers_[join.name] = {join.id, *std::move(joined)};
   return absl::OkStatus();
+}
+
+std::string Worker::TrainerId(const std::string& name) const {
+  const auto trainer = trainers_.find(name);
+  return trainer != trainers_.end() ? trainer->second.id : "";
 }
 
 }  // namespace lockstep

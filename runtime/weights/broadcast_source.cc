@@ -20,29 +20,55 @@ Element ElementOf(const std::string& dtype) {
                           : Element::kByte;
 }
 
-std::vector<Part> Cut(const TensorMap& tensors, int64_t packed_bytes) {
-  std::vector<Part> singles, parts;
-  for (const auto& [name, tensor] : tensors) {
-    if (tensor.bytes > 0) {
-      singles.push_back({tensor.file_offset, tensor.bytes, ElementOf(tensor.dtype)});
-    }
+std::vector<StoredTensor*> InOrder(TensorMap& tensors) {
+  std::vector<StoredTensor*> ordered;
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.bytes > 0) ordered.push_back(&tensor);
   }
-  std::ranges::sort(singles, {}, &Part::begin);
-  if (packed_bytes == 0) return singles;
-  for (const Part& single : singles) {
-    if (parts.empty() || parts.back().bytes > packed_bytes) parts.push_back({single.begin});
-    parts.back().bytes += single.bytes;
+  std::ranges::sort(ordered, {}, &StoredTensor::file_offset);
+  return ordered;
+}
+
+std::vector<Part> CutBetweenTensors(TensorMap& tensors, int64_t packed_bytes) {
+  std::vector<Part> parts;
+  for (const StoredTensor* tensor : InOrder(tensors)) {
+    if (parts.empty() || parts.back().bytes > packed_bytes) {
+      parts.push_back({.begin = tensor->file_offset,
+                       .element = packed_bytes == 0 ? ElementOf(tensor->dtype) : Element::kByte});
+    }
+    parts.back().bytes += tensor->bytes;
+  }
+  return parts;
+}
+
+// It moves each tensor to its aligned offset.
+absl::StatusOr<std::vector<Part>> CutEvenly(TensorMap& tensors, int64_t packed_bytes) {
+  constexpr int64_t kAlignment = Packing::kAlignment, kMostParts = 1 << 20;
+  std::vector<Part> parts;
+  int64_t end = 0;
+  for (StoredTensor* tensor : InOrder(tensors)) {
+    tensor->file_offset = (end + kAlignment - 1) / kAlignment * kAlignment;
+    end = tensor->file_offset + tensor->bytes;
+    const int64_t last = (end - 1) / packed_bytes;
+    if (last >= kMostParts) {
+      return Invalid("packed_bytes is %d, which makes over %d broadcasts", packed_bytes,
+                     kMostParts);
+    }
+    parts.resize(last + 1);
+    for (int64_t i = tensor->file_offset / packed_bytes; i <= last; ++i) {
+      parts[i] = {i * packed_bytes, std::min(packed_bytes, end - i * packed_bytes)};
+    }
   }
   return parts;
 }
 
 class BroadcastSource final : public TensorSource {
  public:
-  BroadcastSource(Device& device, NcclGroup& trainer, const TensorMap& tensors,
-                  std::vector<Part> parts, Buffer buffer)
+  BroadcastSource(Device& device, NcclGroup& trainer, TensorMap tensors, std::vector<Part> parts,
+                  Buffer buffer)
       : device_(device),
         trainer_(trainer),
-        tensors_(tensors),
+        tensors_(std::move(tensors)),
         parts_(std::move(parts)),
         buffer_(std::move(buffer)) {}
 
@@ -52,11 +78,17 @@ class BroadcastSource final : public TensorSource {
   // The bytes pass through the host, to be converted and hashed like any others.
   absl::Status Read(const StoredTensor& tensor, int64_t offset,
                     std::span<std::byte> out) const override {
-    if (out.empty()) return absl::OkStatus();
-    LS_RETURN_IF_ERROR(ReceiveUpTo(tensor.file_offset));
-    const int64_t at = tensor.file_offset + offset - parts_[received_ - 1].begin;
-    device_.Download(out.data(), static_cast<char*>(buffer_.get()) + at, out.size());
-    return device_.Synchronize();
+    for (int64_t position = tensor.file_offset + offset; !out.empty();) {
+      LS_RETURN_IF_ERROR(ReceiveUpTo(position));
+      const Part& part = parts_[received_ - 1];
+      const int64_t at = position - part.begin;
+      const int64_t bytes = std::min(std::ssize(out), part.bytes - at);
+      device_.Download(out.data(), static_cast<char*>(buffer_.get()) + at, bytes);
+      LS_RETURN_IF_ERROR(device_.Synchronize());
+      out = out.subspan(bytes);
+      position += bytes;
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Finish() const override { return ReceiveUpTo(std::numeric_limits<int64_t>::max()); }
@@ -72,7 +104,7 @@ class BroadcastSource final : public TensorSource {
 
   Device& device_;
   NcclGroup& trainer_;
-  const TensorMap& tensors_;
+  const TensorMap tensors_;
   const std::vector<Part> parts_;
   const Buffer buffer_;
   mutable size_t received_ = 0;
@@ -81,13 +113,14 @@ class BroadcastSource final : public TensorSource {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Device& device, NcclGroup& trainer,
-                                                            const TensorMap& tensors,
-                                                            int64_t packed_bytes) {
-  std::vector<Part> parts = Cut(tensors, packed_bytes);
+                                                            TensorMap tensors, Packing packing) {
+  LS_ASSIGN_OR_RETURN(std::vector<Part> parts, packing.splits_tensors
+                                                   ? CutEvenly(tensors, packing.bytes)
+                                                   : CutBetweenTensors(tensors, packing.bytes));
   const int64_t largest = parts.empty() ? 0 : std::ranges::max(parts, {}, &Part::bytes).bytes;
   absl::StatusOr<Buffer> buffer = device.Allocate(largest);
   LS_RETURN_IF_ERROR(WithContext(buffer.status(), "the largest broadcast"));
-  return std::make_unique<BroadcastSource>(device, trainer, tensors, std::move(parts),
+  return std::make_unique<BroadcastSource>(device, trainer, std::move(tensors), std::move(parts),
                                            *std::move(buffer));
 }
 

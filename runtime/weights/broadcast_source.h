@@ -7,15 +7,19 @@
 
 namespace lockstep {
 
-// The tensors' `file_offset`s give their order, and follow one another with no gaps. With
-// `packed_bytes` 0 each is one broadcast: BF16, F16 and F32 in their own type, and the others as
-// bytes. Otherwise their bytes are joined, and a broadcast ends with the tensor that takes it past
-// that size, as in vLLM.
+// Which bytes share a broadcast. Broadcast in control.proto defines the layouts.
+struct Packing {
+  static constexpr int64_t kAlignment = 16;  // of split tensors
+
+  int64_t bytes = 0;  // 0: each tensor is one broadcast
+  bool splits_tensors = false;
+};
+
+// The tensors' `file_offset`s give their order, and follow one another with no gaps.
 //
 // Finish receives whatever has not been read, so that the trainer's calls all return. It fails only
 // if the group is of no further use. The references must outlive the source.
 absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Device& device, NcclGroup& trainer,
-                                                            const TensorMap& tensors,
-                                                            int64_t packed_bytes);
+                                                            TensorMap tensors, Packing packing);
 
 }  // namespace lockstep

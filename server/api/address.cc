@@ -24,18 +24,6 @@ int TryBind(const addrinfo& address) {
   return error;
 }
 
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-absl::StatusOr<Addresses> Resolve(const std::string& host, int port, const char* flag = "--host") {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(WithoutBrackets(host).c_str(), std::to_string(port).c_str(),
-                                    &hints, &found)) {
-    return Invalid("%s is %s: %s", flag, Quoted(host), gai_strerror(error));
-  }
-  return Addresses(found, freeaddrinfo);
-}
-
 bool IsLoopback(const sockaddr& address) {
   if (address.sa_family == AF_INET6) {
     return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
@@ -46,8 +34,18 @@ bool IsLoopback(const sockaddr& address) {
 
 }  // namespace
 
+absl::StatusOr<Addresses> Resolve(const std::string& host, int port, const char* what) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error = getaddrinfo(WithoutBrackets(host).c_str(), std::to_string(port).c_str(),
+                                    &hints, &found)) {
+    return Invalid("%s is %s: %s", what, Quoted(host), gai_strerror(error));
+  }
+  return Addresses(found, freeaddrinfo);
+}
+
 bool IsLoopback(const std::string& host) {
-  const absl::StatusOr<Addresses> found = Resolve(host, 0);
+  const absl::StatusOr<Addresses> found = Resolve(host, 0, "--host");
   if (!found.ok()) return false;
   for (const addrinfo* address = found->get(); address != nullptr; address = address->ai_next) {
     if (!IsLoopback(*address->ai_addr)) return false;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+
+struct addrinfo;
 
 namespace lockstep {
 
@@ -11,6 +14,11 @@ std::string WithoutBrackets(const std::string& host);
 
 // "host:port", with an IPv6 host in brackets.
 std::string JoinAddress(const std::string& host, int port);
+
+using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+// A host's TCP addresses. An error calls the host `what`.
+absl::StatusOr<Addresses> Resolve(const std::string& host, int port, const char* what);
 
 // Whether only this machine can reach every address that the host stands for.
 bool IsLoopback(const std::string& host);

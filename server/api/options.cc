@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "runtime/executor/host_limits.h"
 #include "server/api/settings.h"
@@ -27,6 +28,16 @@ void FitOutputLimits(int64_t memory_bytes, ServerOptions& options) {
   };
   fit(options.max_output_mb, memory_bytes / 16);
   fit(options.max_total_output_mb, memory_bytes / 4);
+}
+
+// Keeps the first two numbers of a version such as 0.35.1+cu129.
+Kind Release(std::optional<std::pair<int, int>>& target) {
+  return {"X.Y", "a version such as 0.35 or 0.35.1", [&target](const std::string& text) {
+            const std::vector<std::string> numbers = absl::StrSplit(text, '.');
+            auto& [major, minor] = target.emplace();
+            return numbers.size() >= 2 && absl::SimpleAtoi(numbers[0], &major) &&
+                   absl::SimpleAtoi(numbers[1], &minor) && major >= 0 && minor >= 0;
+          }};
 }
 
 // Switches that RL mode turns on unless they are given.
@@ -127,6 +138,8 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
                "Let whoever may generate also replace the weights, on any address");
   settings.Add("--update-idle-seconds", Integer(options.update_idle_seconds, 1, 1 << 20),
                "How long a streamed update or a transaction may send nothing (300)");
+  settings.Add("--trainer-vllm-version", Release(options.trainer_vllm_version),
+               "The vLLM that is installed beside the trainer, which decides how it packs weights");
   settings.Add("--local-checkpoint-dir", Text("FOLDER", options.local_checkpoint_dir),
                "Where /pull_weights may keep a copy of the weights (nowhere)");
 

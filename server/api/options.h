@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -48,6 +49,7 @@ struct ServerOptions {
   bool control = false;
   bool allow_open_control = false;
   int update_idle_seconds = 300;
+  std::optional<std::pair<int, int>> trainer_vllm_version;  // major and minor
   std::string local_checkpoint_dir;  // the one folder that the daemon may write to, or empty
   int drain_seconds = 20;
   int max_output_mb = 1024;

@@ -15,11 +15,10 @@
 #include "server/grpc/checked_service.h"
 #include "server/grpc/replica_metadata.h"
 #include "server/grpc/update_sources.h"
+#include "server/rendezvous/trainer_groups.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int kMostBroadcastRanks = 1 << 16;
 
 absl::Status CheckPull(const v1::PullWeightsRequest& request, const std::string& own_folder) {
   if (own_folder.empty()) {
@@ -56,6 +55,21 @@ WriteRules RulesOf(const Request& request, const AdmitPlan& admit) {
   return {.partial = request.partial() || !request.update_id().empty(), .admit = admit};
 }
 
+GroupInvitation InvitationOf(const v1::JoinBroadcastRequest& request) {
+  using enum GroupInvitation::Rendezvous;
+  const bool vllm = request.has_vllm_store();
+  const v1::TcpStoreAddress& store = vllm ? request.vllm_store() : request.torch_store();
+  return {.name = request.group_name(),
+          .rendezvous = vllm                        ? kVllmStore
+                        : request.has_torch_store() ? kTorchStore
+                                                    : kUniqueId,
+          .id = request.nccl_unique_id(),
+          .host = store.host(),
+          .port = store.port(),
+          .first_rank = request.rank_offset(),
+          .world_size = request.world_size()};
+}
+
 void Fill(const WeightIdentity& weights, v1::UpdateWeightsResponse& response) {
   response.set_weight_version(weights.version);
   response.set_weight_hash(weights.hash);
@@ -70,7 +84,8 @@ class ControlService final : public CheckedService<ControlService> {
         permission_(ControlPermission(options)),
         key_(credentials.admin_key ? credentials.admin_key : credentials.api_key),
         key_name_(credentials.admin_key ? "admin key" : "API key"),
-        timeout_(options.update_idle_seconds) {
+        timeout_(options.update_idle_seconds),
+        groups_(timeout_) {
     Add("UpdateWeights", &ControlService::UpdateWeights);
     Add("UpdateWeightsFromDisk", &ControlService::UpdateWeightsFromDisk);
     Add("BeginUpdate", &ControlService::BeginUpdate);
@@ -78,6 +93,7 @@ class ControlService final : public CheckedService<ControlService> {
     Add("AbortUpdate", &ControlService::AbortUpdate);
     Add("PullWeights", &ControlService::PullWeights);
     Add("JoinBroadcast", &ControlService::JoinBroadcast);
+    Add("LeaveBroadcast", &ControlService::LeaveBroadcast);
     Add("SetWeightVersion", &ControlService::SetWeightVersion);
     Add("ResetPrefixCache", &ControlService::ResetPrefixCache);
     Add("Pause", &ControlService::Pause);
@@ -98,6 +114,10 @@ class ControlService final : public CheckedService<ControlService> {
       LS_ASSIGN_OR_RETURN(const v1::Manifest manifest, stream.ReadManifest());
       const auto write = [&](Executor& executor, const AdmitPlan& admit) {
         stream.ReportWaits(std::bind_front(&Controller::AwaitClient, &controller));
+        if (manifest.has_broadcast()) {
+          LS_RETURN_IF_ERROR(
+              groups_.Complete(manifest.broadcast().group_name(), executor, Gone(*context)));
+        }
         return WriteManifest(executor, manifest, stream, RulesOf(manifest, admit));
       };
       const WeightUpdate update{.transaction = manifest.update_id(),
@@ -176,20 +196,23 @@ class ControlService final : public CheckedService<ControlService> {
   }
 
   grpc::Status JoinBroadcast(Context* context, const v1::JoinBroadcastRequest* request,
-                             v1::JoinBroadcastResponse*) {
+                             v1::JoinBroadcastResponse* response) {
     return Reply(*context, [&](Controller& controller) {
-      const int first = request->rank_offset(), size = request->world_size();
-      const int ranks = engine().model().layout.ep;
-      if (first < 1 || size > kMostBroadcastRanks || int64_t{first} + ranks > size) {
-        return Invalid(
-            "rank_offset is %d and world_size %d; the trainer is rank 0, this daemon has %d, and "
-            "the limit is %d",
-            first, size, ranks, kMostBroadcastRanks);
+      const absl::StatusOr<std::string> id = groups_.Join(
+          InvitationOf(*request), engine().executor().worker(), controller, Gone(*context));
+      if (id.ok()) {
+        response->set_nccl_unique_id(*id);
+      } else {  // A trainer that is waiting for the rendezvous may never read the status.
+        LogWarning("cannot join the trainer's NCCL group: %s", id.status().message());
       }
-      const auto join = [&](Executor& executor) {
-        return executor.JoinBroadcast({request->nccl_unique_id(), first, size, timeout_});
-      };
-      return controller.Maintain(join, Gone(*context));
+      return id.status();
+    });
+  }
+
+  grpc::Status LeaveBroadcast(Context* context, const v1::LeaveBroadcastRequest* request,
+                              v1::LeaveBroadcastResponse*) {
+    return Reply(*context, [&](Controller& controller) {
+      return groups_.Leave(request->group_name(), controller, Gone(*context));
     });
   }
 
@@ -258,6 +281,7 @@ class ControlService final : public CheckedService<ControlService> {
   const std::optional<BearerKey> key_;
   const char* const key_name_;
   const std::chrono::seconds timeout_;
+  TrainerGroups groups_;
 };
 
 }  // namespace

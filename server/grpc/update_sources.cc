@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kLargestTensorBytes = int64_t{1} << 40;
 constexpr int kLargestRank = 8;
 constexpr int kMostBuffers = 1 << 16;
+constexpr size_t kMostRefusalBytes = 2000;  // A status must fit gRPC's metadata.
 
 struct SharedBuffer {
   int64_t size = 0;
@@ -35,6 +36,14 @@ absl::StatusOr<SharedBuffer> Open(const v1::SharedBuffer& buffer, Backend& backe
   return SharedBuffer{file->size(), std::bind_front(&InputFile::Read, file)};
 }
 
+absl::StatusOr<StoredTensor> Sized(const v1::TensorInfo& info) {
+  if (info.shape_size() > kLargestRank) return Invalid("over %d dimensions", kLargestRank);
+  StoredTensor tensor{.dtype = info.dtype(), .shape = {info.shape().begin(), info.shape().end()}};
+  LS_ASSIGN_OR_RETURN(tensor.bytes, StoredBytes(tensor));
+  if (tensor.bytes > kLargestTensorBytes) return Invalid("over 2^40 bytes");
+  return tensor;
+}
+
 class ManifestSource final : public TensorSource {
  public:
   // With no buffers, the bytes come from the stream.
@@ -45,13 +54,9 @@ class ManifestSource final : public TensorSource {
   std::string Add(const v1::TensorInfo& info) {
     const auto [place, fresh] = tensors_.try_emplace(info.name());
     if (!fresh) return "listed twice";
-    if (info.shape_size() > kLargestRank) return absl::StrCat("over ", kLargestRank, " dimensions");
-    StoredTensor& tensor = place->second;
-    tensor = {.dtype = info.dtype(), .shape = {info.shape().begin(), info.shape().end()}};
-    const absl::StatusOr<int64_t> bytes = StoredBytes(tensor);
-    if (!bytes.ok()) return std::string(bytes.status().message());
-    if (*bytes > kLargestTensorBytes) return "over 2^40 bytes";
-    tensor.bytes = *bytes;
+    absl::StatusOr<StoredTensor> sized = Sized(info);
+    if (!sized.ok()) return std::string(sized.status().message());
+    StoredTensor& tensor = place->second = *std::move(sized);
 
     if (sequential()) {
       tensor.file_offset = std::exchange(streamed_, streamed_ + tensor.bytes);
@@ -100,7 +105,12 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& m
   if (manifest.has_broadcast() && manifest.buffers_size() > 0) {
     return Invalid("broadcast and buffers are both given; give one");
   }
-  if (manifest.broadcast().packed_bytes() < 0) return Invalid("packed_bytes is negative");
+  const int64_t packed = manifest.broadcast().packed_bytes();
+  if (packed < 0) return Invalid("packed_bytes is negative");
+  if (manifest.broadcast().split_tensors() && (packed == 0 || packed % Packing::kAlignment != 0)) {
+    return Invalid("packed_bytes is %d; split_tensors needs a positive multiple of %d", packed,
+                   Packing::kAlignment);
+  }
   std::vector<SharedBuffer> buffers;
   for (const v1::SharedBuffer& buffer : manifest.buffers()) {
     absl::StatusOr<SharedBuffer> opened = Open(buffer, backend);
@@ -121,6 +131,27 @@ absl::StatusOr<std::unique_ptr<TensorSource>> OpenManifest(const v1::Manifest& m
   return source;
 }
 
+Packing PackingOf(const v1::Broadcast& broadcast) {
+  return {broadcast.packed_bytes(), broadcast.split_tensors()};
+}
+
+// Receives the broadcasts of a refused update, so that the trainer's calls return. If their sizes
+// are unknown it leaves the group, where the next update would take them for its own.
+void DropBroadcasts(Executor& executor, const v1::Manifest& manifest) {
+  const std::string& group = manifest.broadcast().group_name();
+  TensorMap tensors;  // under names that no model has
+  int64_t offset = 0;
+  for (const v1::TensorInfo& info : manifest.tensors()) {
+    absl::StatusOr<StoredTensor> tensor = Sized(info);
+    if (!tensor.ok()) return executor.LeaveBroadcast(group);
+    tensor->file_offset = std::exchange(offset, offset + tensor->bytes);
+    tensors.emplace(absl::StrCat("#", tensors.size()), *std::move(tensor));
+  }
+  const WriteRules rules{.partial = true, .admit = [](auto&) { return absl::CancelledError(); }};
+  executor.WriteWeightsByBroadcast(group, tensors, PackingOf(manifest.broadcast()), rules)
+      .IgnoreError();
+}
+
 }  // namespace
 
 absl::Status WriteManifest(Executor& executor, const v1::Manifest& manifest, UpdateStream& stream,
@@ -131,14 +162,21 @@ absl::Status WriteManifest(Executor& executor, const v1::Manifest& manifest, Upd
     LS_RETURN_IF_ERROR(executor.WriteWeights(*source, rules));
     return manifest.confirm_buffers() ? stream.AwaitConfirmation() : absl::OkStatus();
   }
-  LS_RETURN_IF_ERROR(rules.problems.status());  // The broadcasts' sizes are not known.
   const v1::Broadcast& broadcast = manifest.broadcast();
   if (!broadcast.nccl_unique_id().empty() &&
-      broadcast.nccl_unique_id() != executor.worker().trainer_id()) {
+      broadcast.nccl_unique_id() != executor.worker().TrainerId(broadcast.group_name())) {
     return absl::FailedPreconditionError(
-        "the daemon is not in this broadcast's group; call JoinBroadcast");
+        "the daemon is not in this broadcast's group; join it again");
   }
-  return executor.WriteWeightsByBroadcast(source->tensors(), broadcast.packed_bytes(), rules);
+  if (absl::Status refusal = broadcast.refusal().empty()
+                                 ? rules.problems.status()
+                                 : Invalid("%s", broadcast.refusal().substr(0, kMostRefusalBytes));
+      !refusal.ok()) {
+    DropBroadcasts(executor, manifest);
+    return refusal;
+  }
+  return executor.WriteWeightsByBroadcast(broadcast.group_name(), source->tensors(),
+                                          PackingOf(broadcast), rules);
 }
 
 }  // namespace lockstep

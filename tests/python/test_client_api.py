@@ -22,7 +22,6 @@ RPCS = [
     method
     for service in ("Inference", "Control")
     for method in _api._POOL.FindServiceByName(f"lockstep.v1.{service}").methods
-    if method.name != "JoinBroadcast"  # lockstep.torch makes that call.
 ]
 # Otherwise a method is its RPC in snake case, and an argument or an attribute has its field's name.
 METHODS = {"GetServerInfo": "info", "GenerateStream": "stream"}

@@ -3,12 +3,12 @@ import concurrent.futures
 import contextlib
 import os
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
-from lockstep import _chats, _prompts, _readiness, _updates
+from lockstep import _chats, _groups, _prompts, _readiness, _updates
 from lockstep._client import Client
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._progress import progress
@@ -221,6 +221,44 @@ class AsyncClient(BaseClient):
     ) -> None:
         fields = pull_fields(source_dir, target_version, local_checkpoint_dir)
         await self._call("Control.PullWeights", **fields)
+
+    async def join_broadcast(
+        self,
+        *,
+        rank_offset: int,
+        world_size: int,
+        nccl_unique_id: bytes | None = None,
+        vllm_store: _groups.StoreAddress | None = None,
+        torch_store: _groups.StoreAddress | None = None,
+        group_name: str = "",
+    ) -> bytes:
+        _groups.require_one_daemon(self._replicas)
+        fields = _groups.rendezvous_fields(nccl_unique_id, vllm_store, torch_store)
+        fields |= {"rank_offset": rank_offset, "world_size": world_size, "group_name": group_name}
+        return bytes((await self._call("Control.JoinBroadcast", **fields)).nccl_unique_id)
+
+    async def receive_broadcast(
+        self,
+        tensors: Mapping[str, Any],
+        version: str | int | None = None,
+        *,
+        group_name: str = "",
+        packed_bytes: int = 0,
+        split_tensors: bool = False,
+        partial: bool = False,
+        update_id: str = "",
+    ) -> Weights:
+        _groups.require_one_daemon(self._replicas)
+        packing = {"packed_bytes": packed_bytes, "split_tensors": split_tensors}
+        fields = update_fields(version, partial, update_id)
+        sent = _groups.announcement(
+            tensors, broadcast={"group_name": group_name} | packing, **fields
+        )
+        with translated_errors():
+            return Weights.parse(await self._start("Control.UpdateWeights", sent))
+
+    async def leave_broadcast(self, group_name: str = "") -> None:
+        await self._call("Control.LeaveBroadcast", group_name=group_name)
 
     async def set_weight_version(self, version: str | int) -> Weights:
         return Weights.parse(

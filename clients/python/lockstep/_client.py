@@ -5,12 +5,12 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
-from lockstep import _chats, _prompts, _readiness, _updates
+from lockstep import _chats, _groups, _prompts, _readiness, _updates
 from lockstep._errors import LockstepError, translated_errors
 from lockstep._progress import progress
 from lockstep._prompts import Prompt, Prompts, TokenBatch, TokenIds, as_list
@@ -236,6 +236,49 @@ class Client(BaseClient):
         """Brings the daemon's --local-checkpoint-dir to a version published in `source_dir`."""
         fields = pull_fields(source_dir, target_version, local_checkpoint_dir)
         self._call("Control.PullWeights", **fields)
+
+    def join_broadcast(
+        self,
+        *,
+        rank_offset: int,
+        world_size: int,
+        nccl_unique_id: bytes | None = None,
+        vllm_store: _groups.StoreAddress | None = None,
+        torch_store: _groups.StoreAddress | None = None,
+        group_name: str = "",
+    ) -> bytes:
+        """Has the daemon join the caller's own NCCL group, and returns its id, if it has one yet.
+
+        The caller must be joining meanwhile, on another thread; see docs/updates.md.
+        """
+        _groups.require_one_daemon(self._replicas)
+        fields = _groups.rendezvous_fields(nccl_unique_id, vllm_store, torch_store)
+        fields |= {"rank_offset": rank_offset, "world_size": world_size, "group_name": group_name}
+        return bytes(self._call("Control.JoinBroadcast", **fields).nccl_unique_id)
+
+    def receive_broadcast(
+        self,
+        tensors: Mapping[str, Any],
+        version: str | int | None = None,
+        *,
+        group_name: str = "",
+        packed_bytes: int = 0,
+        split_tensors: bool = False,
+        partial: bool = False,
+        update_id: str = "",
+    ) -> Weights:
+        """An update with the tensors that the caller broadcasts meanwhile, in this order."""
+        _groups.require_one_daemon(self._replicas)
+        packing = {"packed_bytes": packed_bytes, "split_tensors": split_tensors}
+        fields = update_fields(version, partial, update_id)
+        sent = _groups.announcement(
+            tensors, broadcast={"group_name": group_name} | packing, **fields
+        )
+        with translated_errors():
+            return Weights.parse(self._start("Control.UpdateWeights", sent).result())
+
+    def leave_broadcast(self, group_name: str = "") -> None:
+        self._call("Control.LeaveBroadcast", group_name=group_name)
 
     def set_weight_version(self, version: str | int) -> Weights:
         """Gives the weights that are being served another name."""

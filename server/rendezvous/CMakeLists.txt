@@ -1,0 +1,2 @@
+add_library(lockstep_server_rendezvous STATIC pickled_id.cc tcp_store.cc trainer_groups.cc)
+target_link_libraries(lockstep_server_rendezvous PUBLIC lockstep_server_api)
