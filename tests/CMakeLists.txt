@@ -24,7 +24,7 @@ add_subdirectory(fuzz)
 
 lockstep_daemon(lockstepd-emulated lockstep_cuda_emulated)
 lockstep_shared_library(lockstep_shared_emulated lockstep-emulated lockstep_cuda_emulated)
-set_target_properties(lockstep_shared_emulated
+set_target_properties(lockstep_shared_emulated nccl_double
   PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
 
 if(LOCKSTEP_SANITIZE STREQUAL thread)

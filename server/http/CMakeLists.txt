@@ -14,6 +14,7 @@ add_library(lockstep_server_http STATIC batch.cc call.cc context.cc front.cc
   loopback.cc metrics.cc reply_format.cc routed_experts.cc sglang_generate.cc sglang_meta_info.cc
   sglang_routes.cc shared_fields.cc transport.cc
   vllm_completions.cc vllm_generate.cc vllm_request.cc vllm_routes.cc weight_transfer.cc
+  broadcast_call.cc sglang_updates.cc
   chat/chat_completions.cc chat/chat_reply.cc chat/chat_request.cc chat/tokenize.cc)
 target_link_libraries(lockstep_server_http
   PUBLIC lockstep_server_api lockstep_http_chat

@@ -12,21 +12,13 @@
 #include "server/http/errors.h"
 #include "server/http/fields.h"
 #include "server/http/loopback.h"
+#include "server/http/transfer_state.h"
 #include "server/http/transport.h"
 
 namespace lockstep::http {
 
 // Of replies, whose keys stay in order: some clients take a map's first entry.
 using Json = nlohmann::ordered_json;
-
-// What vLLM's weight transfer gives once, or implies, and Control wants in each call.
-struct Transfer {
-  Mutex mutex;
-  std::string nccl_id ABSL_GUARDED_BY(mutex);
-  int64_t packed_bytes ABSL_GUARDED_BY(mutex) = 0;  // as in v1::Broadcast
-  // Those that have come since the start, even if they never reached Control.
-  int parts ABSL_GUARDED_BY(mutex) = 0;
-};
 
 // What all calls share.
 struct Api {
@@ -44,6 +36,7 @@ struct Api {
   WaitingOutput& waiting;
   absl::Status control;  // why those routes are off, if they are
   Transfer transfer;
+  BucketedUpdate bucketed;
   std::atomic<uint64_t> calls = 0;
   Workers workers;
 };

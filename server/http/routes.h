@@ -26,10 +26,21 @@ absl::Status Tokenize(Call& call);
 
 // weight_transfer.cc
 absl::Status InitTransfer(Call& call);
+absl::Status ShutDownTransfer(Call& call);
 absl::Status StartTransfer(Call& call);
 // For each admitted request before it is read, so that the finish notices a part that was not.
 void CountTransferPart(Api& api, const Request& request);
 absl::Status TransferPart(Call& call);
 absl::Status FinishTransfer(Call& call);
+
+// sglang_updates.cc
+absl::Status InitUpdateGroup(Call& call);
+absl::Status DestroyUpdateGroup(Call& call);
+absl::Status BeginBucketedUpdate(Call& call);
+absl::Status UpdateFromDistributed(Call& call);
+absl::Status EndBucketedUpdate(Call& call);
+// Gives the version that the end of an open update will publish. False if none is open.
+bool NameBucketedUpdate(Call& call, const std::string& version);
+absl::Status ContinueGeneration(Call& call);
 
 }  // namespace lockstep::http

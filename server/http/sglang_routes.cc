@@ -28,8 +28,11 @@ absl::Status ServerInfo(Call& call) {
   const Json model = {{"model", info.model()},
                       {"dtype", info.precision().dtype()},
                       {"max_model_len", info.max_model_len()},
-                      {"logprobs_mode", NameOf(options.logprobs_mode)}};
-  const Json transfer = options.control ? Json{{"backend", "nccl"}} : Json();
+                      {"logprobs_mode", NameOf(options.logprobs_mode)},
+                      {"return_sampling_mask", options.logprobs_mode == LogProbsMode::kProcessed}};
+  // Without this TRL stops at once, where it would otherwise wait for us to join its group.
+  const bool has_nccl = call.engine().executor().worker().backend().interconnect().ok();
+  const Json transfer = options.control && has_nccl ? Json{{"backend", "nccl"}} : Json();
   const auto [host, port] = AddressAsNamed(call);
   return call.Reply(
       {{"model_path", info.model()},
@@ -100,13 +103,6 @@ absl::Status PauseGeneration(Call& call) {
   return call.Forward("Control/Pause", request, {{"status", "ok"}, {"message", "paused"}});
 }
 
-absl::Status ContinueGeneration(Call& call) {
-  call.body().Ignore({"torch_empty_cache"});
-  v1::ResumeRequest request;
-  request.set_holder(call.body().Get<std::string>("holder", ""));
-  return call.Forward("Control/Resume", request, {{"status", "ok"}, {"message", "resumed"}});
-}
-
 absl::Status UpdateWeightsFromDisk(Call& call) {
   const Fields& body = call.body();
   v1::UpdateWeightsFromDiskRequest request;
@@ -136,14 +132,20 @@ absl::Status UpdateWeightVersion(Call& call) {
   call.names().Rename("weight_version", "new_version");
   const bool aborts = call.body().Get("abort_all_requests", false);
   LS_RETURN_IF_ERROR(call.body().status());
+  const auto named = [&call](const std::string& version) {
+    Json reply = Success("updated");
+    reply["new_version"] = version;
+    return call.Reply(reply);
+  };
+  if (!aborts && NameBucketedUpdate(call, request.weight_version())) {  // as Miles does
+    return named(request.weight_version());
+  }
   if (aborts) {
     LS_RETURN_IF_ERROR(call.api().lifecycle.controller().CheckRelabel(request.weight_version()));
     call.engine().AbortAll();  // Inference's Abort would not take the admin key.
   }
-  call.Ask<v1::UpdateWeightsResponse>("Control/SetWeightVersion", request, [&call](auto& named) {
-    Json reply = Success("updated");
-    reply["new_version"] = named.weight_version();
-    return call.Reply(reply);
+  call.Ask<v1::UpdateWeightsResponse>("Control/SetWeightVersion", request, [named](auto& weights) {
+    return named(weights.weight_version());
   });
   return absl::OkStatus();
 }
@@ -166,10 +168,6 @@ absl::Status ResumeMemory(Call& call) {
   return Wake(call, call.body().Get("tags", std::vector<std::string>()), Json::object());
 }
 
-absl::Status InitUpdateGroup(Call&) {
-  return Invalid("this server does not join a torch process group; update it from disk");
-}
-
 using enum Route::Access;
 constexpr Route kSglangRoutes[] = {
     {"/generate", "POST PUT", kInference, SglangGenerate},
@@ -189,6 +187,10 @@ constexpr Route kSglangRoutes[] = {
     {"/update_weight_version", "POST", kControl, UpdateWeightVersion},
     {"/pull_weights", "POST", kControl, PullWeights},
     {"/init_weights_update_group", "POST", kControl, InitUpdateGroup},
+    {"/destroy_weights_update_group", "POST", kControl, DestroyUpdateGroup},
+    {"/begin_weight_update", "POST", kControl, BeginBucketedUpdate},
+    {"/update_weights_from_distributed", "POST", kControl, UpdateFromDistributed},
+    {"/end_weight_update", "POST", kControl, EndBucketedUpdate},
     {"/release_memory_occupation", "POST", kControl, ReleaseMemory},
     {"/resume_memory_occupation", "POST", kControl, ResumeMemory},
 };

@@ -156,6 +156,7 @@ constexpr Route kRoutes[] = {
     {"/reset_prefix_cache", "POST", kControl, ResetPrefixCache,
      "reset_running_requests reset_external device"},
     {"/init_weight_transfer_engine", "POST", kControl, InitTransfer},
+    {"/shutdown_weight_transfer_engine", "POST", kControl, ShutDownTransfer},
     {"/start_weight_update", "POST", kControl, StartTransfer},
     {"/update_weights", "POST", kControl, UpdateWeights},
     {"/finish_weight_update", "POST", kControl, FinishTransfer},

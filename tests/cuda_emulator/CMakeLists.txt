@@ -19,6 +19,9 @@ add_library(lockstep_cuda_emulated STATIC
   $<TARGET_OBJECTS:lockstep_cuda_host> $<TARGET_OBJECTS:lockstep_emulated_kernels>)
 target_link_libraries(lockstep_cuda_emulated PUBLIC lockstep_reference PRIVATE Boost::context)
 
+add_library(nccl_double SHARED nccl_double.cc nccl_exports.cc)
+target_link_libraries(nccl_double PRIVATE lockstep_kernels)
+
 set(LOCKSTEP_TENSOR_CORE_RECORDS ${PROJECT_SOURCE_DIR}/../shared/data/tensor_cores CACHE PATH
   "Optional test data: a folder with h100_bf16.txt and a100_bf16.txt (see docs/cuda.md)")
 

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e import checkpoints
+from tests.http_api.emulated import two_versions
 from tests.http_api.wire import CONTEXT, Server
 from tests.python.updates import retrained
 
@@ -47,6 +48,11 @@ def trained_server(trained):
     """A cold start from the weights that the tests of updates send."""
     with Server(trained, "--enable-rl") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def versions(tmp_path_factory):
+    return two_versions(tmp_path_factory.mktemp("versions"))
 
 
 @pytest.fixture

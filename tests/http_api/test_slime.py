@@ -254,11 +254,6 @@ def test_memory_comes_back_in_stages_around_an_update(folder, trained, trained_s
         assert engine.sampled(SGLANG, **SHORT) == trained_server.expected("TEMPERATURE", **SHORT)
 
 
-def test_a_torch_process_group_is_refused_with_the_way_out(server):
-    body = {"master_address": "127.0.0.1", "master_port": 0, "rank_offset": 1, "world_size": 2}
-    assert "disk" in server.refusal("/init_weights_update_group", body)[1]
-
-
 @contextlib.contextmanager
 def running_router(log):
     """With the settings that slime gives it."""

@@ -184,19 +184,3 @@ def test_a_part_that_could_not_be_read_fails_the_finish(engine):
         assert engine.send("POST", path, data=data).status_code == 400
         assert "1 parts were sent" in engine.refusal("/finish_weight_update", {})[1]
     assert (version(engine), engine.sampled(COMPLETIONS, **BRIEF)) == ("initial", before)
-
-
-def test_a_part_that_gives_its_own_packing_is_refused(engine):
-    """Were it ignored, the two sides would cut the broadcasts differently."""
-    info = {"names": [], "dtype_names": [], "shapes": [], "packed": True}
-    status, message = engine.refusal("/update_weights", {"update_info": info})
-    assert (status, "update_info.packed" in message) == (400, True)
-
-
-def test_a_tcp_store_is_refused_with_the_way_out(engine):
-    info = {"master_address": "127.0.0.1", "master_port": 0, "rank_offset": 1, "world_size": 2}
-    status, message = engine.refusal("/init_weight_transfer_engine", {"init_info": info})
-    # TRL would repeat the call after a 500, 502 or 503.
-    assert status not in (500, 502, 503)
-    assert "TCPStore" in message
-    assert "nccl_unique_id_b64" in message
