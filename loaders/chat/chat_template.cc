@@ -144,7 +144,7 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::WithSource(
           ? named->second
           : std::make_shared<const Variant>(TemplateFile{"chat_template", std::string(jinja)});
   LS_RETURN_IF_ERROR(variant->parsed.status());
-  std::unique_ptr<ChatTemplate> own(new ChatTemplate(*this));
+  auto own = std::make_unique<ChatTemplate>(*this);
   own->variants_ = {{kDefaultTemplate, variant}};
   return own;
 }

@@ -38,8 +38,9 @@ class Evaluator {
   // `scope` is the body's own.
   Flow Enter(const Body& body, Scope& scope, Text& out) {
     sandbox_.Step(1 + body.hidden.size());
-    for (const Value& name : body.hidden)
+    for (const Value& name : body.hidden) {
       scope.variables.emplace(name.text(), Value::Undefined(name));
+    }
     return Run(body, scope, out);
   }
 
@@ -48,8 +49,9 @@ class Evaluator {
   class Descent {
    public:
     Descent(int& depth, int limit, const char* what, Sandbox& sandbox) : depth_(depth) {
-      if (++depth_ > limit)
+      if (++depth_ > limit) {
         sandbox.Fail("%s are nested deeper than the limit of %d levels", what, limit);
+      }
     }
     ~Descent() { --depth_; }
     Descent(const Descent&) = delete;

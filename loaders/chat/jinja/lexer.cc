@@ -53,9 +53,10 @@ absl::StatusOr<std::string> TakeEscape(std::string_view& rest) {
   const size_t most = octal ? 3 : letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
   if (most == 0) return std::string{'\\', letter};
   uint32_t code_point = 0;
-  const char* limit = rest.data() + std::min(most, rest.size());
+  const std::string field(rest.substr(0, most));
+  const char* first = field.data();
   const size_t digits =
-      std::from_chars(rest.data(), limit, code_point, octal ? 8 : 16).ptr - rest.data();
+      std::from_chars(first, first + field.size(), code_point, octal ? 8 : 16).ptr - first;
   if ((!octal && digits != most) || code_point > 0x10FFFF) {
     return Invalid("a string has a broken \\%c escape", letter);
   }
@@ -116,8 +117,9 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty())
+    if (!text.empty()) {
       LS_RETURN_IF_ERROR(Emit(Token::kData, "", Value::Constant(std::string(text))));
+    }
     rest_.remove_prefix(size);
     return absl::OkStatus();
   }

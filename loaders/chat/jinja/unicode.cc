@@ -149,8 +149,9 @@ std::string ToUpper(std::string_view text) {
   while (!text.empty()) {
     const int32_t c = TakeCharacter(text).code_point;
     if (const CaseFolding folding(c); folding.expands()) {
-      for (const int32_t part : folding.characters())
+      for (const int32_t part : folding.characters()) {
         upper += EncodeCharacter(utf8proc_toupper(part));
+      }
     } else {
       upper += EncodeCharacter(utf8proc_toupper(c));
     }
