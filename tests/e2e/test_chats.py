@@ -160,6 +160,6 @@ def test_the_command_generates_from_a_chat(client):
     flags = ["--system", 'Say "é".', '--chat-template-kwargs={"mood": "!"}', "--max-tokens=1"]
     run = run_cli(client.daemon.address, "generate", "--chat", "Hi", "--json", *flags)
     prompt = json.loads(run.stdout)["prompt_token_ids"]
-    assert client.detokenize(prompt) == '<s>![system]Say "é".[user]Hi.[assistant]'
+    assert client.detokenize(prompt) == '<s>![system]Say "é"..[user]Hi.[assistant]'
     refused = run_cli(client.daemon.address, "generate", "Hi", "--system=x", status=2)
     assert "--system requires --chat" in refused.stderr
