@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import inspect
 import os
 import re
@@ -52,6 +53,7 @@ def model(tmp_path_factory):
     task.write(folder := tmp_path_factory.mktemp("task"), [TOOL_CALL])
     os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     os.environ["CPU_PLATFORM_STORE"] = str(folder / "store")
+    gc.freeze()  # verl collects garbage at every start, and the imports have made many objects.
     return folder / "model"
 
 
@@ -103,7 +105,11 @@ def test_verl_finds_every_part_and_has_each_method_that_they_override(monkeypatc
 @pytest.mark.parametrize(
     "overrides",
     [
-        [f"{ROLLOUT}.temperature=0.7", f"{ROLLOUT}.calculate_log_probs=false"],
+        [
+            f"{ROLLOUT}.temperature=0.7",
+            f"{ROLLOUT}.top_k=5",
+            f"{ROLLOUT}.logprobs_mode=temperature",
+        ],
         [f"{ROLLOUT}.dtype=float32", f"{ROLLOUT}.free_cache_engine=false"],
         [
             *(f"{KWARGS}.lm_head_fp32=true", f"{KWARGS}.high_precision_norm=true"),
@@ -112,11 +118,10 @@ def test_verl_finds_every_part_and_has_each_method_that_they_override(monkeypatc
             "actor_rollout_ref.actor.fsdp_config.param_offload=true",
             "actor_rollout_ref.model.use_remove_padding=false",
         ],
-        [f"{ROLLOUT}.top_k=5", f"{ROLLOUT}.top_p=0.8"],
-        [f"{ROLLOUT}.top_k=5", f"{ROLLOUT}.logprobs_mode=temperature"],
+        [f"{ROLLOUT}.top_k=5", f"{ROLLOUT}.top_p=0.8", f"{ROLLOUT}.calculate_log_probs=false"],
         [f"{KWARGS}.arithmetic=hopper", "actor_rollout_ref.actor.fsdp_config.offload_policy=true"],
     ],
-    ids=["temperature", "float32", "precision", "kept_sets", "untruncated", "hopper"],
+    ids=["temperature", "float32", "precision", "kept_sets", "hopper"],
 )
 def test_old_current_and_reference_logprobs_have_the_rollouts_bits(start, overrides):
     run = start(*overrides)

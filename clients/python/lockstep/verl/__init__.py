@@ -3,6 +3,7 @@
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
+from lockstep import _trainer_requirements  # noqa: F401
 from lockstep.mismatch import MismatchError
 from lockstep.verl._adapter import Adapter
 from lockstep.verl._agent_loops import AgentLoopManager

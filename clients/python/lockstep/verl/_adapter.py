@@ -106,3 +106,6 @@ class _Relay(Client):
     def trace(self, token_ids: Any, **options: Any) -> Trace:
         trace: Trace = ray.get(self._server.trace.remote(token_ids, **options))
         return trace
+
+    def _connected(self) -> Any:
+        raise RuntimeError("only a replica's first worker has a connection to its daemon")
