@@ -54,7 +54,7 @@ wheel_and_client() {
   install_into wheel /shared/dist/*.whl
   serve_and_verify wheel
 
-  refused deploy/setup.sh install_into client /shared/source
+  SKBUILD_BUILD_DIR=/tmp/build refused deploy/setup.sh install_into client /shared/source
   install_into client /shared/source/clients/python
   /opt/client/bin/python - <<'PYTHON'
 import os, lockstep
