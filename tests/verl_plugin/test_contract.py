@@ -98,7 +98,7 @@ def test_verl_finds_every_part_and_has_each_method_that_they_override(monkeypatc
                 assert inspect.iscoroutinefunction(method) == inspect.iscoroutinefunction(theirs)
     assert new == {
         *("_server", "_start", "prepare_trace", "_send", "_shard", "require_agreement", "_score"),
-        *("take_metrics", "take_lockstep_metrics", "_raise_mismatch"),
+        *("take_metrics", "take_lockstep_metrics", "_raise_mismatch", "_require_daemons"),
     }
 
 
@@ -202,7 +202,9 @@ def test_a_replica_spans_nodes_on_its_workers_gpus_and_sees_any_of_them_fail(mod
     two = f"{ROLLOUT}.tensor_model_parallel_size=2"
     with contextlib.ExitStack() as stack:
         replica = launch_on_two_nodes(compose(model, two), stack)
-        assert replica.server_handle.info.remote().get().expert_parallel_size == 2
+        info = replica.server_handle.info.remote().get()
+        assert info.expert_parallel_size == 2
+        assert 2 * info.max_num_batched_tokens == replica.config.max_num_batched_tokens
         for gpu, server in enumerate(replica.servers, 3):
             environment = Path(f"/proc/{server.actor._daemon._process.pid}/environ").read_text()
             assert f"CUDA_VISIBLE_DEVICES={gpu}" in environment.split("\0")

@@ -81,8 +81,11 @@ class _Seeding:
     async def generate(self, request_id: str, **request: Any) -> Any:
         if trajectory := TRAJECTORY.get(None):
             seed = trajectory.seed_for(normalize_token_ids(request["prompt_ids"]))
-            own = {"seed": seed, "omit_kept_token_ids": not trajectory.trained}
-            request["sampling_params"] = own | request["sampling_params"]
+            given = request["sampling_params"]
+            if given.get("seed") is not None:  # Alone it would make a group's samples equal.
+                seed = derived_seed(seed, int(given["seed"]))
+            own = {"omit_kept_token_ids": not trajectory.trained}
+            request["sampling_params"] = own | given | {"seed": seed}
         return await super().generate(request_id, **request)  # type: ignore[misc]
 
 

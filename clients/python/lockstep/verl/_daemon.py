@@ -8,6 +8,7 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -27,9 +28,11 @@ class Daemon:
         self, program: str, model_config: Any, flags: Mapping[str, Any], environment: dict[str, str]
     ) -> None:
         """`model_config` is verl's, whose overrides of config.json the daemon must follow."""
-        if not (path := shutil.which(program)):
+        # The environment's own comes first, whether or not it has been activated.
+        places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        if not (path := shutil.which(program, path=places)):
             raise FileNotFoundError(
-                f"{program} is no program on the PATH of this Ray node; install lockstep-rl there, "
+                f"{program} is no program on this Ray node; install the same Lockstep wheel there, "
                 "or give its path as +actor_rollout_ref.rollout.engine_kwargs.lockstep.program"
             )
         self.key, self._address = secrets.token_hex(32), ""

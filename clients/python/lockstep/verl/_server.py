@@ -44,6 +44,8 @@ class Server:
     async def start(self, placement: dict[str, Any], environment: dict[str, str]) -> None:
         """`placement` has the flags that say which devices and nodes the daemon has."""
         config, options = self._config, self._options
+        # verl means the tokens of a replica's step, and the daemon those of each rank's.
+        share = -(-config.max_num_batched_tokens // placement.get("expert_parallel_size", 1))
         flags = {
             **options.flags,
             **placement,
@@ -51,7 +53,7 @@ class Server:
             "arithmetic": options.arithmetic or "auto",
             "max_model_len": self._max_model_len,
             "max_num_seqs": config.max_num_seqs,
-            "max_num_batched_tokens": config.max_num_batched_tokens,
+            "max_num_batched_tokens": share,
             "gpu_memory_utilization": config.gpu_memory_utilization,
             "enable_prefix_caching": config.enable_prefix_caching,
         }

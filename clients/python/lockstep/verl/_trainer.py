@@ -50,12 +50,23 @@ class _Trainer(PPOTrainer):  # type: ignore[misc]
 
     def _fetch_one_gen_batch(self) -> Any:
         """Names the prompts by their step and their place in it, where verl draws random ids."""
+        self._require_daemons()
         batch, step = super()._fetch_one_gen_batch(), self.global_steps
         places = range(self._prompts[step], self._prompts[step] + len(batch))
         self._prompts[step] = places.stop
         uids = [f"{step:06}-{place:06}" for place in places]
         tensordict_utils.assign_non_tensor_stack(batch, "uid", uids)
         return batch
+
+    def _validate(self, *args: Any, **kwargs: Any) -> Any:
+        scores = super()._validate(*args, **kwargs)
+        self._require_daemons()
+        return scores
+
+    def _require_daemons(self) -> None:
+        """verl drops the samples of a dead daemon, and may ask for others without end."""
+        replicas = self.llm_server_manager.get_replicas()
+        ray.get([server.require_running.remote() for each in replicas for server in each.servers])
 
     def _balance_batch(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         # Samples come in the order in which they finished, which would decide the mini-batches and
