@@ -225,8 +225,9 @@ def test_tokenize_renders_messages_as_the_route_does(chat):
     assert bits(scores) == bits(chat.score(expected).logprobs)
 
 
-def test_without_a_limit_a_reply_may_fill_the_context(chat):
-    body = {"input_ids": [5] * (CONTEXT - 20), "ignore_eos": True}
+@pytest.mark.parametrize("limit", [None, CONTEXT])
+def test_a_reply_ends_when_the_context_is_full(chat, limit):
+    body = {"input_ids": [5] * (CONTEXT - 20), "ignore_eos": True, "max_tokens": limit}
     assert chat.post(CHAT, body)["usage"]["total_tokens"] == CONTEXT
 
 
@@ -250,7 +251,10 @@ def saying(content, **fields):
         ),
         (saying("a" * CONTEXT), "maximum context length is 2048"),
         (saying("a" * 5_000_000), "maximum context length is 2048"),
-        ({"max_completion_tokens": CONTEXT}, "Lower max_completion_tokens"),
+        (
+            {"max_completion_tokens": CONTEXT, "return_meta_info": True},
+            "Lower max_completion_tokens",
+        ),
         ({"max_completion_tokens": -1}, "max_completion_tokens is -1"),
         ({"tools": [{"name": "f"}]}, "tools[0]"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),

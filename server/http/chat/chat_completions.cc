@@ -17,14 +17,12 @@ std::optional<int> ReadLogProbs(const Fields& body) {
   return std::nullopt;
 }
 
+// As in vLLM, a limit that passes the context is lowered.
 void ReadLimit(Call& call, Batch& batch) {
   if (const auto most = call.body().Get<int32_t>("max_completion_tokens")) {
     batch.shared.mutable_sampling()->set_max_tokens(*most);
     call.names().Rename("sampling.max_tokens", "max_completion_tokens");
   }
-  if (!batch.shared.sampling().has_max_tokens() || batch.truncation) return;
-  batch.checks.emplace_back(
-      [&call](int, const auto& request) { return CheckRoomAsOpenAi(call, request); });
 }
 
 // Whether the reply's tool calls are to be parsed.
@@ -58,6 +56,9 @@ void ReadMetaInfo(const Call& call, Batch& batch, ChatShape& shape) {
   batch.shared.set_logprobs_mode(v1::LOGPROBS_MODE_TEMPERATURE);
   batch.shared.set_omit_kept_token_ids(false);
   sglang::FollowConventions(body, batch.shared);
+  batch.checks.emplace_back([&call](int, const v1::GenerateRequest& request) {
+    return CheckRoomAsSglang(call, request, request.sampling().has_max_tokens());
+  });
   meta.sampling = std::make_shared<v1::SamplingParams>(batch.shared.sampling());
   shape.meta_info = std::move(meta);
 }
