@@ -48,6 +48,11 @@ class Backend {
     return absl::FailedPreconditionError(
         absl::StrCat(use, " needs a GPU, and this device is a CPU"));
   }
+  // Why it cannot join an NCCL group, or OK.
+  absl::Status CheckNccl() {
+    const absl::StatusOr<Interconnect*> found = interconnect();
+    return found.ok() ? (*found)->CheckNccl() : found.status();
+  }
 
  private:
   Parts parts_;

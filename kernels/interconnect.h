@@ -30,6 +30,8 @@ class Interconnect {
   virtual absl::StatusOr<ExportedBuffer> Export(const void* device, size_t bytes) = 0;
   virtual absl::StatusOr<ImportedBuffer> Import(const std::string& handle) = 0;
 
+  // Why NCCL's library cannot be loaded, or OK. Any thread may ask.
+  virtual absl::Status CheckNccl() = 0;
   // One rank makes the id, and all join with it. The group must not outlive the backend, nor be
   // outlived by a recording of its exchanges.
   virtual absl::StatusOr<std::string> NewNcclId() = 0;

@@ -26,6 +26,7 @@ class CudaInterconnect final : public Interconnect {
                           shared.bytes};
   }
 
+  absl::Status CheckNccl() override { return cuda::CheckNccl(gpu_); }
   absl::StatusOr<std::string> NewNcclId() override { return cuda::NewNcclId(gpu_); }
   absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(const NcclOptions& options) override {
     return cuda::JoinNccl(gpu_, device_, options);

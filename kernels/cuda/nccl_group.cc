@@ -133,6 +133,8 @@ class Group final : public NcclGroup {
 
 }  // namespace
 
+absl::Status CheckNccl(Gpu& gpu) { return ApiOf(gpu).status(); }
+
 absl::StatusOr<std::string> NewNcclId(Gpu& gpu) {
   LS_ASSIGN_OR_RETURN(const nccl::Api api, ApiOf(gpu));
   nccl::UniqueId id{};

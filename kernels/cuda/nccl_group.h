@@ -5,7 +5,8 @@
 
 namespace lockstep::cuda {
 
-// Interconnect::NewNcclId and Interconnect::JoinNccl. `device` is the GPU's.
+// Interconnect's methods of these names. `device` is the GPU's.
+absl::Status CheckNccl(Gpu& gpu);
 absl::StatusOr<std::string> NewNcclId(Gpu& gpu);
 absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(Gpu& gpu, Device& device,
                                                     const NcclOptions& options);

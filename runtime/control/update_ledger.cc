@@ -47,7 +47,7 @@ std::optional<WeightIdentity> UpdateLedger::CommittedBy(const std::string& id) c
 
 void UpdateLedger::AddPart(Slots slots) {
   for (const int slot : slots) states_[slot] = State::kWritten;
-  partly_updated_ = true;
+  partly_updated_ |= !slots.empty();
   ++parts_;
 }
 

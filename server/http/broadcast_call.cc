@@ -72,6 +72,15 @@ void ReceiveBroadcast(Call& call, v1::Manifest manifest, const std::vector<Liste
       [&call, reply = std::move(reply)](auto&) { return call.Reply(reply); });
 }
 
+absl::Status RefuseAndLeave(Call& call, const std::string& group, const absl::Status& refusal) {
+  v1::LeaveBroadcastRequest request;
+  request.set_group_name(group);
+  call.Ask<v1::LeaveBroadcastResponse>("Control/LeaveBroadcast", request, [&call, refusal](auto&) {
+    return RefuseAloud(call, refusal);
+  });
+  return absl::OkStatus();
+}
+
 absl::Status RefuseAloud(const Call& call, absl::Status refusal) {
   if (!refusal.ok()) {
     LogWarning("%s was refused, and its trainer may be left waiting: %s", call.request().path,

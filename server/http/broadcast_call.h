@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "lockstep/v1/control.pb.h"
@@ -20,6 +21,10 @@ std::optional<std::vector<ListedTensor>> ReadTensors(const Fields& fields, const
 // the same, and the update fails with its message.
 void ReceiveBroadcast(Call& call, v1::Manifest manifest, const std::vector<ListedTensor>& tensors,
                       const absl::Status& verdict, Json reply);
+
+// For a part whose sizes are unknown. Its broadcasts may be queued, and a later part in that group
+// would take them for its own.
+absl::Status RefuseAndLeave(Call& call, const std::string& group, const absl::Status& refusal);
 
 // For a refusal that cannot wait for the collective: logs it, and returns it.
 absl::Status RefuseAloud(const Call& call, absl::Status refusal);

@@ -31,8 +31,9 @@ absl::Status ServerInfo(Call& call) {
                       {"logprobs_mode", NameOf(options.logprobs_mode)},
                       {"return_sampling_mask", options.logprobs_mode == LogProbsMode::kProcessed}};
   // Without this TRL stops at once, where it would otherwise wait for us to join its group.
-  const bool has_nccl = call.engine().executor().worker().backend().interconnect().ok();
-  const Json transfer = options.control && has_nccl ? Json{{"backend", "nccl"}} : Json();
+  const bool has_nccl =
+      options.control && call.engine().executor().worker().backend().CheckNccl().ok();
+  const Json transfer = has_nccl ? Json{{"backend", "nccl"}} : Json();
   const auto [host, port] = AddressAsNamed(call);
   return call.Reply(
       {{"model_path", info.model()},

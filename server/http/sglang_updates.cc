@@ -46,18 +46,32 @@ bool IsOpen(const Call& call, const Session& session) {
   return !session.ended && StateOf(call).open_update == session.id;
 }
 
-v1::BeginUpdateRequest NewSession(BucketedUpdate& updates, bool announced)
-    ABSL_EXCLUSIVE_LOCKS_REQUIRED(updates.mutex) {
-  updates.last = {.id = absl::StrCat("sglang-", ++updates.sessions), .announced = announced};
-  v1::BeginUpdateRequest request;
-  request.set_update_id(updates.last.id);
-  return request;
+std::string NewSessionId(BucketedUpdate& updates) ABSL_EXCLUSIVE_LOCKS_REQUIRED(updates.mutex) {
+  return absl::StrCat("sglang-", ++updates.sessions);
 }
 
-// A trainer that starts over gives another version, or sends a tensor again.
-bool Continues(const Session& session, const std::string& version,
+// Runs `then` once Control has opened the new session's transaction.
+void Begin(Call& call, BucketedUpdate& updates, Session session, Call::Step then)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(updates.mutex) {
+  v1::BeginUpdateRequest request;
+  request.set_update_id(session.id);
+  updates.last = std::move(session);
+  const auto begun = [&updates, id = request.update_id(), then = std::move(then)](auto&) {
+    MutexLock lock(updates.mutex);
+    updates.last.begun |= updates.last.id == id;
+    lock.Unlock();
+    return then();
+  };
+  call.Ask<v1::BeginUpdateResponse>("Control/BeginUpdate", request, begun);
+}
+
+// A trainer that starts over gives another version, or sends a tensor again. Two pipeline stages
+// may each send one, as they do the embedding of a model with MTP layers.
+bool Continues(const Session& session, const std::string& version, const std::string& group,
                const std::vector<ListedTensor>& tensors) {
-  const auto repeats = [&](const ListedTensor& each) { return session.names.contains(each.name); };
+  const auto repeats = [&](const ListedTensor& each) {
+    return session.names.contains({group, each.name});
+  };
   return !session.ended && (session.announced ||
                             (session.version == version && std::ranges::none_of(tensors, repeats)));
 }
@@ -113,8 +127,9 @@ absl::Status BeginBucketedUpdate(Call& call) {
   LS_RETURN_IF_ERROR(call.body().status());
   BucketedUpdate& updates = call.api().bucketed;
   const MutexLock lock(updates.mutex);
-  return call.Forward("Control/BeginUpdate", NewSession(updates, /*announced=*/true),
-                      Succeeded("begun"));
+  Begin(call, updates, {.id = NewSessionId(updates), .announced = true},
+        [&call] { return call.Reply(Succeeded("begun")); });
+  return absl::OkStatus();
 }
 
 absl::Status UpdateFromDistributed(Call& call) {
@@ -122,7 +137,8 @@ absl::Status UpdateFromDistributed(Call& call) {
   auto tensors = ReadTensors(body, "dtypes");
   if (tensors && tensors->empty()) body.Refuse("names", "it is empty");
   v1::Manifest manifest;
-  manifest.mutable_broadcast()->set_group_name(ReadGroupName(body));
+  const std::string group = ReadGroupName(body);
+  manifest.mutable_broadcast()->set_group_name(group);
   if (const auto format = body.Get<std::string>("load_format"); format == "flattened_bucket") {
     manifest.mutable_broadcast()->set_packed_bytes(std::numeric_limits<int64_t>::max());
   } else if (format) {
@@ -133,13 +149,12 @@ absl::Status UpdateFromDistributed(Call& call) {
   const bool aborts = body.Get("abort_all_requests", false);
   body.Ignore({"flush_cache", "torch_empty_cache"});  // The commit always flushes.
   const absl::Status verdict = body.status();
-  if (!tensors || tensors->empty()) return RefuseAloud(call, verdict);
+  if (!tensors || tensors->empty()) return RefuseAndLeave(call, group, verdict);
   if (aborts && verdict.ok()) call.engine().AbortAll();
 
   BucketedUpdate& updates = call.api().bucketed;
   const MutexLock lock(updates.mutex);
-  Session& session = updates.last;
-  const bool continues = Continues(session, version, *tensors);
+  const bool continues = Continues(updates.last, version, group, *tensors);
   if (!continues && std::ranges::count(StateOf(call).pause_holders, "") == 0) {
     const absl::Status outside = Invalid(
         "a bucket needs /begin_weight_update or /pause_generation first, so that no step runs on "
@@ -148,19 +163,19 @@ absl::Status UpdateFromDistributed(Call& call) {
     return absl::OkStatus();
   }
 
-  v1::BeginUpdateRequest begin;
-  if (!continues) begin = NewSession(updates, /*announced=*/false);
+  Session fresh{.id = continues ? "" : NewSessionId(updates)};
+  Session& session = continues ? updates.last : fresh;
   if (!version.empty()) session.version = version;
   if (!session.announced) {
-    for (const ListedTensor& tensor : *tensors) session.names.insert(tensor.name);
+    for (const ListedTensor& tensor : *tensors) session.names.emplace(group, tensor.name);
   }
   manifest.set_update_id(session.id);
-  auto receive = [&call, manifest, tensors = *std::move(tensors), verdict](const auto&...) {
+  auto receive = [&call, manifest, tensors = *std::move(tensors), verdict] {
     ReceiveBroadcast(call, manifest, tensors, verdict, Succeeded("received"));
     return absl::OkStatus();
   };
   if (continues) return receive();
-  call.Ask<v1::BeginUpdateResponse>("Control/BeginUpdate", begin, std::move(receive));
+  Begin(call, updates, std::move(fresh), std::move(receive));
   return absl::OkStatus();
 }
 
@@ -201,8 +216,9 @@ absl::Status ContinueGeneration(Call& call) {
   BucketedUpdate& updates = call.api().bucketed;
   const MutexLock lock(updates.mutex);
   Session& session = updates.last;
-  if (!IsOpen(call, session)) session.ended = true;
-  if (session.ended || session.announced) return resume();
+  // A session that is still beginning goes on, and its transaction holds the engine by itself.
+  if (session.begun && !IsOpen(call, session)) session.ended = true;
+  if (session.ended || session.announced || !session.begun) return resume();
   Commit(call, session, resume);
   return absl::OkStatus();
 }

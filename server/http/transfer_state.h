@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/mutex.h"
@@ -40,8 +41,10 @@ struct BucketedUpdate {
     bool announced = false;  // by /begin_weight_update; otherwise its first bucket began it
     bool ended = false;
     std::string version;
-    std::set<std::string> names;  // that its buckets have listed, unless it was announced
-    int parts = 0;                // as in Transfer
+    bool begun = false;  // Control has opened the transaction.
+    // The groups and tensors that its buckets have listed, unless it was announced.
+    std::set<std::pair<std::string, std::string>> names;
+    int parts = 0;  // as in Transfer
   };
 
   Mutex mutex;

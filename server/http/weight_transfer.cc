@@ -162,10 +162,10 @@ absl::Status TransferPart(Call& call) {
       own_packing || packed_bytes == 0 ? std::optional(false) : group.splits_tensors;
   info.Only("is_checkpoint_format", true);
   info.Only("update_kind", "dense");
-  if (!listed) return RefuseAloud(call, call.body().status());
+  if (!listed) return RefuseAndLeave(call, "", call.body().status());
   if (!listed->empty()) group.last_part = *std::move(listed);
   if (!splits && !PackAlike(group.last_part, packed_bytes)) {
-    return RefuseAloud(call, Invalid("%s", kUnknownPacking));
+    return RefuseAndLeave(call, "", Invalid("%s", kUnknownPacking));
   }
 
   v1::Manifest manifest;

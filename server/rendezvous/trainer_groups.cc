@@ -40,7 +40,7 @@ absl::Status CheckInvitation(const GroupInvitation& invitation, const Worker& wo
         "the limit is %d",
         first, size, ranks, kMostRanks);
   }
-  return worker.backend().interconnect().status();
+  return worker.backend().CheckNccl();
 }
 
 absl::StatusOr<std::unique_ptr<TcpStore>> Enter(const GroupInvitation& invitation, int ranks,

@@ -120,10 +120,20 @@ def test_pipeline_stages_update_daemons_of_several_ranks(engine, join, versions)
     with emulated(versions[0].folder, "--expert-parallel-size=2") as ranks:
         stages = [join(engine, ranks, name=f"slime-pp_{i}") for i in range(2)]
         pause(engine, ranks)
-        for i, bucket in enumerate([first, second, only_mtp, third]):
+        for i, bucket in enumerate([first, second, only_mtp, first, third]):  # Both hold `first`.
             stages[i % 2].send([bucket], "1")
         resume(engine, ranks)
         assert served(engine) == served(ranks) == ("1", versions[1].hash)
+
+
+def test_a_bucket_of_unknown_sizes_ends_the_group(engine, join, versions):
+    """Otherwise the next bucket would receive this one's broadcasts."""
+    stage = join(engine)
+    pause(engine)
+    assert "must be as long" in stage.offer(versions[1].tensors, "1", [], shapes=[]).text
+    assert stage.offer(versions[1].tensors, "1", []).status_code == 400
+    resume(engine)
+    assert served(engine) == ("0", versions[0].hash)
 
 
 def test_nobody_can_resume_in_the_middle(engine, join, versions):
