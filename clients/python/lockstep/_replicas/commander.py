@@ -36,18 +36,13 @@ class Commander:
         if name == "Inference.Abort":
             self._router.abort(None if request.all else request.request_id)
         elif name == "Control.Pause":
-            self._router.pause_holders.add(request.holder)
-            if request.mode == enum_values("pause_mode")["abort"]:
-                self._router.abort(None)
+            return await self._pause(name, request)
         elif name == "Control.Resume":
-            self._router.pause_holders.discard(request.holder)
+            return await self._resume(name, request)
         elif name == "Control.BeginUpdate":
             self._transaction, self._incomplete = request.update_id, set()
         await self._roster.survey(lost_too=True)
-        outcomes = await _to_all(self._members(), lambda each: each.call(name, request))
-        # One that is stale serves nothing, so it does no harm by refusing to resume.
-        excused = name == "Control.Resume"
-        return await self._verdict(name, outcomes, excuse_stale=excused)
+        return await self._verdict(name, await self._to_members(name, request))
 
     async def update(self, name: str, request: Any) -> Any:
         """For an update from disk, a commit or a new name."""
@@ -88,6 +83,30 @@ class Commander:
         name, self._broadcast_group = "Control.JoinBroadcast", receivers
         outcomes = await _to_all(receivers, lambda e: e.call(name, requests[e]), together=True)
         return await self._verdict(name, outcomes)
+
+    async def _pause(self, name: str, request: Any) -> Any:
+        roster = self._roster
+        roster.pauses.forget_resume(request.holder)  # The survey outlasts any that is being sent.
+        await roster.survey(lost_too=True)
+        roster.pauses.note_pause(request.holder)
+        if request.mode == enum_values("pause_mode")["abort"]:
+            self._router.abort_scheduled()
+        outcomes = await self._to_members(name, request)
+        await roster.survey()
+        roster.pauses.note_takers(request.holder, (e for e in outcomes if _succeeded(outcomes[e])))
+        return await self._verdict(name, outcomes)
+
+    async def _resume(self, name: str, request: Any) -> Any:
+        roster = self._roster
+        await roster.survey(lost_too=True)
+        outcomes = await self._to_members(name, request)
+        if taken := {each.address for each, reply in outcomes.items() if _succeeded(reply)}:
+            roster.pauses.note_resume(request.holder, {e.address for e in roster.replicas} - taken)
+        # One that is stale serves nothing, so it does no harm by refusing to resume.
+        return await self._verdict(name, outcomes, excuse_stale=True)
+
+    async def _to_members(self, name: str, request: Any) -> Outcomes:
+        return await _to_all(self._members(), lambda each: each.call(name, request))
 
     async def _update(
         self,

@@ -42,6 +42,9 @@ class Connection:
         self.address = endpoint.address
         self.closed = False
         self.load = 0  # the sequences that this client has in flight there
+        self.last_whole: Report | None = None  # the last judged one that had a hash
+        self.reports = 0  # how many have been judged
+        self.last_unpaused = 0  # that count, when one last showed no pause
         self._endpoint, self._timeout = endpoint, timeout
         milliseconds = max(round(timeout * 1000), 2000)  # The daemon takes one ping a second.
         self._options = {
@@ -68,6 +71,13 @@ class Connection:
             )
         self._metadata = {INSTANCE_KEY: info.instance_id}
         self.latest = Report(info, int(said[CLOCK_KEY]), said[STATE_KEY])
+
+    def adopt_latest(self) -> None:
+        self.report, self.reports = self.latest, self.reports + 1
+        if self.report.info.weight_hash:
+            self.last_whole = self.report
+        if not self.report.paused:
+            self.last_unpaused = self.reports
 
     def start(self, name: str, request: Any, clock: int | None = None) -> Any:
         """A grpc.aio call."""

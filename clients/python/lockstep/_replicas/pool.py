@@ -69,7 +69,7 @@ class Pool:
             states = await self.states()
             self._roster.require_no_refusal()
             absent = ("lost", "asleep", "draining")
-            if not (late := [e for e in states if e.state in absent or not e.weight_hash]):
+            if not (late := [e for e in states if e.state in absent]):
                 return
             if time.monotonic() >= deadline:
                 why = "; ".join(map(str, late))

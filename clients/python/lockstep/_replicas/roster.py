@@ -6,6 +6,7 @@ asks every replica, and thus finds any update that ended before it began, whoeve
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import Any
@@ -14,6 +15,7 @@ from lockstep._api import Endpoint
 from lockstep._errors import LockstepError, UnavailableError
 from lockstep._replicas import agreement
 from lockstep._replicas.connection import Connection
+from lockstep._replicas.pauses import Pauses
 from lockstep._replicas.replica import BROKEN_CODES, Replica
 from lockstep._results import ReplicaState, Weights
 
@@ -28,6 +30,8 @@ class Roster:
     def __init__(self, endpoints: list[Endpoint], timeout: float) -> None:
         self.replicas = [Replica(endpoint, timeout) for endpoint in endpoints]
         self.clock, self.current = -1, _UNKNOWN
+        self.pauses = Pauses()
+        self._split = False  # whether replicas have held different weights at this clock
         self._timeout = timeout
         self._members: list[Connection] = []
         self._refused: dict[Connection, str] = {}
@@ -75,30 +79,37 @@ class Roster:
 
     def missed_nothing(self, connection: Connection) -> bool:
         """Whether it is current, or was until a failed update or a sleep took some tensors away."""
-        report = connection.report
-        return self.is_current(connection) or (
-            not report.info.weight_hash and report.clock == self.clock
-        )
+        report, whole = connection.report, connection.last_whole
+        if whole is not None and whole.clock == report.clock:
+            return bool(whole.info.weight_hash == self.current.hash)
+        return report.clock == self.clock and not self._split
 
     def advance(self, clock: int, weights: list[Weights]) -> None:
-        """Takes in what the replicas with that clock hold. If they differ, none is current."""
+        """Takes in what the replicas with that clock hold.
+
+        If they ever differ, none is current until a later clock. But before any update, one that
+        comes late with other weights is merely stale.
+        """
         if clock > self.clock:
-            self.clock, self.current = clock, _UNKNOWN
-        whole = [each for each in weights if each.hash]
-        if clock == self.clock and not self.current.hash and len({w.hash for w in whole}) == 1:
-            self.current = whole[0]
+            self.clock, self.current, self._split = clock, _UNKNOWN, False
+        if clock < self.clock or self._split or (clock == 0 and self.current.hash):
+            return
+        if whole := [each for each in (self.current, *weights) if each.hash]:
+            self._split = len({each.hash for each in whole}) > 1
+            self.current = _UNKNOWN if self._split else whole[0]
 
     def evict_stale(self, *, at_once: bool = False) -> None:
         """Moves requests off stale replicas. Another client's update may still be under way."""
-        if any(map(self.is_ready, self._members)):
-            for each, since in self._stale_since.items():
-                if at_once or time.monotonic() - since >= self._timeout:
-                    each.evict(self._why_stale(each))
+        can_move = any(map(self.is_ready, self._members))
+        for each, since in self._stale_since.items():
+            due = at_once or self._split or time.monotonic() - since >= self._timeout
+            if due and (can_move or not self.missed_nothing(each)):
+                each.evict(self._why_stale(each))
 
     def nobody(self, can: str) -> LockstepError:
         """The error of a call that no replica can take."""
         states = "; ".join(map(str, self.states()))
-        if not self.current.hash and any(each.hash for each in self._held_at(self.clock)):
+        if self._split:
             return LockstepError(f"the replicas' weights differ: {states}", "FAILED_PRECONDITION")
         return UnavailableError(f"no replica can {can}: {states}", "UNAVAILABLE")
 
@@ -117,11 +128,27 @@ class Roster:
         for each in self.replicas:
             if each.lost and each.seconds_since_probe >= PROBE_SECONDS:
                 each.probe()
+        await self._look()
+        if late := [
+            e for e in self._members if self.is_current(e) and self.pauses.missed_resumes(e)
+        ]:
+            await asyncio.gather(*map(self._resume, late))
+            await self._look()
+
+    async def _resume(self, connection: Connection) -> None:
+        """If it fails, the next round tries again."""
+        for holder in self.pauses.missed_resumes(connection):
+            with contextlib.suppress(LockstepError, TimeoutError):
+                async with asyncio.timeout(self._timeout):
+                    await connection.call("Control.Resume", {"holder": holder})
+
+    async def _look(self) -> None:
         await asyncio.gather(*(each.probe() for each in self.replicas if not each.lost))
         self._admit([each.connection for each in self.replicas if each.connection is not None])
         if self._members:
             latest = max(each.report.clock for each in self._members)
             self.advance(latest, self._held_at(latest))
+        self.pauses.observe(self._members)
         self._stale_since = {
             each: self._stale_since.get(each, time.monotonic())
             for each in self._members
@@ -131,7 +158,7 @@ class Roster:
     def _admit(self, connections: list[Connection]) -> None:
         """A member keeps its place, and a newcomer must agree with the first that were admitted."""
         for each in connections:
-            each.report = each.latest
+            each.adopt_latest()
         members = [each for each in self._members if each in connections]
         refused = {}
         for each in connections:
@@ -168,6 +195,8 @@ class Roster:
         own = f"it has version {held.version!r} with hash {held.hash}"
         if not held.hash:
             own = "its weights are not whole"
+        elif self._split:
+            own += ", and another replica has had other weights since the last update or the start"
         elif current.hash:
             own += f", and the current weights are {current.version!r} with hash {current.hash}"
         return f"{own}; send a complete update"

@@ -18,13 +18,22 @@ Emit = Callable[[Any], Awaitable[None]]
 MOST_LOSSES = 3  # A request that loses this many replicas may be what kills them.
 CHECKPOINT_TOKENS = 128  # about how many of each sample's a loss can undo, if it is not streamed
 
+_SHUTTING_DOWN = "the server is shutting down"  # Stopping() of runtime/engine/engine.cc
+
 
 @dataclasses.dataclass(eq=False)
 class _Flight:
     request_id: str
     group: Group
     aborted: bool = False
-    placed: bool = False
+    connection: Connection | None = None  # where it is, or was last
+    placed_at: int = 0  # that connection's count of reports
+    dismissed: bool = False  # whether that daemon has aborted a sample of it
+
+    @property
+    def scheduled(self) -> bool:
+        """A daemon keeps a request that arrives during a pause outside its schedule."""
+        return self.connection is not None and self.connection.last_unpaused >= self.placed_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,6 @@ class _AbortedError(LockstepError):
 
 class Router:
     def __init__(self, roster: Roster, placement: Placement) -> None:
-        self.pause_holders: set[str] = set()  # under which this client has paused the replicas
         self.between_updates = asyncio.Event()
         self.between_updates.set()
         self.placement = placement
@@ -57,6 +65,11 @@ class Router:
         """Keeps those requests, or with None all, from going on elsewhere."""
         for flight in self._flights:
             flight.aborted |= request_id in (None, flight.request_id)
+
+    def abort_scheduled(self) -> None:
+        """The same for those that a pause in the mode abort ends."""
+        for flight in self._flights:
+            flight.aborted |= flight.scheduled
 
     async def ask(self, name: str, request: Any) -> Any:
         """For a call that needs no weights."""
@@ -150,7 +163,9 @@ class Router:
                     connection.load -= load
                 if not await roster.has_left(connection, failure):
                     raise failure
-                if connection.closed or roster.is_ready(connection):  # It has no other excuse.
+                drained = flight.dismissed or connection.report.state == "draining"
+                drained |= _SHUTTING_DOWN in str(failure)
+                if not drained and (connection.closed or roster.is_ready(connection)):
                     lost.append(connection.address)
                 if len(lost) == MOST_LOSSES:
                     raise UnavailableError(
@@ -171,25 +186,36 @@ class Router:
                 if flight.aborted:
                     raise _AbortedError("the request was aborted", "ABORTED")
                 if ready := self._ready():
-                    flight.placed = True
-                    return self.placement.choose(flight.group, ready)
-            # As on one daemon, a request that was accepted waits through a sleep.
-            if not flight.placed or all(e.report.state != "asleep" for e in roster.members()):
+                    flight.connection = chosen = self.placement.choose(flight.group, ready)
+                    flight.placed_at, flight.dismissed = chosen.reports, False
+                    return chosen
+            if not any(self._would_keep(each, flight) for each in roster.members()):
                 raise roster.nobody("take the request")
             await asyncio.sleep(PROBE_SECONDS)
 
     def _ready(self) -> list[Connection]:
         """A replica may have missed this client's pause, or anybody's resume."""
-        ready = list(filter(self._roster.is_ready, self._roster.members()))
-        held = [e for e in ready if self.pause_holders.intersection(e.report.info.pause_holders)]
-        return held or [each for each in ready if not each.report.paused] or ready
+        roster = self._roster
+        ready = [
+            e for e in roster.members() if roster.is_ready(e) and not roster.pauses.missed_pause(e)
+        ]
+        return [each for each in ready if not each.report.paused] or ready
+
+    def _would_keep(self, connection: Connection, flight: _Flight) -> bool:
+        """Whether the request would wait there, were that the only daemon."""
+        roster, state = self._roster, connection.report.state
+        if roster.is_ready(connection):  # It has missed a pause.
+            return True
+        awaits_tensors = state == "serving" and roster.missed_nothing(connection)
+        return flight.connection is not None and (state == "asleep" or awaits_tensors)
 
     async def _refuse_a_shutdowns_abort(self, connection: Connection, flight: _Flight) -> None:
         """A daemon that runs out of time to drain aborts its samples, which nobody asked for."""
+        flight.dismissed = True
         if not flight.aborted:
             await self._roster.survey()
             if connection.closed or connection.report.state == "draining":
-                raise UnavailableError("the server is shutting down", "UNAVAILABLE")
+                raise UnavailableError(_SHUTTING_DOWN, "UNAVAILABLE")
 
 
 def _checkpoint_bytes(request: Any, routes_per_token: int) -> int:
