@@ -30,7 +30,7 @@ def run(folder, *overrides, status=0):
 
 def metric(log, name):
     """By step."""
-    found = re.findall(rf"\bstep:(\d+) .* {name}:(?:np\.float64\()?([-+.e\d]+)", log)
+    found = re.findall(rf"\bstep:(\d+) .* {name}:(?:np\.\w+\()?([-+.e\d]+)", log)
     return {int(step): float(value) for step, value in found}
 
 
