@@ -71,7 +71,7 @@ PYTHON
 git_url() {
   type -P git >/dev/null || { apt-get update -qq && apt-get install -y -qq git >/dev/null; }
   /shared/source/deploy/setup.sh
-  install_into git "lockstep-rl @ git+file:///shared/source"
+  install_into git "lockstep-rl @ git+file://localhost/shared/source"
   serve_and_verify git
   stop
 }
