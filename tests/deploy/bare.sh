@@ -76,12 +76,13 @@ git_url() {
   stop
 }
 
-# inside SYSTEM FUNCTION. Of this machine's environment, it gets only the way to the network.
+# inside SYSTEM FUNCTION. Of this machine's environment, it gets only the way to the network, and the
+# locale, which is part of ccache's key.
 inside() {
-  local root=$folder/$1 network script
+  local root=$folder/$1 kept script
   cp /etc/resolv.conf "$root/etc"
   cp /etc/ssl/certs/ca-certificates.crt "$root/etc/ssl/certs"
-  mapfile -t network < <(env | grep -iE '^(https?_proxy|no_proxy|PIP_INDEX_URL)=')
+  mapfile -t kept < <(env | grep -iE '^(https?_proxy|no_proxy|PIP_INDEX_URL|LANG|LC_\w+)=')
   script="$(declare -f install_into serve_and_verify stop refused "$2"); $2"
   # shellcheck disable=SC2016
   unshare --mount --pid --fork --kill-child --mount-proc="$root/proc" sh -ec '
@@ -90,7 +91,7 @@ inside() {
     mount --mkdir --bind "$3" "$0/root/.cache/ccache"
     shift 3
     exec chroot "$0" "$@"' "$root" "$shared" "$hub" "$(ccache --get-config cache_dir)" \
-    env -i HOME=/root PATH=/usr/sbin:/usr/bin "${network[@]}" model="$model" "${build_settings[@]}" \
+    env -i HOME=/root PATH=/usr/sbin:/usr/bin "${kept[@]}" model="$model" "${build_settings[@]}" \
     bash -euo pipefail -c "$script"
 }
 
