@@ -172,7 +172,7 @@ OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule);
 
 // sampling_cases.cc
 
-OpCase PenalizeCase(int rows, int vocabulary);
+OpCase PenalizeCase(int rows, int vocabulary, bool additive = false);
 // The rows go through many settings of temperature, top-k, top-p, min-p and the random word.
 OpCase SampleCase(RowsSpec logits, bool keep = false);
 OpCase LogProbsCase(RowsSpec logits, int top = 0);

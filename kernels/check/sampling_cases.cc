@@ -10,18 +10,19 @@ T Pick(int row, int which, std::initializer_list<T> options) {
 
 }  // namespace
 
-OpCase PenalizeCase(int rows, int vocabulary) {
+OpCase PenalizeCase(int rows, int vocabulary, bool additive) {
   const RowsSpec spec{rows, vocabulary, DType::kF32, Flavor::kExtreme};
   const auto run = [=](Rig& rig, RowRange range) {
     std::vector<Penalty> penalties;
     for (int i = 0; i < range.count; ++i) {
       const int row = range.first + i;
       for (int token = row % 3; token < vocabulary; token += 3) {
-        penalties.push_back({.row = i,
-                             .token = token,
-                             .bias = Pick(row, token + 1, {-0.0f, -100.0f, 0.3f}),
-                             .factor = Pick(row, token, {0.0f, 0.7f, 1.0f, 1.3f}),
-                             .cost = Pick(row, token + 2, {0.0f, -1.1f, 6.3f})});
+        Penalty penalty{.row = i, .token = token, .factor = Pick(row, token, {0.0f, 0.7f, 1.3f})};
+        if (additive) {
+          penalty.bias = Pick(row, token + 1, {-0.0f, -100.0f, 0.3f});
+          penalty.cost = Pick(row, token + 2, {0.0f, -1.1f, 6.3f});
+        }
+        penalties.push_back(penalty);
       }
     }
     const Matrix logits = NoisyInput(rig, spec, range, 51);

@@ -80,8 +80,8 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
     AddQuantized({Encoding::kE2m1, 1, kMxBlock}, Scales::kPowersOfTwo, cases);
   }
   if (dtype == DType::kF32) {
-    cases.insert(cases.end(),
-                 {PenalizeCase(3, 50), FeedCase(5), ShareCase({5, 16, dtype}, 3, 9, 2, 3)});
+    cases.insert(cases.end(), {PenalizeCase(3, 50, /*additive=*/true), FeedCase(5),
+                               ShareCase({5, 16, dtype}, 3, 9, 2, 3)});
   }
   return cases;
 }

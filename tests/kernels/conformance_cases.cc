@@ -249,7 +249,8 @@ std::vector<OpCase> SamplingCases() {
 }
 
 std::vector<OpCase> DistributionCases() {
-  std::vector<OpCase> cases = {SampleCase({6, 49155, DType::kF32}, /*keep=*/true),
+  std::vector<OpCase> cases = {PenalizeCase(14, 301, /*additive=*/true),
+                               SampleCase({6, 49155, DType::kF32}, /*keep=*/true),
                                LogProbsCase({2, 49155}, /*top=*/128)};
   for (const RowsSpec& logits : Variants({{4, 1}, {40, 13}, {60, 301}, {20, 2051}})) {
     cases.push_back(SampleCase(logits, /*keep=*/true));
