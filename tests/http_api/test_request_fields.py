@@ -4,7 +4,7 @@ import pytest
 
 from tests.e2e import checkpoints
 from tests.http_api.request_fields import CHAT_TEMPLATE, CONTROL, EOS, GENERATING, Beside
-from tests.http_api.wire import Server
+from tests.http_api.wire import SURFACES, Server
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,14 @@ def test_each_implemented_field_changes_the_reply(daemon, name):
     for field, on in kind.implemented.items():
         value, others = (on.value, on.others) if isinstance(on, Beside) else (on, {})
         assert answer(daemon, kind, others | {field: value}) != answer(daemon, kind, others), field
+
+
+@pytest.mark.parametrize("surface", SURFACES)
+def test_min_tokens_bans_the_end_of_sequence_token_even_if_it_is_ignored(daemon, surface):
+    sampling = {"max_tokens": 4, "min_tokens": 3, "ignore_eos": True, "logit_bias": {EOS: 100}}
+    tokens, _ = daemon.sampled(surface, **sampling)
+    assert [token == EOS for token in tokens] == [False, False, False, True]
+    assert daemon.expected(**sampling)[0] == [EOS] * 4  # Over gRPC it is an ordinary token.
 
 
 def test_sglangs_control_requests_keep_the_same_rules(server, folder, monkeypatch):

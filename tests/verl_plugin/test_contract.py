@@ -232,6 +232,22 @@ def test_seeds_repeat_and_no_two_samples_share_one(start):
     assert len(set(map(tuple, every))) == len(every) == 48
 
 
+def test_a_loops_own_seed_does_not_make_a_groups_samples_equal():
+    class Echo:
+        async def generate(self, request_id, prompt_ids, sampling_params):
+            return sampling_params["seed"]
+
+    class Seeded(_agent_loops._Seeding, Echo):
+        pass
+
+    async def seed(sample, given):
+        _agent_loops.TRAJECTORY.set(_agent_loops.Trajectory(sample, trained=True))
+        return await Seeded().generate("", prompt_ids=[1], sampling_params={"seed": given})
+
+    seeds = [asyncio.run(seed(*each)) for each in [(0, 7), (1, 7), (0, 8), (0, 7)]]
+    assert (len(set(seeds)), seeds[0]) == (3, seeds[3])
+
+
 def test_a_tool_loop_trains_on_its_sampled_turns_with_their_kept_sets(start):
     run = start(
         f"{ROLLOUT}.multi_turn.enable=true",
