@@ -93,11 +93,8 @@ absl::Status InitTransfer(Call& call) {
 
   const auto& version = call.api().options.trainer_vllm_version;
   if (version) group.splits_tensors = *version >= kFirstToSplitTensors;
-  bool unknown = !version && group.packed_bytes > 0 && !ModelPacksAlike(call, group.packed_bytes);
-  if (unknown && request.has_nccl_unique_id()) {  // vLLM's own senders all use a store.
-    LogWarning("assuming the packing of vLLM 0.34, since %s", kUnknownPacking);
-    group.splits_tensors = unknown = false;
-  }
+  const bool unknown =
+      !version && group.packed_bytes > 0 && !ModelPacksAlike(call, group.packed_bytes);
 
   // The trainer reads a refusal only once the group has formed.
   const auto joined = [&call, group, unknown](v1::JoinBroadcastResponse& response) mutable {

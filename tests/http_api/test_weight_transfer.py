@@ -20,8 +20,9 @@ BRIEF = {"prompt": [3, 1, 4], "max_tokens": 2, "ignore_eos": True, "seed": 1}
 BUFFER_BYTES = 8192
 
 
-def emulated(folder):
+def emulated(folder, vllm="0.34"):
     flags = ["--device=cuda", "--enable-rl", "--num-kv-blocks=16"]
+    flags += [f"--trainer-vllm-version={vllm}"] if vllm else []
     return Server(folder, *flags, program="lockstepd-emulated")
 
 
@@ -111,6 +112,13 @@ def test_an_update_in_two_parts_appears_at_its_finish(engine, join, background, 
     assert (held.done(), engine.metric("generation_tokens_total")) == (False, generated)
     engine.post("/finish_weight_update", {"weight_version": "7"})
     assert (version(engine), held.result()) == ("7", cold_start)
+
+
+def test_the_packing_is_not_guessed_for_a_group_with_a_unique_id(old, background):
+    with emulated(old, vllm=None) as engine, emulated_kernels():
+        with pytest.raises(AssertionError, match="--trainer-vllm-version"):  # from Server.post
+            Trainer(engine, background, packed=True)
+        assert len(engine.sampled(COMPLETIONS, **BRIEF)[0]) == 2
 
 
 def test_unpacked_tensors_travel_one_by_one(tmp_path, background, monkeypatch):
