@@ -7,17 +7,13 @@
 #include "loaders/chat/chat_template.h"
 
 namespace lockstep {
-namespace {
 
-// An empty field is null.
-absl::StatusOr<nlohmann::ordered_json> ParseChatField(const char* name, const std::string& text) {
+absl::StatusOr<nlohmann::ordered_json> ParseChatField(const char* name, std::string_view text) {
   if (text.empty()) return nlohmann::ordered_json();
   absl::StatusOr<nlohmann::ordered_json> value = ParseChatJson(text);
   LS_RETURN_IF_ERROR(WithContext(value.status(), name));
   return value;
 }
-
-}  // namespace
 
 absl::StatusOr<std::string> RenderChat(const v1::Chat& proto, const ChatTemplate& served) {
   Chat chat;

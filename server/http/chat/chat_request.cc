@@ -1,19 +1,13 @@
 #include "server/http/chat/chat_request.h"
 
 #include "base/status.h"
-#include "loaders/chat/chat_json.h"
+#include "server/api/chats.h"
 #include "server/api/translate.h"
 #include "server/http/chat/conventions.h"
 #include "server/http/chat/messages.h"
 
 namespace lockstep::http::chat {
 namespace {
-
-absl::StatusOr<Json> Parsed(const char* field, const Input& value) {
-  absl::StatusOr<Json> tree = ParseChatJson(value.text());
-  LS_RETURN_IF_ERROR(WithContext(tree.status(), field));
-  return tree;
-}
 
 absl::Status CheckTools(const Input& tools) {
   constexpr size_t kMaxBytes = 4 << 20;
@@ -60,10 +54,10 @@ absl::StatusOr<std::string> ChatRequest::Render() const {
   LS_RETURN_IF_ERROR(TokenizerOf(model_).status());
   Chat chat{.add_generation_prompt = add_generation_prompt_,
             .continue_final_message = continue_final_message_};
-  LS_ASSIGN_OR_RETURN(chat.messages, Parsed("messages", messages_));
+  LS_ASSIGN_OR_RETURN(chat.messages, ParseChatField("messages", messages_.text()));
   LS_RETURN_IF_ERROR(AdaptMessages(chat_template(), chat.messages));
   if (tools_.size() > 0) {
-    LS_ASSIGN_OR_RETURN(chat.tools, Parsed("tools", tools_));
+    LS_ASSIGN_OR_RETURN(chat.tools, ParseChatField("tools", tools_.text()));
   }
   LS_ASSIGN_OR_RETURN(chat.kwargs, Kwargs());
   return chat_template().Render(chat);
@@ -73,9 +67,9 @@ absl::StatusOr<Json> ChatRequest::Kwargs() const {
   if (!kwargs_.is_null() && !kwargs_.is_object()) {
     return Invalid("chat_template_kwargs: expected an object");
   }
-  LS_ASSIGN_OR_RETURN(Json kwargs, Parsed("chat_template_kwargs", kwargs_));
+  LS_ASSIGN_OR_RETURN(Json kwargs, ParseChatField("chat_template_kwargs", kwargs_.text()));
   if (!documents_.is_null()) {
-    LS_ASSIGN_OR_RETURN(kwargs["documents"], Parsed("documents", documents_));
+    LS_ASSIGN_OR_RETURN(kwargs["documents"], ParseChatField("documents", documents_.text()));
   }
   if (reasoning_effort_) {
     // Templates refuse "none" as a level, or show it to the model.
