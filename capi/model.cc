@@ -55,6 +55,8 @@ void FillModel(const CompressedAttention& mixer, lockstep_model& model) {
   model.output_groups = mixer.output_groups;
 }
 
+void FillModel(const GatedDeltaNet& /*net*/, lockstep_model& /*model*/) {}
+
 void FillModel(const Moe& moe, lockstep_model& model) {
   const RoutingRule& rule = moe.rule;
   model.router_is_fp32 = moe.router_is_fp32;
@@ -83,6 +85,10 @@ int32_t lockstep_is_greedy(float temperature) { return IsGreedy(temperature) ? 1
 int lockstep_read_config(const char* json, lockstep_model* model) {
   return Guard([&]() -> absl::Status {
     LS_ASSIGN_OR_RETURN(const ModelSpec spec, Parse(json));
+    // That struct has no place for what these compute.
+    if (spec.final_norm.form != NormForm::kRoundsTwice) {
+      return Invalid("%s is described only by lockstep_describe_model", spec.model_type);
+    }
     const HyperConnectionRule rule = spec.hyper_connections.value_or(HyperConnectionRule());
     *model = {.rotary_dim = spec.ropes[0].rotary_dim(),
               .qk_norm = spec.has_qk_norm(),

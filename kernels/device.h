@@ -28,6 +28,7 @@ struct ShapeLimits {
   int max_key_dim = INT_MAX;
   int max_value_dim = INT_MAX;
   int max_index_dim = INT_MAX;
+  int max_state_dim = INT_MAX;  // DeltaRule's key_dim, which is a width, as is its value_dim
 };
 
 struct DeviceMemory {

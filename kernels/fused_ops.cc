@@ -14,7 +14,7 @@ Matrix Ops::SublayerResult(const Matrix& dense, CombineArgs routed, const Matrix
 
 void Ops::AddNorm(const AddNormArgs& args) {
   Add({args.x, SublayerResult(args.dense, args.routed, args.out), args.multiplier});
-  RmsNorm({args.x, args.weight, args.x.cols, args.epsilon, /*high_precision=*/false, args.out});
+  RmsNorm({args.x, args.weight, args.x.cols, args.epsilon, args.high_precision, args.out});
 }
 
 void Ops::PrepareQkv(const PrepareQkvArgs& args) {
@@ -24,13 +24,14 @@ void Ops::PrepareQkv(const PrepareQkvArgs& args) {
   const auto rotate = [&](const Matrix& x, bool fp32, const Matrix& out) {
     Rope({x, args.head_dim, args.rotary_dim, args.positions, args.table, fp32, out});
   };
-  const Matrix normed_k = args.high_precision ? args.k_fp32 : args.k;
+  const bool k_stays_fp32 = args.k_fp32.cols > 0;
+  const Matrix normed_k = k_stays_fp32 ? args.k_fp32 : args.k;
   if (args.q_norm != nullptr) {
     normalize(args.q, args.q_norm, args.q);
     normalize(args.k, args.k_norm, normed_k);
   }
   rotate(args.q, args.rope_fp32, args.q);
-  rotate(normed_k, args.rope_fp32 || args.high_precision, args.k);
+  rotate(normed_k, args.rope_fp32 || k_stays_fp32, args.k);
   CopyRows({.count = args.k.rows, .from = args.k, .to = args.k_cache, .to_rows = args.cache_rows});
   CopyRows({.count = args.v.rows, .from = args.v, .to = args.v_cache, .to_rows = args.cache_rows});
 }

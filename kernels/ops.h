@@ -15,7 +15,9 @@
 #include <cstdint>
 
 #include "kernels/hyper_connection_ops.h"
+#include "kernels/recurrent_ops.h"
 #include "kernels/sparse_ops.h"
+#include "kernels/swiglu.h"
 #include "kernels/views.h"
 
 namespace lockstep {
@@ -63,6 +65,27 @@ struct RmsNormArgs {
   Matrix out;
 };
 
+// RmsNorm, and then a gate: out = B(RmsNorm(x) * silu(gate)). The types are equal, and `out` may be
+// `x`. The weight need not be rounded.
+struct GatedNormArgs {
+  Matrix x;
+  Matrix gate;
+  const float* weight = nullptr;  // [width]
+  int width = 0;
+  float epsilon = 0;
+  Matrix out;
+};
+
+// out = B(x * B(sigmoid(g))). Without a weight, g is `gate`. With one, a row has a single g, which
+// is B(gate . weight), a warp sum of fused multiply-adds. All three have one shape and type, and
+// `out` may be `x`.
+struct SigmoidGateArgs {
+  Matrix x;
+  Matrix gate;
+  const float* weight = nullptr;  // [gate.cols], or null
+  Matrix out;
+};
+
 // out = B((x - mean) / sqrt(variance + epsilon) * weight + bias), over each row. The types are
 // equal, and `out` may be `x`.
 struct LayerNormArgs {
@@ -106,6 +129,7 @@ struct RowGroups {
   // How many rows the groups are likely to have together, where out.rows only bounds that; or 0. It
   // sizes the work and never changes a result.
   int expected_rows = 0;
+  int bias_stride = 0;  // from one group's bias to the next one's
 };
 
 // out = B(x weight^T + bias), with one fp32 accumulator an output that runs upward along K.
@@ -129,13 +153,13 @@ struct BlockMatMulArgs {
   int out_step = 0;
 };
 
-// out = B(B(silu(gate)) * up), after the gate has been held to at most `limit`, and `up` to within
-// it either way. A NaN stays one. The types are equal. `out` may be either input.
+// out = B(SwiGluOf(gate, up)). The types are equal. `out` may be either input.
 struct SwiGluArgs {
   Matrix gate;
   Matrix up;
   Matrix out;
   float limit = kInfinity;  // a value of that type
+  SwiGluForm form = SwiGluForm::kSilu;
 };
 
 // MatMul by `gate`, MatMul by `up`, then SwiGlu, with the same bits. All types are equal, and the
@@ -149,6 +173,7 @@ struct GatedMatMulArgs {
   RowGroups groups;
   Matrix out;
   float limit = kInfinity;
+  SwiGluForm form = SwiGluForm::kSilu;
 };
 
 // Merges a LoRA adapter into a weight: out = B(weight + scale * up down). Each element of up down
@@ -166,12 +191,13 @@ struct MergeLoraArgs {
 
 // A dropless MoE layer is RouterLogits, Route, Dispatch, two grouped GEMMs and Combine.
 
-// The router's logits: out = B(x weight^T), as warp sums of fp32 fused multiply-adds on every
-// backend. x and `out` may each have either type.
+// The router's logits: out = B(x weight^T + bias), as warp sums of fp32 fused multiply-adds on
+// every backend. The bias is added last. x and `out` may each have either type.
 struct RouterLogitsArgs {
   Matrix x;
   const float* weight = nullptr;  // [out.cols, x.cols]
   Matrix out;
+  const float* bias = nullptr;  // [out.cols], or null
 };
 
 enum class Scoring : uint8_t {
@@ -261,8 +287,9 @@ struct AttentionBatch {
   const void* plan = nullptr;
 };
 
-// Causal grouped-query attention (GQA). All types are equal. Rows of K and V beyond a sequence's
-// keys may hold anything. A value that is not finite may reach the sequence's earlier queries too.
+// Causal grouped-query attention (GQA). All types are equal. Rows of K and V that none of a
+// sequence's queries sees may hold anything, and so may the table's entry for a KV block of such
+// rows. A value that is not finite may reach the sequence's other queries too.
 struct AttentionArgs {
   Matrix q;  // [tokens, heads * head_dim]
   Matrix k;  // [any, kv_heads * head_dim], as is v
@@ -271,7 +298,13 @@ struct AttentionArgs {
   float scale = 0;  // positive
   AttentionBatch batch;
   Matrix out;
-  float* log_sum_exp = nullptr;  // out: [tokens, heads], or null
+  float* log_sum_exp = nullptr;  // out: [tokens, heads], or null; it takes in the sink
+  int window = 0;  // A query sees so many keys, its own included; 0 is all. It excludes a plan.
+  const float* sinks = nullptr;  // [heads], or null: a scaled score that has no value
+
+  LS_HOST_DEVICE int FirstKey(int position) const {
+    return window > 0 && position >= window ? position + 1 - window : 0;
+  }
 };
 
 struct Penalty {
@@ -355,6 +388,7 @@ struct AddNormArgs {
   const float* weight = nullptr;
   float epsilon = 0;
   Matrix out;
+  bool high_precision = false;  // as in RmsNormArgs
 };
 
 // RmsNorm on each head of q and k, then Rope. q stays where it is, and k and v go to their rows of
@@ -367,8 +401,9 @@ struct PrepareQkvArgs {
   const float* q_norm = nullptr;  // both null: no norm
   const float* k_norm = nullptr;
   float epsilon = 0;
-  // Needs the norms. k then stays in `k_fp32`, which is fp32, until it has been rotated in fp32.
-  bool high_precision = false;
+  bool high_precision = false;  // as in RmsNormArgs
+  // If this has columns, which needs the norms, k stays here in fp32 until it has been rotated in
+  // fp32.
   Matrix k_fp32;
   int rotary_dim = 0;
   const int32_t* positions = nullptr;
@@ -379,7 +414,8 @@ struct PrepareQkvArgs {
   const int32_t* cache_rows = nullptr;  // as CopyRowsArgs::to_rows
 };
 
-// A dense MatMul, then PrepareQkv. The one's `out` is the other's q, k and v, side by side.
+// A dense MatMul, then PrepareQkv. The one's `out` begins with the other's q, k and v, side by
+// side.
 struct ProjectQkvArgs {
   MatMulArgs projection;
   PrepareQkvArgs prepare;
@@ -400,6 +436,8 @@ struct FusedRouterArgs {
   OP(Scale)                      \
   OP(Add)                        \
   OP(RmsNorm)                    \
+  OP(GatedNorm)                  \
+  OP(SigmoidGate)                \
   OP(LayerNorm)                  \
   OP(Rope)                       \
   OP(MatMul)                     \
@@ -407,6 +445,8 @@ struct FusedRouterArgs {
   OP(GatedMatMul)                \
   OP(MergeLora)                  \
   OP(Attention)                  \
+  OP(CausalConv)                 \
+  OP(DeltaRule)                  \
   OP(Pool)                       \
   OP(Select)                     \
   OP(SparseAttention)            \

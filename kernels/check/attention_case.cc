@@ -32,6 +32,12 @@ float ScaleOf(const AttentionSpec& spec) {
   return spec.sharpness / std::sqrt(static_cast<float>(spec.head_dim));
 }
 
+float Sink(int head) { return Noise(31, 2)(0, head); }
+
+int FirstKey(const AttentionSpec& spec, int position) {
+  return AttentionArgs{.window = spec.window}.FirstKey(position);
+}
+
 // The batch that holds only some of the query rows, as a scheduler's chunk would.
 struct Batch {
   struct Slot {
@@ -52,15 +58,17 @@ struct Batch {
           {first - rows.first, end - first, visible, static_cast<int>(block_table.size())});
       max_queries = std::max(max_queries, end - first);
       max_keys = std::max(max_keys, visible);
-      AddBlocks(spec, s, visible, spec.block_size > 0 ? spec.block_size : visible);
+      AddBlocks(spec, s, FirstKey(spec, visible - (end - first)), visible,
+                spec.block_size > 0 ? spec.block_size : visible);
     }
   }
 
   // A sequence's own KV blocks lie in descending order, so that no two are interleaved by luck.
-  void AddBlocks(const AttentionSpec& spec, int sequence, int keys, int block_size) {
+  // Those of nothing but `unseen` keys are wild.
+  void AddBlocks(const AttentionSpec& spec, int sequence, int unseen, int keys, int block_size) {
     const int count = (keys + block_size - 1) / block_size;
-    block_table.resize(block_table.size() + count);
-    for (int block = count - 1; block >= 0; --block) {
+    block_table.resize(block_table.size() + count, 1 << 28);
+    for (int block = count - 1; block >= unseen / block_size; --block) {
       const int first = block * block_size;
       const int owner =
           spec.block_size > 0 ? OwnerOf(spec, sequence, first + block_size - 1) : sequence;
@@ -68,7 +76,7 @@ struct Batch {
           placed.try_emplace({owner, block}, static_cast<int>(slots.size()));
       if (is_new) slots.resize(slots.size() + block_size);
       block_table.end()[block - count] = place->second;
-      for (int p = first; p < std::min(first + block_size, keys); ++p) {
+      for (int p = std::max(first, unseen); p < std::min(first + block_size, keys); ++p) {
         slots[place->second + p - first] = {sequence, p};
       }
     }
@@ -99,11 +107,12 @@ void AppendExact(const AttentionSpec& spec, int row, int head, int sequence, int
   const int dim = spec.head_dim;
   const int kv_col = head / (spec.heads / spec.kv_heads) * dim;
   ExactAttention attention{spec.dtype, ScaleOf(spec)};
-  for (int p = 0; p < visible; ++p) {
+  for (int p = FirstKey(spec, visible - 1); p < visible; ++p) {
     attention.keys.push_back(Rounded(spec.dtype, Keys(spec, sequence, p), p, kv_col, dim));
     attention.values.push_back(Rounded(spec.dtype, ValuesOf(spec, sequence, p), p, kv_col, dim));
   }
-  attention.Append(Rounded(spec.dtype, Noise(kQueries), row, head * dim, dim), -kInfinity, results);
+  attention.Append(Rounded(spec.dtype, Noise(kQueries), row, head * dim, dim),
+                   spec.sinks ? Sink(head) : -kInfinity, results);
 }
 
 }  // namespace
@@ -131,7 +140,9 @@ OpCase AttentionCase(const AttentionSpec& spec) {
                                    .max_keys = batch.max_keys,
                                    .plan = plan},
                          .out = out,
-                         .log_sum_exp = log_sum_exp});
+                         .log_sum_exp = log_sum_exp,
+                         .window = spec.window,
+                         .sinks = spec.sinks ? rig.Array({0, spec.heads}, Sink) : nullptr});
     rig.Collect(out);
     rig.Collect(log_sum_exp, rows.count * spec.heads);
   };
@@ -161,6 +172,8 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     absl::StrAppend(&op.name, ", sharing ", absl::StrJoin(spec.common_keys, " "));
   }
   if (!spec.planned) op.name += ", unplanned";
+  if (spec.window > 0) absl::StrAppend(&op.name, ", window ", spec.window);
+  if (spec.sinks) op.name += ", with sinks";
   return op;
 }
 

@@ -28,7 +28,7 @@ OpCase SkippingCopyCase(RowsSpec spec, DType to);
 OpCase FillWeightCase(RowsSpec spec);
 OpCase ScaleCase(RowsSpec spec, float multiplier, float divisor);
 OpCase AddCase(RowsSpec spec, float multiplier);
-OpCase SwiGluCase(RowsSpec spec, float limit = kInfinity);
+OpCase SwiGluCase(RowsSpec spec, float limit = kInfinity, SwiGluForm form = SwiGluForm::kSilu);
 // These two work in place when `out` is the input's type.
 OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, bool weighted = true);
 OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType out,
@@ -49,7 +49,9 @@ struct GemmSpec {
   // These three are for a quantised weight.
   Scales scales = Scales::kPowersOfTwo;
   bool rewrite = false;
-  bool dequantize = false;  // the op gets the bf16 values that it stands for
+  bool dequantize = false;    // the op gets the bf16 values that it stands for
+  bool group_biases = false;  // `bias` differs from group to group
+  SwiGluForm form = SwiGluForm::kSilu;
 };
 
 struct BlockSpec {
@@ -82,9 +84,48 @@ struct AttentionSpec {
   std::vector<int> common_keys;
   int spoilt_sequence = -1;  // its last value is NaN
   bool planned = true;       // by Device::PlanAttention
+  int window = 0;
+  bool sinks = false;
 };
 
 OpCase AttentionCase(const AttentionSpec& spec);
+
+// recurrent_cases.cc
+
+struct RecurrentLayout {
+  enum class Start : uint8_t {
+    kNew,       // from zeros
+    kStored,    // from a row that stays as it is
+    kInPlace,   // from the row that its first store overwrites
+    kPrevious,  // from the first store of the sequence before it
+    kPadding,   // from zeros, and it stores nothing
+  };
+  struct Sequence {
+    int tokens;
+    Start start;
+  };
+
+  std::vector<Sequence> sequences;
+  int every = INT_MAX;       // A sequence stores after so many tokens each, and after its last.
+  bool keeps_states = true;  // A trainer's batch has none.
+
+  int rows() const;
+  std::string Name() const;
+};
+
+struct DeltaRuleSpec {
+  RecurrentLayout layout;
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  DType dtype = DType::kBf16;
+  Flavor flavor = Flavor::kSmooth;
+};
+
+OpCase CausalConvCase(const RecurrentLayout& layout, int channels, int taps, DType dtype,
+                      Flavor flavor = Flavor::kSmooth);
+OpCase DeltaRuleCase(const DeltaRuleSpec& spec);
 
 // sparse_cases.cc
 
@@ -160,13 +201,18 @@ struct QkvSpec {
   int rotary_dim = 0;
   bool rope_fp32 = false;
   bool norm = false;
-  bool high_precision = false;
+  bool high_precision = false;  // and k stays fp32
+  bool rounds_once = false;     // the norms have high precision, whatever becomes of k
 };
 
-OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier);
+OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier,
+                   bool high_precision = false);
 OpCase PrepareQkvCase(RowsSpec q, const QkvSpec& spec);
-OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs);
+// The projection has `further` columns after v.
+OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs, int further = 0);
 OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, bool table = false);
+// RouterLogits and FusedRouter, each with a bias on the logits.
+OpCase BiasedRouterCase(RowsSpec x, int experts, DType logits);
 // FusedRouter with its Dispatch.
 OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule);
 

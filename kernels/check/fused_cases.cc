@@ -23,8 +23,8 @@ PrepareQkvArgs Preparing(Rig& rig, RowRange rows, const QkvSpec& spec, const Mat
           .q_norm = norm(67),
           .k_norm = norm(68),
           .epsilon = 1e-5f,
-          .high_precision = spec.high_precision,
-          .k_fp32 = rig.Output(rows.count, k.cols, DType::kF32),
+          .high_precision = spec.high_precision || spec.rounds_once,
+          .k_fp32 = spec.high_precision ? rig.Output(rows.count, k.cols, DType::kF32) : Matrix{},
           .rotary_dim = spec.rotary_dim,
           .positions = rig.Array(rows, [](int row) { return row * 3 % kPositions; }),
           .table = rig.Array({0, kPositions * spec.rotary_dim}, [&](int i) { return table(0, i); }),
@@ -49,13 +49,15 @@ void CollectCaches(Rig& rig, const PrepareQkvArgs& args) {
 std::string Describe(const char* op, const RowsSpec& q, const QkvSpec& spec) {
   return absl::StrFormat("%s, %d KV heads, rotating %d of %d%s%s%s", Describe(op, q), spec.kv_heads,
                          spec.rotary_dim, spec.head_dim, spec.rope_fp32 ? " in fp32" : "",
-                         spec.norm ? ", normalised" : "",
+                         spec.rounds_once ? ", normalised with one rounding"
+                         : spec.norm      ? ", normalised"
+                                          : "",
                          spec.high_precision ? " in high precision" : "");
 }
 
 }  // namespace
 
-OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier) {
+OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier, bool high_precision) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const AddNormArgs args{
         .x = NoisyInput(rig, spec, rows, 60),
@@ -64,13 +66,15 @@ OpCase AddNormCase(RowsSpec spec, bool dense, int top_k, float multiplier) {
         .multiplier = multiplier,
         .weight = NormWeight(rig, spec.dtype, spec.cols, 62),
         .epsilon = 1e-5f,
-        .out = rig.Output(rows.count, spec.cols, spec.dtype)};
+        .out = rig.Output(rows.count, spec.cols, spec.dtype),
+        .high_precision = high_precision};
     rig.ops().AddNorm(args);
     rig.Collect(args.x);
     rig.Collect(args.out);
   };
-  const std::string name = absl::StrFormat("%s, %s and top %d times %g", Describe("AddNorm", spec),
-                                           dense ? "dense" : "no dense", top_k, multiplier);
+  const std::string name = absl::StrFormat(
+      "%s, %s and top %d times %g%s", Describe("AddNorm", spec), dense ? "dense" : "no dense",
+      top_k, multiplier, high_precision ? " in high precision" : "");
   return {name, spec.rows, run, {spec.cols}};
 }
 
@@ -87,10 +91,10 @@ OpCase PrepareQkvCase(RowsSpec q, const QkvSpec& spec) {
   return {Describe("PrepareQkv", q, spec), q.rows, run, {q.cols}, spec.head_dim};
 }
 
-OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs) {
+OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs, int further) {
   const auto run = [=](Rig& rig, RowRange rows) {
     const int kv_cols = spec.kv_heads * spec.head_dim;
-    const Matrix qkv = rig.Output(rows.count, q.cols + 2 * kv_cols, q.dtype);
+    const Matrix qkv = rig.Output(rows.count, q.cols + 2 * kv_cols + further, q.dtype);
     const Weight shape{.dtype = q.dtype, .rows = qkv.cols, .cols = inputs, .packed = true};
     // These few values have products and sums that are exact, so every arithmetic agrees on them.
     // The bias hides the sign of a zero sum, which no hardware record confirms.
@@ -104,6 +108,7 @@ OpCase ProjectQkvCase(RowsSpec q, const QkvSpec& spec, int inputs) {
     rig.ops().ProjectQkv(args);
     CollectRows(rig, args.prepare.q);
     CollectCaches(rig, args.prepare);
+    if (further > 0) CollectRows(rig, qkv.Cols(qkv.cols - further, further));
   };
   const std::string name = absl::StrFormat("%s, from %d", Describe("ProjectQkv", q, spec), inputs);
   return {name, q.rows, run, {q.cols, inputs}, spec.head_dim};
@@ -121,6 +126,27 @@ OpCase FusedRouterCase(RowsSpec x, int experts, DType logits, RoutingRule rule, 
   };
   const std::string name = absl::StrFormat("%s, %d experts in %s, %s", Describe("FusedRouter", x),
                                            experts, NameOf(logits), Describe(rule, table));
+  return {name, x.rows, run, {x.cols}};
+}
+
+OpCase BiasedRouterCase(RowsSpec x, int experts, DType logits) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const RoutingRule rule{Scoring::kSoftmax, 4, /*normalize=*/true};
+    const auto biased = [&] {
+      RouterLogitsArgs args = NoisyRouterLogits(rig, x, rows, experts, logits);
+      args.bias = NormWeight(rig, logits, experts, 72);
+      return args;
+    };
+    const RouterLogitsArgs alone = biased(), fused = biased();
+    const RouteArgs route = RouteOf(rig, fused.out, Flavor::kSmooth, rule, logits);
+    rig.ops().RouterLogits(alone);
+    rig.ops().FusedRouter({fused, route});
+    rig.Collect(alone.out);
+    rig.Collect(fused.out);
+    rig.Collect(route.expert_ids, rows.count * rule.top_k);
+  };
+  const std::string name = absl::StrFormat("%s, %d experts in %s, with a bias",
+                                           Describe("FusedRouter", x), experts, NameOf(logits));
   return {name, x.rows, run, {x.cols}};
 }
 

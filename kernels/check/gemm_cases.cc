@@ -23,6 +23,7 @@ class Gemm {
                                        absl::StrJoin(spec_.group_rows, ","), spec_.outputs,
                                        spec_.inputs, spec_.packed ? " packed" : "",
                                        spec_.bias ? " bias" : "", spec_.gather ? " gathered" : "");
+    if (spec_.group_biases) name += " with a bias for each group";
     if (const Quantization& blocks = spec_.quantization; blocks.enabled()) {
       constexpr const char* kScales[] = {"power-of-two", "arbitrary", "extreme"};
       absl::StrAppendFormat(&name, " %s in %dx%d blocks with %s scales%s",
@@ -48,14 +49,15 @@ class Gemm {
 
   const float* Bias(Rig& rig, uint64_t seed) const {
     if (!spec_.bias) return nullptr;
-    return rig.Array({0, spec_.outputs}, [&](int col) { return BiasValue(seed, col); });
+    return rig.Array({0, spec_.outputs + (Shape().groups - 1) * bias_stride()},
+                     [&](int col) { return BiasValue(seed, col); });
   }
 
   RowGroups Groups(Rig& rig, RowRange range) const {
     const auto offset = [&](int g) {
       return std::clamp(offsets_[g] - range.first, 0, range.count);
     };
-    RowGroups groups;
+    RowGroups groups{.bias_stride = bias_stride()};
     if (offsets_.size() > 2) {
       groups.offsets = rig.Array({0, static_cast<int>(offsets_.size())}, offset);
     }
@@ -73,7 +75,7 @@ class Gemm {
     for (int group = 0; group + 1 < std::ssize(offsets_); ++group) {
       for (int col = 0; col < spec_.outputs; ++col) {
         const Vector w = Rounded(spec_.dtype, weight, group * spec_.outputs + col, 0, spec_.inputs);
-        const double bias = spec_.bias ? BiasValue(seed, col) : 0;
+        const double bias = spec_.bias ? BiasValue(seed, group * bias_stride() + col) : 0;
         for (int row = offsets_[group]; row < offsets_[group + 1]; ++row) {
           results[row * spec_.outputs + col] = Stored(ExactDot(x[row], w, bias), out);
         }
@@ -91,6 +93,7 @@ class Gemm {
             .packed = spec_.packed,
             .quantization = spec_.quantization};
   }
+  int bias_stride() const { return spec_.group_biases ? spec_.outputs : 0; }
   int Source(int row) const {
     return spec_.gather ? static_cast<int>(Hash(1, row, 0) % rows()) : row;
   }
@@ -140,18 +143,21 @@ OpCase GatedMatMulCase(const GemmSpec& spec) {
     const Matrix y = rig.Output(rows.count, spec.outputs, spec.dtype);
     rig.ops().GatedMatMul({gemm.X(rig, rows), gemm.W(rig, kFirst), gemm.W(rig, kSecond),
                            gemm.Bias(rig, kFirst), gemm.Bias(rig, kSecond), gemm.Groups(rig, rows),
-                           y, spec.limit});
+                           y, spec.limit, spec.form});
     rig.Collect(y);
   };
   const auto exact = [=] {
     std::vector<Bounded> results = gemm.Exact(kFirst, spec.dtype);
     const std::vector<Bounded> ups = gemm.Exact(kSecond, spec.dtype);
     const double limit = spec.limit;
-    const double rounding = 2 * UnitRoundoff(spec.dtype) + 0x1p-21;
+    const bool oai = spec.form == SwiGluForm::kOai;
+    const double alpha = oai ? kOaiAlpha : 1, roundoff = UnitRoundoff(spec.dtype);
+    const double rounding = (oai ? 4 : 2) * roundoff + 0x1p-21;
     for (size_t i = 0; i < results.size(); ++i) {
-      const double gate = std::min(results[i].value, limit), gate_bound = results[i].bound;
-      const double up = std::clamp(ups[i].value, -limit, limit);
-      const double silu = gate / (1 + std::exp(-gate));
+      const double gate = std::min(results[i].value, limit);
+      const double gate_bound = results[i].bound + (oai ? std::abs(gate) * roundoff : 0);
+      const double up = std::clamp(ups[i].value, -limit, limit) + (oai ? 1 : 0);
+      const double silu = gate / (1 + std::exp(-alpha * gate));
       // The slope of silu stays below 1.1.
       const double farthest =
           (std::abs(silu) + 1.1 * gate_bound) * (std::abs(up) + ups[i].bound) * (1 + rounding);

@@ -31,6 +31,7 @@ bool Accepts(const ShapeLimits& limits, const OpCase& op) {
   const auto fits = [&](int width) { return width % limits.width_multiple == 0; };
   return std::ranges::all_of(op.widths, fits) && op.key_dim <= limits.max_key_dim &&
          op.value_dim <= limits.max_value_dim && op.index_dim <= limits.max_index_dim &&
+         op.state_dim <= limits.max_state_dim &&
          (op.head_dim == 0 || limits.head_dims.empty() ||
           std::ranges::count(limits.head_dims, op.head_dim) > 0);
 }

@@ -30,6 +30,7 @@ struct OpCase {
   int key_dim = 0;
   int value_dim = 0;
   int index_dim = 0;
+  int state_dim = 0;
   // Takes the tensor cores to subnormals or to overflow, where no GPU has confirmed their model.
   bool beyond_records = false;
 };

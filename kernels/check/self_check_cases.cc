@@ -16,6 +16,36 @@ void AddQuantized(Quantization quantization, Scales scales, std::vector<OpCase>&
   cases.push_back(GatedMatMulCase(spec));
 }
 
+// The recurrences, wide heads, windows, sinks and biased experts.
+void AddHybrid(DType dtype, std::vector<OpCase>& cases) {
+  using enum RecurrentLayout::Start;
+  const RecurrentLayout prefill{{{35, kInPlace}, {2, kPrevious}}, 20};
+  const RecurrentLayout decode{{{1, kInPlace}, {1, kPadding}}};
+  cases.insert(cases.end(),
+               {CausalConvCase(prefill, 32, 4, dtype), CausalConvCase(decode, 32, 4, dtype),
+                DeltaRuleCase({prefill, 1, 1, 128, 16, dtype}),
+                DeltaRuleCase({decode, 1, 2, 128, 16, dtype}),
+                AttentionCase({{{2, 66}, {1, 65}}, 1, 1, 256, 16, dtype}),
+                AttentionCase({.sequences = {{3, 520}, {1, 70}},
+                               .heads = 2,
+                               .kv_heads = 1,
+                               .head_dim = 16,
+                               .block_size = 16,
+                               .dtype = dtype,
+                               .planned = false,
+                               .window = 20,
+                               .sinks = true}),
+                GatedMatMulCase({.group_rows = {2, 3},
+                                 .outputs = 16,
+                                 .inputs = 32,
+                                 .dtype = dtype,
+                                 .bias = true,
+                                 .limit = 1.5f,
+                                 .group_biases = true,
+                                 .form = SwiGluForm::kOai}),
+                BiasedRouterCase({3, 16, dtype}, 7, dtype)});
+}
+
 }  // namespace
 
 // Each is as small as it can be while it crosses a tile, a chunk or a span.
@@ -72,6 +102,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
   };
   const std::vector<OpCase> rowwise = RowwiseCases(rows);
   cases.insert(cases.begin(), rowwise.begin(), rowwise.end());
+  AddHybrid(dtype, cases);
   if (dtype == DType::kBf16) {
     for (const auto& [tokens, inputs] : {std::pair{3, 256}, {20, 16}, {40, 16}, {70, 16}}) {
       cases.push_back(ProjectQkvCase({tokens, 32}, {1, 32, 16, true, true}, inputs));

@@ -4,6 +4,8 @@
 // keys. The spans are merged left to right, so they may be computed in parallel. Probabilities are
 // rounded to the activation type before they multiply V, and enter the denominator unrounded.
 //
+// A sliding window masks the keys before it, and leaves the tiles and the spans where they are.
+//
 // A kernel may also visit masked keys, if it gives them probability 0 and leaves the maximum alone.
 // That can change only the sign of a zero, which the last step erases.
 //
@@ -32,6 +34,7 @@ struct Query {
   int value_dim;
   std::span<const void* const> keys;
   std::span<const void* const> values;
+  int first_key = 0;  // Those before it are masked.
 
   // The maximum is subtracted before scaling, so that equal scores give exactly 1.
   float Relative(float score, float max) const { return Exp((score - max) * scale); }
@@ -48,11 +51,13 @@ Softmax AttendSpan(const Query& query, int first, int end) {
   // In an mma fragment, four lanes share a row of scores: each holds two of every eight keys.
   std::array<float, 4> lanes{};
 
-  for (int tile = first; tile < end; tile += kKeyTile) {
+  for (int tile = std::max(first, query.first_key / kKeyTile * kKeyTile); tile < end;
+       tile += kKeyTile) {
+    const int masked = std::max(query.first_key - tile, 0);
     const int count = std::min(kKeyTile, end - tile);
     std::array<float, kKeyTile> scores{};
     float max = state.max;
-    for (int j = 0; j < count; ++j) {
+    for (int j = masked; j < count; ++j) {
       const void* key = query.keys[tile + j];
       scores[j] = reference::Dot(query.arithmetic, dtype, query.q, key, query.key_dim, 0.0f);
       max = fmaxf(max, scores[j]);
@@ -64,13 +69,13 @@ Softmax AttendSpan(const Query& query, int first, int end) {
     const Matrix p = Matrix::Dense(p_storage.data(), dtype, 1, count);
     const Matrix v = Matrix::Dense(v_storage.data(), dtype, 1, count);
     for (float& lane : lanes) lane *= decay;
-    for (int j = 0; j < count; ++j) {
+    for (int j = masked; j < count; ++j) {
       const float probability = query.Relative(scores[j], max);
       lanes[j % 8 / 2] += probability;
       p.Set(0, j, probability);
     }
     for (int d = 0; d < dim; ++d) {
-      for (int j = 0; j < count; ++j) v.Set(0, j, query.Value(tile + j, d));
+      for (int j = masked; j < count; ++j) v.Set(0, j, query.Value(tile + j, d));
       float& sum = state.numerator[d];
       sum = reference::Dot(query.arithmetic, dtype, p.data, v.data, count, sum * decay);
     }
@@ -82,7 +87,7 @@ Softmax AttendSpan(const Query& query, int first, int end) {
 Softmax Attend(const Query& query) {
   const int keys = static_cast<int>(query.keys.size());
   Softmax total{.numerator = std::vector<float>(query.value_dim)};
-  for (int first = 0; first < keys; first += kKeySpan) {
+  for (int first = query.first_key / kKeySpan * kKeySpan; first < keys; first += kKeySpan) {
     const Softmax span = AttendSpan(query, first, std::min(keys, first + kKeySpan));
     const float max = fmaxf(total.max, span.max);
     const float left = query.Relative(total.max, max);
@@ -94,6 +99,10 @@ Softmax Attend(const Query& query) {
     }
   }
   return total;
+}
+
+void AddSink(const float* sinks, int head, float scale, Softmax& result) {
+  if (sinks != nullptr) result.denominator += Exp(fmaf(-result.max, scale, sinks[head]));
 }
 
 // `out` is one row.
@@ -112,8 +121,9 @@ void ReferenceOps::Attention(const AttentionArgs& args) {
 
   for (const AttentionSequence& sequence : std::span(batch.sequences, batch.num_sequences)) {
     for (int head = 0; head < heads; ++head) {
-      std::vector<const void*> keys, values;
-      for (int p = 0; p < sequence.num_keys; ++p) {
+      const int unseen = args.FirstKey(sequence.num_keys - sequence.num_queries);
+      std::vector<const void*> keys(unseen), values(unseen);
+      for (int p = unseen; p < sequence.num_keys; ++p) {
         const int block_row = batch.block_table[sequence.first_block + p / batch.block_size];
         keys.push_back(args.k.Address(block_row + p % batch.block_size, head / heads_per_kv * dim));
         values.push_back(
@@ -122,9 +132,10 @@ void ReferenceOps::Attention(const AttentionArgs& args) {
       for (int i = 0; i < sequence.num_queries; ++i) {
         const int row = sequence.first_query + i;
         const int visible = sequence.num_keys - sequence.num_queries + i + 1;
-        const Softmax result =
+        Softmax result =
             Attend({arithmetic_, args.scale, args.q.Address(row, head * dim), args.q.dtype, dim,
-                    dim, std::span(keys).first(visible), values});
+                    dim, std::span(keys).first(visible), values, args.FirstKey(visible - 1)});
+        AddSink(args.sinks, head, args.scale, result);
         Store(result, args.out.Rows(row, 1).Cols(head * dim, dim));
         if (args.log_sum_exp != nullptr) {
           args.log_sum_exp[int64_t{row} * heads + head] =
@@ -142,9 +153,7 @@ void ReferenceOps::SparseAttention(const SparseAttentionArgs& args) {
     for (int head = 0; head < args.heads(); ++head) {
       Softmax result = Attend({arithmetic_, args.scale, args.q.Address(row, head * args.key_dim),
                                args.q.dtype, args.key_dim, args.value_dim, keys, keys});
-      if (args.sinks != nullptr) {
-        result.denominator += Exp(fmaf(-result.max, args.scale, args.sinks[head]));
-      }
+      AddSink(args.sinks, head, args.scale, result);
       Store(result, args.out.Rows(row, 1).Cols(head * args.value_dim, args.value_dim));
     }
   }

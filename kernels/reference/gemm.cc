@@ -17,12 +17,13 @@ void ReferenceOps::MatMul(const MatMulArgs& args) {
       values = ReferencePacker::Dequantized(args.weight, group);
       weight.data = values.data();
     }
+    const int first_bias = group * groups.bias_stride;
     for (int row = first; row < end; ++row) {
       const void* x = args.x.Address(groups.sources != nullptr ? groups.sources[row] : row);
       for (int col = 0; col < weight.rows; ++col) {
         const float sum =
             reference::Dot(arithmetic_, weight.dtype, x, weight.Address(col), weight.cols, 0.0f);
-        args.out.Set(row, col, args.bias != nullptr ? sum + args.bias[col] : sum);
+        args.out.Set(row, col, args.bias != nullptr ? sum + args.bias[first_bias + col] : sum);
       }
     }
   }
@@ -31,9 +32,9 @@ void ReferenceOps::MatMul(const MatMulArgs& args) {
 void ReferenceOps::SwiGlu(const SwiGluArgs& args) {
   for (int row = 0; row < args.out.rows; ++row) {
     for (int col = 0; col < args.out.cols; ++col) {
-      const float gate = std::min(args.gate.Get(row, col), args.limit);
-      const float up = std::clamp(args.up.Get(row, col), -args.limit, args.limit);
-      args.out.Set(row, col, RoundTo(args.out.dtype, Silu(gate)) * up);
+      args.out.Set(row, col,
+                   SwiGluOf(args.gate.Get(row, col), args.up.Get(row, col), args.limit, args.form,
+                            args.out.dtype));
     }
   }
 }
@@ -44,7 +45,7 @@ void ReferenceOps::GatedMatMul(const GatedMatMulArgs& args) {
   const Matrix up = Matrix::Dense(storage.data(), out.dtype, out.rows, out.cols);
   MatMul({args.x, args.gate, args.gate_bias, args.groups, out});
   MatMul({args.x, args.up, args.up_bias, args.groups, up});
-  SwiGlu({.gate = out, .up = up, .out = out, .limit = args.limit});
+  SwiGlu({.gate = out, .up = up, .out = out, .limit = args.limit, .form = args.form});
 }
 
 }  // namespace lockstep

@@ -92,7 +92,8 @@ void ReferenceOps::RouterLogits(const RouterLogitsArgs& args) {
     for (int expert = 0; expert < args.out.cols; ++expert) {
       const float* weight = args.weight + int64_t{expert} * args.x.cols;
       const auto add = [&](int i, float sum) { return fmaf(x[i], weight[i], sum); };
-      args.out.Set(row, expert, reference::WarpSum(args.x.cols, add));
+      const float sum = reference::WarpSum(args.x.cols, add);
+      args.out.Set(row, expert, args.bias != nullptr ? sum + args.bias[expert] : sum);
     }
   }
 }

@@ -53,6 +53,29 @@ void ReferenceOps::RmsNorm(const RmsNormArgs& args) {
   }
 }
 
+void ReferenceOps::GatedNorm(const GatedNormArgs& args) {
+  RmsNorm({args.x, args.weight, args.width, args.epsilon, /*high_precision=*/false, args.out});
+  for (int row = 0; row < args.x.rows; ++row) {
+    for (int col = 0; col < args.x.cols; ++col) {
+      args.out.Set(row, col, args.out.Get(row, col) * Silu(args.gate.Get(row, col)));
+    }
+  }
+}
+
+void ReferenceOps::SigmoidGate(const SigmoidGateArgs& args) {
+  const DType dtype = args.out.dtype;
+  for (int row = 0; row < args.x.rows; ++row) {
+    std::vector<float> gate = reference::RowOf(args.gate, row);
+    if (args.weight != nullptr) {
+      const auto add = [&](int i, float sum) { return fmaf(gate[i], args.weight[i], sum); };
+      std::ranges::fill(gate, RoundTo(dtype, reference::WarpSum(args.gate.cols, add)));
+    }
+    for (int col = 0; col < args.x.cols; ++col) {
+      args.out.Set(row, col, args.x.Get(row, col) * RoundTo(dtype, Sigmoid(gate[col])));
+    }
+  }
+}
+
 void ReferenceOps::LayerNorm(const LayerNormArgs& args) {
   const int width = args.x.cols;
   for (int row = 0; row < args.x.rows; ++row) {

@@ -16,6 +16,9 @@ struct Family {
   // Leaves any error in the Config's status.
   ModelSpec (*read)(const Config& json);
   RegisteredClass tokenizer;
+  // The class of a release with a vision tower, if the family has those. Its `text_config` is what
+  // `read` takes, and MODEL_TYPE_text names the text model by itself.
+  const char* multimodal_architecture = nullptr;
 };
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ RoutesShape ModelSpec::routes() const {
 bool ModelSpec::has_qk_norm() const {
   return std::ranges::any_of(layers, [](const LayerSpec& layer) {
     const Gqa* gqa = layer.Find<Gqa>();
-    return gqa == nullptr || gqa->qk_norm;
+    return gqa != nullptr ? gqa->qk_norm : layer.Find<GatedDeltaNet>() == nullptr;
   });
 }
 

@@ -25,7 +25,19 @@ struct Gqa {
   float scale = 0;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool qk_norm = false;  // an RMSNorm on each head of q and k
+  bool qk_norm = false;      // an RMSNorm on each head of q and k
+  int window = 0;            // the keys that a query sees, its own included; 0: all
+  bool sinks = false;        // as in AttentionArgs
+  bool output_gate = false;  // q_proj also gives a sigmoid gate for each channel of the result
+};
+
+// Linear attention by the gated delta rule, after a short convolution of q, k and v.
+struct GatedDeltaNet {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int conv_taps = 0;
 };
 
 // The lightning indexer of DeepSeek sparse attention (DSA), which selects a query's keys.
@@ -80,25 +92,38 @@ struct Mlp {
 struct Moe {
   int experts = 0;
   int width = 0;
-  int shared_width = 0;  // 0: no shared expert
+  int shared_width = 0;      // 0: no shared expert
+  bool shared_gate = false;  // a sigmoid of the input scales the shared expert's result
+  bool bias = false;         // on the router's logits, and on the routed experts' projections
   float swiglu_limit = kInfinity;
+  SwiGluForm swiglu_form = SwiGluForm::kSilu;
   RoutingRule rule;
   bool router_is_fp32 = false;  // transformers computes it so, whatever the model's type
   bool hashed = false;          // the token's id chooses its experts
-  // For messages: the keys of config.json that gave `experts` and `width`.
+  // For messages: the keys of config.json that gave `experts`, `width` and `shared_width`.
   std::string experts_key;
   std::string width_key;
+  std::string shared_key;
 
+  // Of RouteArgs, which takes part in the choice alone.
   bool has_router_bias() const { return !hashed && rule.scoring != Scoring::kSoftmax; }
+};
+
+// With n(x) the normalised input in fp32:
+enum class NormForm : uint8_t {
+  kRoundsTwice,   // B(weight * B(n(x)))
+  kRoundsOnce,    // B(weight * n(x))
+  kZeroCentered,  // B((1 + weight) * n(x))
 };
 
 // An RMSNorm.
 struct NormSpec {
   float epsilon = 0;
+  NormForm form = NormForm::kRoundsTwice;  // the same throughout a model
 };
 
 struct LayerSpec {
-  using Mixer = std::variant<Gqa, Mla, CompressedAttention>;
+  using Mixer = std::variant<Gqa, Mla, CompressedAttention, GatedDeltaNet>;
   using Ffn = std::variant<Mlp, Moe>;
 
   Mixer mixer;
@@ -129,7 +154,7 @@ struct RoutesShape {
 };
 
 struct ModelSpec {
-  std::string model_type;    // for people, and for finding the family
+  std::string model_type;    // the family's, for people and for finding it
   std::string architecture;  // its class in transformers
   int vocab_size = 0;
   int hidden_size = 0;

@@ -58,14 +58,23 @@ Fields Describe(const RopeSpec& rope) {
 }
 
 Fields Describe(const Gqa& gqa, int rotary_dim) {
-  return {{"attention_type", "gqa"},
-          {"num_attention_heads", gqa.heads},
-          {"num_key_value_heads", gqa.kv_heads},
-          {"head_dim", gqa.head_dim},
-          {"attention_bias", gqa.qkv_bias},
-          {"o_proj_bias", gqa.output_bias},
-          {"use_qk_norm", gqa.qk_norm},
-          {"rotary_dim", rotary_dim}};
+  Fields fields = {{"attention_type", "gqa"},
+                   {"num_attention_heads", gqa.heads},
+                   {"num_key_value_heads", gqa.kv_heads},
+                   {"head_dim", gqa.head_dim},
+                   {"attention_bias", gqa.qkv_bias},
+                   {"o_proj_bias", gqa.output_bias},
+                   {"use_qk_norm", gqa.qk_norm},
+                   {"rotary_dim", rotary_dim}};
+  if (gqa.sinks) fields["attention_sinks"] = true;
+  if (gqa.output_gate) fields["attn_output_gate"] = true;
+  return fields;
+}
+
+Fields Describe(const GatedDeltaNet& net, int /*rotary_dim*/) {
+  return {{"attention_type", "gated_delta_net"},       {"linear_num_key_heads", net.key_heads},
+          {"linear_num_value_heads", net.value_heads}, {"linear_key_head_dim", net.key_dim},
+          {"linear_value_head_dim", net.value_dim},    {"linear_conv_kernel_dim", net.conv_taps}};
 }
 
 Fields Describe(const Mla& mla, int rotary_dim) {
@@ -110,6 +119,9 @@ Fields Describe(const Moe& moe) {
   if (moe.shared_width % moe.width != 0) {
     fields["shared_expert_intermediate_size"] = moe.shared_width;
   }
+  if (moe.shared_gate) fields["shared_expert_gate"] = true;
+  if (moe.bias) fields["moe_bias"] = true;
+  if (moe.swiglu_form == SwiGluForm::kOai) fields["hidden_act"] = "swigluoai";
   if (rule.top_groups < rule.num_groups) {  // Keeping every group is having none.
     fields["n_group"] = rule.num_groups;
     fields["topk_group"] = rule.top_groups;
@@ -156,11 +168,19 @@ void DescribeMixers(const ModelSpec& spec, Fields& fields) {
     const int rotary_dim = spec.ropes[layer.rope_index].rotary_dim();
     return std::visit([&](const auto& mixer) { return Describe(mixer, rotary_dim); }, layer.mixer);
   };
-  const auto scale = [](const LayerSpec& layer) {
-    const float value = std::visit([](const auto& mixer) { return mixer.scale; }, layer.mixer);
-    return Fields{{"attention_multiplier", AsWritten(value)}};
+  const auto scale_of = [](const auto& mixer) {
+    if constexpr (requires { mixer.scale; }) {
+      return Fields{{"attention_multiplier", AsWritten(mixer.scale)}};
+    }
+    return Fields();
+  };
+  const auto scale = [&](const LayerSpec& layer) { return std::visit(scale_of, layer.mixer); };
+  const auto window = [](const LayerSpec& layer) {
+    const Gqa* gqa = layer.Find<Gqa>();
+    return gqa != nullptr ? gqa->window : 0;
   };
   Merge(spec, shape, fields);
+  if (std::ranges::any_of(spec.layers, window)) fields["sliding_window"] = ByLayer(spec, window);
   DescribeRopes(spec, fields);
   Merge(spec, scale, fields);
   if (std::ranges::none_of(spec.layers, &LayerSpec::indexer)) return;
@@ -198,6 +218,9 @@ void DescribeResidual(const ModelSpec& spec, Fields& fields) {
   };
   Merge(spec, epsilon, fields);
   OmitIf(AsWritten(spec.final_norm.epsilon), "layer_rms_norm_eps", fields);
+  constexpr std::array kNormForms = {"rounds_twice", "rounds_once", "zero_centered"};
+  fields["rms_norm_form"] = kNormForms[static_cast<int>(spec.final_norm.form)];
+  OmitIf(kNormForms[0], "rms_norm_form", fields);
   if (!spec.hyper_connections) return;
   fields["hc_mult"] = spec.hyper_connections->streams;
   fields["hc_sinkhorn_iters"] = spec.hyper_connections->sinkhorn_rounds;

@@ -10,6 +10,8 @@ namespace {
 
 constexpr const char* kNoActivations = "activations are not quantised, so they can have no scales";
 
+constexpr Quantization kMxfp4{Encoding::kE2m1, 1, kMxBlock};
+
 // An absent key means the first choice.
 std::string OneOf(const Config& json, const std::string& key,
                   const std::vector<std::string>& choices) {
@@ -29,6 +31,15 @@ Quantization Blocks(const Config& json, const std::string& key) {
   return {};
 }
 
+void ReadPlainModules(const Config& json, QuantizationConfig& config) {
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    for (const std::string& module : json.Texts(key)) {
+      const bool pattern = module.find_first_of("*\\[(") != std::string::npos;
+      (pattern ? config.plain_patterns : config.plain_modules).push_back(module);
+    }
+  }
+}
+
 QuantizationConfig ReadFp8(const Config& json) {
   OneOf(json, "fmt", {"e4m3"});
   OneOf(json, "scale_fmt", {"float", "ue8m0"});
@@ -44,12 +55,17 @@ QuantizationConfig ReadFp8(const Config& json) {
                                             ? Blocks(json, kBlock)
                                             : Quantization{Encoding::kE4m3, 128, 128},
                             .scale_suffix = "_scale_inv"};
-  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    for (const std::string& module : json.Texts(key)) {
-      const bool pattern = module.find_first_of("*\\[(") != std::string::npos;
-      (pattern ? config.plain_patterns : config.plain_modules).push_back(module);
-    }
+  ReadPlainModules(json, config);
+  return config;
+}
+
+// Only the routed experts are quantised.
+QuantizationConfig ReadMxfp4(const Config& json) {
+  if (json.Text("quant_method") != "mxfp4") {
+    json.Refuse("quant_method", "the supported one for this family is mxfp4");
   }
+  QuantizationConfig config{.experts = kMxfp4};
+  ReadPlainModules(json, config);
   return config;
 }
 
@@ -101,18 +117,17 @@ int QuantizationConfig::kept_layers() const {
   return static_cast<int>(std::ranges::count(layer_is_kept, true));
 }
 
-QuantizationConfig ReadQuantizationConfig(const Config& json) {
+QuantizationConfig ReadQuantizationConfig(const Config& json, bool transposed_experts) {
   if (!json.Has("quantization_config")) return {};
   const Config section = json.Section("quantization_config");
+  if (transposed_experts) return ReadMxfp4(section);
   const std::string method = section.Text("quant_method");
   if (method != "fp8" && method != "compressed-tensors") {
     section.Refuse("quant_method", "the supported ones are fp8, compressed-tensors");
     return {};
   }
   QuantizationConfig config = method == "fp8" ? ReadFp8(section) : ReadCompressedTensors(section);
-  config.experts = OneOf(json, "expert_dtype", {"fp8", "fp4"}) == "fp4"
-                       ? Quantization{Encoding::kE2m1, 1, kMxBlock}
-                       : config.matrices;
+  config.experts = OneOf(json, "expert_dtype", {"fp8", "fp4"}) == "fp4" ? kMxfp4 : config.matrices;
   return config;
 }
 

@@ -28,8 +28,8 @@ struct QuantizationConfig {
   int kept_layers() const;
 };
 
-// Errors go to the Config's status.
-QuantizationConfig ReadQuantizationConfig(const Config& json);
+// Errors go to the Config's status. `transposed_experts` is that of TensorNames.
+QuantizationConfig ReadQuantizationConfig(const Config& json, bool transposed_experts);
 
 inline Quantization ForWidth(Quantization quantization, int cols) {
   if (quantization.enabled() && quantization.block_cols == kWholeRow) {

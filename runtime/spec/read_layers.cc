@@ -24,6 +24,7 @@ ModelSpec ReadTrunk(const Config& json, const TrunkDefaults& defaults) {
   spec.hidden_size = json.Size("hidden_size");
   const int layers = SmallSize(json, "num_hidden_layers");
   spec.final_norm.epsilon = json.Positive("rms_norm_eps", defaults.norm_epsilon);
+  spec.final_norm.form = defaults.norm_form;
   spec.layers.assign(layers, {.norm = spec.final_norm});
   spec.tied_embeddings = json.Flag("tie_word_embeddings", false);
   spec.max_positions = json.Size("max_position_embeddings", defaults.max_positions);
@@ -50,7 +51,9 @@ Gqa ReadGqa(const Config& json, const GqaDefaults& defaults, ModelSpec& spec) {
   }
   gqa.scale = 1 / std::sqrt(gqa.head_dim);
   gqa.qkv_bias = gqa.output_bias = json.Flag("attention_bias", false);
-  AddRope(ReadRope(json, gqa.head_dim, spec.max_positions, defaults.rotary_fraction), spec);
+  AddRope(ReadRope(json, gqa.head_dim, spec.max_positions, defaults.rotary_fraction,
+                   defaults.rope_theta),
+          spec);
   if (gqa.heads % gqa.kv_heads != 0) {
     json.Refuse("num_key_value_heads", "it must divide num_attention_heads");
   }
@@ -71,17 +74,6 @@ Mla ReadMla(const Config& json, ModelSpec& spec) {
     json.Refuse("attention_bias", "MLA is served without biases");
   }
   return mla;
-}
-
-void RefuseSlidingWindows(const Config& json) {
-  if (json.Flag("use_sliding_window", false)) {
-    json.Refuse("use_sliding_window", "sliding windows are not supported");
-  }
-  for (const std::string& type : json.Texts("layer_types")) {
-    if (type != "full_attention") {
-      json.Refuse("layer_types", "only \"full_attention\" is supported");
-    }
-  }
 }
 
 IndexerSpec ReadIndexer(const Config& json, int default_top_k, int rotary_dim) {
@@ -109,7 +101,8 @@ Mlp ReadMlp(const Config& json) { return {.width = json.Size("intermediate_size"
 Moe ReadMoe(const Config& json, const std::string& experts_key, const std::string& width_key) {
   Moe moe{.experts_key =
               json.Spelling({experts_key, "num_experts", "num_local_experts", "n_routed_experts"}),
-          .width_key = width_key};
+          .width_key = width_key,
+          .shared_key = width_key + " * n_shared_experts"};
   moe.experts = json.Size(moe.experts_key);
   moe.width = json.Size(width_key);
   moe.rule.top_k = json.Size("num_experts_per_tok");

@@ -42,6 +42,7 @@ std::vector<int> KindsOfLayers(const Config& json, const std::string& key,
 struct TrunkDefaults {
   int max_positions = 2048;
   double norm_epsilon = 1e-6;
+  NormForm norm_form = NormForm::kRoundsTwice;
 };
 
 // What every decoder has. The layers' mixers and FFNs are left to be set.
@@ -57,14 +58,12 @@ struct GqaDefaults {
   std::optional<int> head_dim;            // nothing: hidden_size / num_attention_heads
   std::optional<double> rotary_fraction;  // nothing: the family always rotates the whole head
   bool kv_heads_required = false;
+  double rope_theta = kUsualRopeTheta;
 };
 
 // These two also add the mixer's RoPE table to `spec`.
 Gqa ReadGqa(const Config& json, const GqaDefaults& defaults, ModelSpec& spec);
 Mla ReadMla(const Config& json, ModelSpec& spec);
-
-// For Qwen's families, whose configs can ask for them.
-void RefuseSlidingWindows(const Config& json);
 
 IndexerSpec ReadIndexer(const Config& json, int default_top_k, int rotary_dim);
 // Gives MLA its indexer, and returns it.

@@ -32,20 +32,26 @@ constexpr NamedFamily kFamilies[] = {
 };
 #undef LS_FAMILY
 
-// Null, with an error in the Config's status, for a model that is not served.
-const Family* FindFamily(const Config& json, const std::string& name) {
-  const auto* found = std::ranges::find(kFamilies, name, &NamedFamily::name);
-  if (found == std::end(kFamilies)) {
-    json.Refuse("model_type", "the supported ones are " + ModelTypes());
-    return nullptr;
-  }
-  const char* architecture = found->family->architecture;
+constexpr std::string_view kTextOnly = "_text";
+
+// Null for a model that is not served.
+const NamedFamily* FamilyOf(std::string_view model_type) {
+  const bool text_only = model_type.ends_with(kTextOnly);
+  if (text_only) model_type.remove_suffix(kTextOnly.size());
+  const auto* found = std::ranges::find(kFamilies, model_type, &NamedFamily::name);
+  if (found == std::end(kFamilies)) return nullptr;
+  return !text_only || found->family->multimodal_architecture != nullptr ? found : nullptr;
+}
+
+void CheckArchitecture(const Config& json, const std::string& model_type, const Family& family) {
   const std::vector<std::string> given = json.Texts("architectures");
-  if (!given.empty() && std::ranges::count(given, architecture) == 0) {
-    json.Refuse("architectures", absl::StrCat(name, " is served as ", architecture));
-    return nullptr;
+  const auto is_served = [&](const std::string& name) {
+    return name == family.architecture ||
+           (family.multimodal_architecture != nullptr && name == family.multimodal_architecture);
+  };
+  if (!given.empty() && std::ranges::none_of(given, is_served)) {
+    json.Refuse("architectures", absl::StrCat(model_type, " is served as ", family.architecture));
   }
-  return found->family;
 }
 
 void CheckMoe(const Config& json, const ModelSpec& spec, const Moe& moe) {
@@ -57,8 +63,9 @@ void CheckMoe(const Config& json, const ModelSpec& spec, const Moe& moe) {
   }
   if (spec.quantization.experts.encoding == Encoding::kE2m1 &&
       (spec.hidden_size % kMxBlock != 0 || moe.width % kMxBlock != 0)) {
-    json.Refuse("expert_dtype", absl::StrCat("MXFP4 needs hidden_size and ", moe.width_key,
-                                             " to be multiples of ", kMxBlock));
+    json.Refuse(spec.names.transposed_experts ? "quantization_config" : "expert_dtype",
+                absl::StrCat("MXFP4 needs hidden_size and ", moe.width_key, " to be multiples of ",
+                             kMxBlock));
   }
 }
 
@@ -70,6 +77,9 @@ double ParametersPerChannel(const Mla& mla) {
 }
 double ParametersPerChannel(const CompressedAttention& mixer) {
   return 4.0 * mixer.heads * mixer.head_dim;
+}
+double ParametersPerChannel(const GatedDeltaNet& net) {
+  return 2.0 * net.key_heads * net.key_dim + 3.0 * net.value_heads * net.value_dim;
 }
 double ParametersPerChannel(const Mlp& mlp) { return 3.0 * mlp.width; }
 double ParametersPerChannel(const Moe& moe) {
@@ -109,9 +119,7 @@ absl::Status AddEosTokens(const Config& json, ModelSpec& spec) {
 
 }  // namespace
 
-bool HasFamily(std::string_view model_type) {
-  return std::ranges::count(kFamilies, model_type, &NamedFamily::name) > 0;
-}
+bool HasFamily(std::string_view model_type) { return FamilyOf(model_type) != nullptr; }
 
 std::string ModelTypes() {
   const auto append = [](std::string* out, const NamedFamily& one) { out->append(one.name); };
@@ -119,20 +127,32 @@ std::string ModelTypes() {
 }
 
 absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json) {
-  const std::string name = json.Text("model_type");
-  const Family* family = FindFamily(json, name);
-  const std::string activation = json.Text("hidden_act", "silu");
+  const std::string model_type = json.Text("model_type");
+  const NamedFamily* found = FamilyOf(model_type);
+  if (found == nullptr) {
+    json.Refuse("model_type", "the supported ones are " + ModelTypes());
+    return json.status();
+  }
+  const Family& family = *found->family;
+  CheckArchitecture(json, model_type, family);
+  const bool multimodal = family.multimodal_architecture != nullptr && model_type == found->name;
+  const Config text = multimodal ? json.Section("text_config") : json;
+  const std::string activation = text.Text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") {
-    json.Refuse("hidden_act", "only \"silu\" is supported");
+    text.Refuse("hidden_act", "only \"silu\" is supported");
   }
   LS_RETURN_IF_ERROR(json.status());
-  ModelSpec spec = family->read(json);
-  spec.model_type = name;
-  spec.architecture = family->architecture;
-  spec.quantization = ReadQuantizationConfig(json);
-  spec.mtp_layers = json.Count(json.Spelling({"num_nextn_predict_layers", "num_mtp_layers"}), 0);
+  ModelSpec spec = family.read(text);
+  spec.model_type = found->name;
+  spec.architecture = family.architecture;
+  if (multimodal) spec.tied_embeddings = json.Flag("tie_word_embeddings", spec.tied_embeddings);
+  spec.quantization = ReadQuantizationConfig(json.Has("quantization_config") ? json : text,
+                                             spec.names.transposed_experts);
+  spec.mtp_layers = text.Count(
+      text.Spelling({"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"}), 0);
   LS_RETURN_IF_ERROR(json.status());
-  CheckLimits(json, spec);
+  CheckLimits(text, spec);
+  LS_RETURN_IF_ERROR(AddEosTokens(text, spec));
   LS_RETURN_IF_ERROR(AddEosTokens(json, spec));
   return spec;
 }
@@ -149,8 +169,8 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
 }
 
 RegisteredClass TokenizerClassOf(const std::string& model_type) {
-  const auto* found = std::ranges::find(kFamilies, model_type, &NamedFamily::name);
-  return found != std::end(kFamilies) ? found->family->tokenizer : RegisteredClass();
+  const NamedFamily* found = FamilyOf(model_type);
+  return found != nullptr ? found->family->tokenizer : RegisteredClass();
 }
 
 }  // namespace lockstep

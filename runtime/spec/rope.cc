@@ -7,6 +7,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "absl/strings/str_cat.h"
+
 namespace lockstep {
 namespace {
 
@@ -102,12 +104,12 @@ void ApplyLlama3(const Config& rope, int original, RopeSpec& spec) {
 }  // namespace
 
 RopeSpec ReadRope(const Config& json, int head_dim, int max_positions,
-                  std::optional<double> default_fraction) {
+                  std::optional<double> default_fraction, double default_base) {
   const Config old = json.Section("rope_scaling");
   const Config rope = old.empty() ? json.Section("rope_parameters") : old;
   const auto holder = [&](const char* key) -> const Config& { return rope.Has(key) ? rope : json; };
 
-  // transformers would drop that base for 10,000, which nobody who added rope_scaling by hand
+  // transformers would drop that base for the default, which nobody who added rope_scaling by hand
   // meant.
   if (!holder("rope_theta").Has("rope_theta") &&
       json.Section("rope_parameters").Has("rope_theta")) {
@@ -115,10 +117,11 @@ RopeSpec ReadRope(const Config& json, int head_dim, int max_positions,
   }
   for (const Config* place : {&rope, &json}) {
     if (place->IsNull("rope_theta") && !holder("rope_theta").Has("rope_theta")) {
-      place->Refuse("rope_theta", "give the base, or leave the key out for 10000");
+      place->Refuse("rope_theta",
+                    absl::StrCat("give the base, or leave the key out for ", default_base));
     }
   }
-  const double base = holder("rope_theta").Positive("rope_theta", 10000);
+  const double base = holder("rope_theta").Positive("rope_theta", default_base);
   if (base <= 1) holder("rope_theta").Refuse("rope_theta", "it must exceed 1");
 
   constexpr const char* kFraction = "partial_rotary_factor";

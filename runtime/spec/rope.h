@@ -24,10 +24,12 @@ struct RopeSpec {
   int rotary_dim() const { return 2 * static_cast<int>(inverse_frequencies.size()); }
 };
 
+inline constexpr double kUsualRopeTheta = 10000;
+
 // Takes the default, "yarn" and "llama3" types, in the spellings of transformers 4 and 5. Without a
 // `default_fraction` the whole head must rotate. Errors go to the Config's status.
 RopeSpec ReadRope(const Config& json, int head_dim, int max_positions,
-                  std::optional<double> default_fraction);
+                  std::optional<double> default_fraction, double default_base = kUsualRopeTheta);
 
 // For a family that says elsewhere what its base is and how many channels rotate. `rope` is the
 // section under `key` with the type. YaRN takes `table_factor`, unless the section has its own.

@@ -17,6 +17,7 @@ RoundingPlan ResolveRounding(const ModelSpec& spec, Precision precision) {
           .router_logits = dtype(precision.moe_gate_fp32),
           .routing_weights = dtype(precision.moe_gate_fp32 || (moe && moe->router_is_fp32)),
           .logits = dtype(precision.lm_head_fp32),
+          .norm_high_precision = spec.final_norm.form != NormForm::kRoundsTwice,
           .qk_norm_high_precision = precision.high_precision_norm,
           .rope = rope(precision.rope_fp32),
           .unrotated_key = dtype(key_fp32),

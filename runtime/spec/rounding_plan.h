@@ -27,7 +27,8 @@ struct RoundingPlan {
   DType router_logits = DType::kBf16;  // and the router's weight
   DType routing_weights = DType::kBf16;
   DType logits = DType::kBf16;
-  bool qk_norm_high_precision = false;  // as in RmsNormArgs
+  bool norm_high_precision = false;     // as in RmsNormArgs, for every norm of the NormSpec
+  bool qk_norm_high_precision = false;  // the same for those of q and k, by the flag
   Rope rope;
   // For a key that is normalised and then rotated: its type in between, and its rotation.
   DType unrotated_key = DType::kBf16;

@@ -23,7 +23,17 @@ Json JsonOf(const Gqa& gqa) {
           {"scale", gqa.scale},
           {"qkv_bias", gqa.qkv_bias},
           {"output_bias", gqa.output_bias},
-          {"qk_norm", gqa.qk_norm}};
+          {"qk_norm", gqa.qk_norm},
+          {"window", gqa.window},
+          {"sinks", gqa.sinks},
+          {"output_gate", gqa.output_gate}};
+}
+
+Json JsonOf(const GatedDeltaNet& net) {
+  return {{"type", "gated_delta_net"},        {"key_heads", net.key_heads},
+          {"value_heads", net.value_heads},   {"key_dim", net.key_dim},
+          {"value_dim", net.value_dim},       {"conv_taps", net.conv_taps},
+          {"l2_norm_epsilon", kL2NormEpsilon}};
 }
 
 Json JsonOf(const Mla& mla) {
@@ -67,7 +77,10 @@ Json JsonOf(const Moe& moe) {
           {"experts", moe.experts},
           {"width", moe.width},
           {"shared_width", moe.shared_width},
+          {"shared_gate", moe.shared_gate},
+          {"bias", moe.bias},
           {"swiglu_limit", moe.swiglu_limit},
+          {"swiglu_form", moe.swiglu_form},
           {"hashed", moe.hashed},
           {"router_bias", moe.has_router_bias()},
           {"router_is_fp32", moe.router_is_fp32},
@@ -90,6 +103,10 @@ Json JsonOf(const TensorNames& names) {
           {"gate_up", names.gate_up},
           {"down", names.down},
           {"per_expert", names.per_expert},
+          {"transposed_experts", names.transposed_experts},
+          {"shared_expert", names.shared_expert},
+          {"fused_by_key_head", names.fused_by_key_head},
+          {"unused", names.unused},
           {"renames", names.renames},
           {"expert_renames", names.expert_renames}};
 }
@@ -103,6 +120,7 @@ Json JsonOf(const RoundingPlan& plan) {
           {"router_logits", DTypeName(plan.router_logits)},
           {"routing_weights", DTypeName(plan.routing_weights)},
           {"logits", DTypeName(plan.logits)},
+          {"norm_high_precision", plan.norm_high_precision},
           {"qk_norm_high_precision", plan.qk_norm_high_precision},
           {"rope", JsonOf(plan.rope)},
           {"unrotated_key", DTypeName(plan.unrotated_key)},
@@ -118,6 +136,7 @@ std::string SpecJson(const ModelSpec& spec, const RoundingPlan& rounding) {
                {"hidden_size", spec.hidden_size},
                {"tied_embeddings", spec.tied_embeddings},
                {"norm_epsilon", spec.final_norm.epsilon},
+               {"zero_centered_norms", spec.final_norm.form == NormForm::kZeroCentered},
                {"embedding_multiplier", spec.embedding_multiplier},
                {"residual_multiplier", spec.residual_multiplier},
                {"logits_divisor", spec.logits_divisor},

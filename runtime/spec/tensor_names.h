@@ -24,7 +24,15 @@ struct TensorNames {
   std::vector<std::string> router = {kRouter};
   std::vector<std::string> gate_up = {"mlp.experts.gate_up_proj"};  // [experts, 2 width, hidden]
   std::vector<std::string> down = {"mlp.experts.down_proj"};        // [experts, hidden, width]
-  bool per_expert = true;  // also "mlp.experts.E.gate_proj.weight" and so on
+  bool per_expert = true;      // also "mlp.experts.E.gate_proj.weight" and so on
+  bool usually_fused = false;  // even so, the releases that are not quantised do without those
+  // As gpt-oss has them: [experts, hidden, 2 width] with the gate in the even columns, and
+  // [experts, width, hidden]. In MXFP4 each is NAME_blocks and NAME_scales, and is not transposed.
+  bool transposed_experts = false;
+  std::string shared_expert = "mlp.shared_experts.";
+  // DeltaNet has in_proj_qkvz and in_proj_ba, with all the rows of each key head together.
+  bool fused_by_key_head = false;
+  std::vector<std::string> unused;  // modules that are passed over, by their whole names
 
   // From transformers' names to those of the original release, if it has its own.
   Renames renames;

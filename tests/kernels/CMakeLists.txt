@@ -1,5 +1,6 @@
 add_library(lockstep_conformance_cases STATIC
-  conformance_cases.cc head_count_cases.cc option_cases.cc quantized_cases.cc sparse_cases.cc)
+  conformance_cases.cc head_count_cases.cc hybrid_cases.cc option_cases.cc quantized_cases.cc
+  sparse_cases.cc)
 target_link_libraries(lockstep_conformance_cases PUBLIC lockstep_check)
 
 add_library(lockstep_conformance OBJECT conformance.cc)

@@ -115,6 +115,13 @@ TEST_P(Conformance, AttentionOverSharedKvBlocksEqualsTheReference) {
 TEST_P(Conformance, AttentionWithOddGqaRatiosEqualsTheReference) {
   ExpectConforms(check::OddGqaRatioCases());
 }
+TEST_P(Conformance, AttentionWithWindowsAndSinksEqualsTheReference) {
+  ExpectConforms(check::WindowAttentionCases());
+}
+TEST_P(Conformance, HeadsOf256EqualTheReference) { ExpectConforms(check::WideHeadCases()); }
+TEST_P(Conformance, CausalConvEqualsTheReference) { ExpectConforms(check::CausalConvCases()); }
+TEST_P(Conformance, DeltaRuleEqualsTheReference) { ExpectConforms(check::DeltaRuleCases()); }
+TEST_P(Conformance, BiasedExpertsEqualTheReference) { ExpectConforms(check::BiasedExpertCases()); }
 TEST_P(Conformance, AttentionWithTwentyMlaHeadsEqualsTheReference) {
   ExpectConforms(check::TwentyHeadMlaCases());
 }

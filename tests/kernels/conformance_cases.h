@@ -31,6 +31,13 @@ uint64_t HashOf(Backend& backend, std::initializer_list<std::vector<OpCase>> lis
 std::vector<OpCase> OddGqaRatioCases();
 std::vector<OpCase> TwentyHeadMlaCases();
 
+// hybrid_cases.cc
+std::vector<OpCase> CausalConvCases();
+std::vector<OpCase> DeltaRuleCases();
+std::vector<OpCase> WindowAttentionCases();  // and sinks
+std::vector<OpCase> WideHeadCases();
+std::vector<OpCase> BiasedExpertCases();
+
 // option_cases.cc
 std::vector<OpCase> SkippingCopyCases();
 std::vector<OpCase> WeightlessNormCases();

@@ -33,7 +33,8 @@ TEST_P(EachArithmetic, GemmsAndAttentionLieWithinTheFp64Bound) {
        {check::DenseGemmCases(), check::GroupedGemmCases(), check::AttentionCases(),
         check::DecodeAttentionCases(), check::LimitCases(), check::BlockGemmCases(),
         check::Fp8Cases(), check::Mxfp4Cases(), check::SparseAttentionCases(),
-        check::WideSparseAttentionCases(), check::SelectCases()}) {
+        check::WideSparseAttentionCases(), check::SelectCases(), check::WindowAttentionCases(),
+        check::WideHeadCases(), check::BiasedExpertCases()}) {
     for (const check::OpCase& op : cases) {
       if (!op.exact) continue;
       EXPECT_EQ(check::CheckWithinBound(op, *check::Run(reference_, op)), absl::OkStatus());

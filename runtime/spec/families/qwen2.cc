@@ -1,6 +1,7 @@
 // Qwen2 and Qwen2.5: GQA with biases, and dense MLPs.
 #include "runtime/spec/family.h"
 #include "runtime/spec/read_layers.h"
+#include "runtime/spec/read_qwen.h"
 
 namespace lockstep::families::qwen2 {
 namespace {

@@ -1,6 +1,7 @@
 // Qwen3: GQA with q/k norms, and dense MLPs.
 #include "runtime/spec/family.h"
 #include "runtime/spec/read_layers.h"
+#include "runtime/spec/read_qwen.h"
 
 namespace lockstep::families::qwen3 {
 namespace {

@@ -1,6 +1,7 @@
 // Qwen3-MoE: GQA with q/k norms, and a softmax router.
 #include "runtime/spec/family.h"
 #include "runtime/spec/read_layers.h"
+#include "runtime/spec/read_qwen.h"
 
 namespace lockstep::families::qwen3_moe {
 namespace {
@@ -12,18 +13,12 @@ ModelSpec Read(const Config& json) {
   RefuseSlidingWindows(json);
   SetMixers(gqa, spec);
 
-  std::vector<int> is_moe(spec.layers.size());
-  const int step = json.Size("decoder_sparse_step", 1);
-  for (int layer = step - 1; layer < spec.num_layers(); layer += step) is_moe[layer] = 1;
-  for (const int layer : json.Counts("mlp_only_layers")) {
-    if (layer < spec.num_layers()) is_moe[layer] = 0;
-  }
   const auto read_moe = [&] {
     Moe moe = ReadMoe(json, "num_experts", "moe_intermediate_size");
     moe.rule.normalize = json.Flag("norm_topk_prob", false);
     return moe;
   };
-  ReadFfns(json, is_moe, read_moe, spec);
+  ReadFfns(json, ReadSparseLayers(json, spec), read_moe, spec);
   return spec;
 }
 
