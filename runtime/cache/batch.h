@@ -1,6 +1,7 @@
 // The tokens of one step, from any number of sequences, and their places in the KV cache.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 #include <vector>
@@ -21,6 +22,8 @@ struct BatchArrays {
     Array<int32_t> block_table;  // the first row of each block, one sequence after another
     // Rows to copy, once the batch's own have been written. No row is in both lists.
     Array<int32_t> copy_from, copy_to;
+    // A recurrent group has these in place of a block table, and its slots are their stores.
+    Array<RecurrentSequence> recurrences;
   };
 
   Array<int32_t> token_ids;
@@ -42,6 +45,7 @@ void ForEachArray(const auto& visit, auto& batch, auto&... others) {
     visit(Per::kBlock, batch.groups[i].block_table, others.groups[i].block_table...);
     visit(Per::kCopy, batch.groups[i].copy_from, others.groups[i].copy_from...);
     visit(Per::kCopy, batch.groups[i].copy_to, others.groups[i].copy_to...);
+    visit(Per::kSequence, batch.groups[i].recurrences, others.groups[i].recurrences...);
   }
 }
 
@@ -50,6 +54,15 @@ using HostArray = std::vector<T>;
 
 struct Batch : BatchArrays<HostArray> {
   int tokens() const { return static_cast<int>(token_ids.size()); }
+
+  // As in RecurrentBatch.
+  int waves() const {
+    int last = 0;
+    for (const Group& group : groups) {
+      for (const RecurrentSequence& each : group.recurrences) last = std::max(last, each.wave);
+    }
+    return last + 1;
+  }
 
   // Keeps the groups, and the arrays' memory.
   void Clear() {
@@ -78,6 +91,7 @@ struct DeviceBatch : BatchArrays<DeviceArray> {
   int max_queries = 0;  // These three are as in AttentionBatch.
   int max_keys = 0;
   const void* attention_plan = nullptr;
+  int waves = 1;
 
   int tokens() const { return token_ids.size; }
   Places places() const { return {positions.data, first_blocks.data, block_size, max_keys}; }

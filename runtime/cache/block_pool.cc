@@ -79,6 +79,13 @@ PrefixId BlockPool::Publish(int32_t block, PrefixId parent, std::span<const int3
   return IdOf(block);
 }
 
+void BlockPool::Withdraw(int32_t block) {
+  if (!blocks_[block].published) return;
+  Hold(block);
+  Unpublish(blocks_[block]);
+  Release(block);
+}
+
 void BlockPool::Forget() {
   for (Block& block : blocks_) Unpublish(block);
   free_.insert(free_.end(), cached_.begin(), cached_.end());

@@ -34,10 +34,12 @@ class BlockPool {
   std::optional<Hit> Find(PrefixId parent, std::span<const int32_t> tokens) const;
   // Makes a held block findable, unless another has those tokens. Its holder may go on to append.
   PrefixId Publish(int32_t block, PrefixId parent, std::span<const int32_t> tokens);
+  // That block will not be found again, and is free as soon as nothing holds it.
+  void Withdraw(int32_t block);
   // Nothing that has been published will be found again.
   void Forget();
 
-  bool is_held(int32_t block) const { return blocks_[block].holders > 0; }
+  int holders(int32_t block) const { return blocks_[block].holders; }
   int held() const { return static_cast<int>(blocks_.size() - free_.size()) - cached(); }
   int cached() const { return static_cast<int>(cached_.size()); }
   int available() const { return size_ - held(); }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,7 @@ struct BlockTable {
   std::vector<int32_t> blocks;  // from position 0 on
   int first = 0;                // Those before it have been given back.
   int committed = 0;            // leading blocks that are full and have been offered for reuse
+  std::optional<int> latest;    // of a recurrent group: the block whose snapshot the next replaces
 };
 
 // A sequence as the cache knows it.
@@ -76,6 +78,11 @@ class CacheGroup {
   void Extend(BlockTable& table, int tokens) {
     while (std::ssize(table.blocks) < BlocksFor(tokens)) table.blocks.push_back(pool_.Take());
   }
+
+  // For the groups after the first, which publish a block under the PrefixId of the tokens up to
+  // its end.
+  void Keep(const CachedSequence& sequence, int block);
+  std::optional<int32_t> FindKept(PrefixId prefix) const;
 
   const int index_;
   const int block_size_;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/cache/recurrent_group.h"
 #include "runtime/cache/sliding_window_group.h"
 
 namespace lockstep {
@@ -15,6 +16,11 @@ std::unique_ptr<CacheGroup> MakeGroup(int /*index*/, FullAttention /*kind*/,
 std::unique_ptr<CacheGroup> MakeGroup(int index, SlidingWindow kind,
                                       const SchedulingLimits& limits) {
   return std::make_unique<SlidingWindowGroup>(index, kind, limits);
+}
+
+std::unique_ptr<CacheGroup> MakeGroup(int index, Recurrent /*kind*/,
+                                      const SchedulingLimits& limits) {
+  return std::make_unique<RecurrentGroup>(index, limits);
 }
 
 // Part of a block can be copied only where a row is a token, and is all that is kept of it.
@@ -52,8 +58,12 @@ std::optional<int> CacheManager::Admit(CachedSequence& sequence) {
   const auto hits = std::span(hits_).first(usable);
   const auto length = static_cast<int>(sequence.tokens.size());
   for (const auto& group : groups_) {
-    if (group->Demand(sequence, hits, length) > group->pool().available()) return std::nullopt;
+    if (group->Demand(sequence, hits, length) <= group->pool().available()) continue;
+    // Between steps, every group but the first has room for one more sequence.
+    refused_for_a_step_ = group != groups_[0];
+    return std::nullopt;
   }
+  recomputed_tokens_ += (std::ssize(hits_) - usable) * block_size_;
   sequence.tables.resize(groups_.size());
   sequence.branch_points = {sequence.reusable / block_size_, static_cast<int>(hits_.size())};
   for (const auto& group : groups_) group->Begin(sequence, hits);
@@ -117,10 +127,11 @@ void CacheManager::DescribeCopies(Batch& batch) const {
   }
 }
 
-bool CacheManager::FinishCopies() {
+bool CacheManager::FinishStep() {
   for (const BlockCopy& copy : copies_) full().pool().Release(copy.from);
   copies_.clear();
-  return std::exchange(copied_rows_, 0) > 0;
+  const bool copied = std::exchange(copied_rows_, 0) > 0;
+  return std::exchange(refused_for_a_step_, false) || copied;
 }
 
 void CacheManager::Forget() {
@@ -128,10 +139,12 @@ void CacheManager::Forget() {
 }
 
 CacheUsage CacheManager::usage() const {
-  CacheUsage usage{pool(0).held(), pool(0).cached(), pool(0).evictions()};
+  CacheUsage usage{pool(0).held(), pool(0).cached(), pool(0).evictions(), recomputed_tokens_};
   for (int i = 0; i < num_groups(); ++i) {
     usage.held_bytes += pool(i).held() * spec_.groups[i].BlockBytes(block_size_);
-    if (i > 0) usage.other_evictions += pool(i).evictions();
+    const CacheGroupSpec::Kind& kind = spec_.groups[i].kind;
+    if (std::holds_alternative<SlidingWindow>(kind)) usage.window_evictions += pool(i).evictions();
+    if (std::holds_alternative<Recurrent>(kind)) usage.state_evictions += pool(i).evictions();
   }
   return usage;
 }

@@ -16,8 +16,10 @@ struct CacheUsage {
   int held_blocks = 0;
   int cached_blocks = 0;
   int64_t evictions = 0;
+  int64_t recomputed_tokens = 0;  // that it had, but without a window or a snapshot at their end
 
-  int64_t other_evictions = 0;
+  int64_t window_evictions = 0;
+  int64_t state_evictions = 0;
   int64_t held_bytes = 0;  // in all groups
 };
 
@@ -55,9 +57,10 @@ class CacheManager {
 
   // Appends the tokens from `first` to `end` to the batch, all but their ids.
   void Describe(const CachedSequence& sequence, int first, int end, Batch& batch) const;
-  // Adds the copies that Admit has planned. FinishCopies returns whether there were any.
+  // Adds the copies that Admit has planned.
   void DescribeCopies(Batch& batch) const;
-  bool FinishCopies();
+  // Returns whether the step held blocks that a sequence which Admit refused may have lacked.
+  bool FinishStep();
 
   // Nothing that has been committed will be found again.
   void Forget();
@@ -85,6 +88,8 @@ class CacheManager {
   std::vector<std::unique_ptr<CacheGroup>> groups_;
   std::vector<BlockCopy> copies_;
   int copied_rows_ = 0;
+  bool refused_for_a_step_ = false;
+  int64_t recomputed_tokens_ = 0;
   std::vector<BlockPool::Hit> hits_;
 };
 

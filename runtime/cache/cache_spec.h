@@ -18,8 +18,9 @@ struct SchedulingLimits {
   int max_sequences = 0;
   int max_tokens = 0;  // in a step
   int block_size = 0;
-  int blocks = 0;          // of the full-attention group
-  int cached_windows = 0;  // that other groups keep for the prefix cache, beside those in use
+  int blocks = 0;  // of the full-attention group
+  // The windows or snapshots that other groups keep for the prefix cache, beside those in use.
+  int cached_prefixes = 0;
 
   int BlocksFor(int tokens) const { return (tokens + block_size - 1) / block_size; }
 };
@@ -39,7 +40,18 @@ struct SlidingWindow {
   int64_t Blocks(const SchedulingLimits& limits) const {
     const int64_t behind = limits.BlocksFor(lookback);
     return limits.max_sequences * (behind + 2) + limits.max_tokens / limits.block_size + 1 +
-           limits.cached_windows * behind;
+           limits.cached_prefixes * behind;
+  }
+};
+
+// One state that stands for all of a sequence's tokens. A block is one row.
+struct Recurrent {
+  // To begin, a sequence may need a snapshot to read and a block to write.
+  static constexpr int kAdmissionBlocks = 2;
+
+  bool operator==(const Recurrent&) const = default;
+  static int64_t Blocks(const SchedulingLimits& limits) {
+    return int64_t{limits.max_sequences} + kAdmissionBlocks + limits.cached_prefixes;
   }
 };
 
@@ -53,12 +65,13 @@ struct CacheColumn {
 };
 
 struct CacheGroupSpec {
-  using Kind = std::variant<FullAttention, SlidingWindow>;
+  using Kind = std::variant<FullAttention, SlidingWindow, Recurrent>;
 
   Kind kind;
   std::vector<CacheColumn> columns;
 
   int64_t Blocks(const SchedulingLimits& limits) const;
+  int RowsPerBlock(const CacheColumn& column, int block_size) const;
   int64_t BlockBytes(int block_size) const;
   // A row that belongs to no block. The rows that only fill a CUDA graph may write to it.
   int32_t SpareRow(const SchedulingLimits& limits) const {
@@ -77,6 +90,9 @@ struct CacheSpec {
   std::vector<CacheGroupSpec> groups = {{FullAttention()}};
 
   ColumnId Add(const CacheGroupSpec::Kind& kind, const CacheColumn& column);
+
+  // Of a sequence's recurrent state in all layers, or 0 if it has none.
+  int64_t StateBytes() const;
 
   // Of all groups but the first. Their sizes do not depend on `limits.blocks`.
   int64_t BoundedBytes(const SchedulingLimits& limits) const;

@@ -38,7 +38,7 @@ int FullAttentionGroup::UsablePrefix(Hits hits) const { return static_cast<int>(
 int FullAttentionGroup::Demand(const CachedSequence& sequence, Hits hits, int end) const {
   const auto own = sequence.has_blocks() ? std::ssize(sequence.tables[index_].blocks) : 0;
   const auto shared =
-      std::ranges::count_if(hits, [&](const auto& hit) { return pool_.is_held(hit.block); });
+      std::ranges::count_if(hits, [&](const auto& hit) { return pool_.holders(hit.block) > 0; });
   return static_cast<int>(std::max<int64_t>(BlocksFor(end) - own - shared, 0));
 }
 

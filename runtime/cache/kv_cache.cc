@@ -11,14 +11,19 @@ absl::StatusOr<KvCache> KvCache::Make(Device& device, const CacheSpec& spec,
       std::vector<Column>& columns = cache.groups_.emplace_back();
       for (const CacheColumn& column : group.columns) {
         const int tokens_per_row = column.TokensPerRow(limits.block_size);
-        const int rows = group.SpareRow(limits) / tokens_per_row + 1;
+        const int64_t in_blocks =
+            group.Blocks(limits) * group.RowsPerBlock(column, limits.block_size);
+        const int rows = static_cast<int>(in_blocks) + 1;  // and the spare one
         columns.push_back(
             {arena.Rows(rows, column.width, column.dtype), column.ratio, tokens_per_row});
       }
     }
   };
-  LS_ASSIGN_OR_RETURN(cache.memory_,
-                      Arena::Make(device, "the KV cache (see --num-kv-blocks)", lay_out));
+  const char* what = spec.StateBytes() > 0
+                         ? "the KV cache and the recurrent states (see --num-kv-blocks, "
+                           "--max-num-seqs and --num-state-snapshots)"
+                         : "the KV cache (see --num-kv-blocks)";
+  LS_ASSIGN_OR_RETURN(cache.memory_, Arena::Make(device, what, lay_out));
   return cache;
 }
 

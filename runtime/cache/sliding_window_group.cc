@@ -3,25 +3,11 @@
 #include <algorithm>
 
 namespace lockstep {
-namespace {
-
-// To this pool, the full-attention group's ids are a caller's. They all have the top bit.
-PrefixId ScopeOf(PrefixId prefix) { return prefix & ~(PrefixId{1} << 63); }
-
-}  // namespace
-
-std::optional<BlockPool::Hit> SlidingWindowGroup::Find(PrefixId prefix) const {
-  return pool_.Find(ScopeOf(prefix), {});
-}
-
-void SlidingWindowGroup::Keep(const CachedSequence& sequence, int block) {
-  pool_.Publish(sequence.tables[index_].blocks[block], ScopeOf(sequence.prefixes[block]), {});
-}
 
 int SlidingWindowGroup::UsablePrefix(Hits hits) const {
   int end = static_cast<int>(hits.size());
   for (int block = end - 1; block >= std::max(end - behind_, 0); --block) {
-    if (!Find(hits[block].prefix)) end = block;
+    if (!FindKept(hits[block].prefix)) end = block;
   }
   return end;
 }
@@ -32,7 +18,7 @@ void SlidingWindowGroup::Begin(CachedSequence& sequence, Hits hits) {
   table.first = std::max(table.committed - behind_, 0);
   table.blocks.assign(table.first, 0);
   for (const BlockPool::Hit& hit : hits.subspan(table.first)) {
-    table.blocks.push_back(Find(hit.prefix).value_or(BlockPool::Hit()).block);
+    table.blocks.push_back(FindKept(hit.prefix).value_or(0));
     pool_.Hold(table.blocks.back());
   }
 }

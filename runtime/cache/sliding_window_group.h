@@ -1,8 +1,6 @@
 // Blocks that a sequence needs only for its last few tokens.
 #pragma once
 
-#include <optional>
-
 #include "runtime/cache/cache_group.h"
 
 namespace lockstep {
@@ -25,9 +23,6 @@ class SlidingWindowGroup final : public CacheGroup {
   void Release(CachedSequence& sequence) override;
 
  private:
-  std::optional<BlockPool::Hit> Find(PrefixId prefix) const;
-  void Keep(const CachedSequence& sequence, int block);
-
   const int behind_;  // A token reads its own block and this many more.
 };
 

@@ -244,7 +244,9 @@ void Batcher::AddGauges(EngineStats& stats) const {
   stats.cached_blocks += usage.cached_blocks;
   stats.held_bytes += usage.held_bytes;
   stats.evictions += usage.evictions;
-  stats.window_evictions += usage.other_evictions;
+  stats.window_evictions += usage.window_evictions;
+  stats.state_evictions += usage.state_evictions;
+  stats.recomputed_tokens += usage.recomputed_tokens;
   stats.preemptions += scheduler_.preemptions();
 }
 

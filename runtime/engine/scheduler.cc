@@ -55,7 +55,7 @@ const std::vector<Chunk>& Scheduler::Plan() {
 }
 
 void Scheduler::Finish() {
-  if (cache_.FinishCopies()) blocked_ = false;
+  if (cache_.FinishStep()) blocked_ = false;
   for (Sequence* sequence : running_) cache_.Retire(*sequence, sequence->computed_);
 }
 

@@ -48,6 +48,8 @@ struct EngineStats {
   int64_t preemptions = 0;
   int64_t evictions = 0;
   int64_t window_evictions = 0;
+  int64_t state_evictions = 0;
+  int64_t recomputed_tokens = 0;  // as in CacheUsage
 
   int64_t prompt_tokens = 0;  // of the sequences that have begun
   int64_t cached_tokens = 0;  // those of them that came from the cache

@@ -48,8 +48,12 @@ std::string ListTensors(const TensorTable& table) {
     if (slot.kept_quantized()) {
       const QuantizedForm form = QuantizedFormOf(slot.name, table);
       const bool mxfp4 = slot.stored.encoding == Encoding::kE2m1;
-      add(slot.name, form.codes, mxfp4 ? "I8" : "F8_E4M3");
-      add(form.scale_name, form.scales, mxfp4 ? "F8_E8M0" : "F32");
+      const bool blocks = slot.floats_are_transposed;
+      add(blocks ? slot.name + TensorNames::kBlocks : slot.name, form.codes,
+          blocks  ? "U8"
+          : mxfp4 ? "I8"
+                  : "F8_E4M3");
+      add(form.scale_name, form.scales, blocks ? "U8" : mxfp4 ? "F8_E8M0" : "F32");
     } else {
       add(slot.name, table.entries.at(slot.name).shape,
           TypeOf(slot) + (slot.stored.enabled() ? " *" : ""));
@@ -80,6 +84,9 @@ std::string DescribeModel(const ModelSpec& spec, const TensorTable& table) {
       absl::StrAppend(&text, ", or ", NameOf(quantization.experts), " for a routed expert");
     }
     text += ".\n";
+  } else if (quantization.experts.enabled() && quantization.kept_layers() < spec.routes().layers) {
+    absl::StrAppend(&text, "  * It may come as ", NameOf(quantization.experts),
+                    " blocks and scales.\n");
   }
   return text;
 }
@@ -105,12 +112,17 @@ std::string DescribeMemory(const ModelSpec& spec, const ModelOptions& options,
        absl::StrFormat("%d bytes a token, for %s", need.block / block,
                        options.num_kv_blocks ? absl::StrCat("--num-kv-blocks ", blocks)
                                              : "one sequence of that length")}};
-  if (need.windows > 0) {
-    rows.push_back({"sliding windows", Size(need.windows),
-                    absl::StrCat("--max-num-seqs ", options.max_num_seqs, ", --num-cached-windows ",
-                                 need.limits.cached_windows)});
+  const int sequences = need.limits.max_sequences, cached = need.limits.cached_prefixes;
+  if (need.state > 0) {
+    rows.push_back({"recurrent states", Size(need.bounded),
+                    absl::StrFormat("%d bytes each: --max-num-seqs %d, --num-state-snapshots %d, "
+                                    "and %d spare",
+                                    need.state, sequences, cached, Recurrent::kAdmissionBlocks)});
+  } else if (need.bounded > 0) {
+    rows.push_back({"sliding windows", Size(need.bounded),
+                    absl::StrCat("--max-num-seqs ", sequences, ", --num-cached-windows ", cached)});
   }
-  rows.push_back({"total", Size(need.weights + need.activations + cache + need.windows)});
+  rows.push_back({"total", Size(need.weights + need.activations + cache + need.bounded)});
   return absl::StrFormat("Memory of a rank, with %d on %s\n%s", deployment.ranks.value_or(1),
                          deployment.gpu ? "GPUs" : "CPUs", Columns(rows));
 }

@@ -55,15 +55,18 @@ absl::StatusOr<Footprint> MeasureFootprint(const ModelSpec& spec, const ModelOpt
 
   // How much memory is left is not known, so the least that serves stands for it.
   ModelOptions sized = options;
+  if (model.cache.StateBytes() > 0) sized.max_num_seqs = options.max_num_seqs.value_or(1);
   if (!options.num_kv_blocks) {
     sized.num_kv_blocks = model.scheduling.BlocksFor(model.max_model_len);
     sized.cached_windows = options.cached_windows.value_or(0);
+    sized.state_snapshots = options.state_snapshots.value_or(0);
   }
   LS_ASSIGN_OR_RETURN(const SchedulingLimits limits, PlanCache(model, sized, std::nullopt, 0));
   return Footprint{.weights = static_cast<int64_t>(weights.size()),
                    .activations = tally.bytes(),
                    .block = model.cache.groups[0].BlockBytes(limits.block_size),
-                   .windows = model.cache.BoundedBytes(limits),
+                   .bounded = model.cache.BoundedBytes(limits),
+                   .state = model.cache.StateBytes(),
                    .limits = limits,
                    .max_model_len = model.max_model_len,
                    .table = std::move(declared.tensors),

@@ -20,7 +20,8 @@ struct Footprint {
   int64_t weights = 0;
   int64_t activations = 0;  // with RoPE's tables, a step's inputs and the exchange's buffers
   int64_t block = 0;        // of the full-attention group
-  int64_t windows = 0;      // all of the other cache groups
+  int64_t bounded = 0;      // all of the other cache groups
+  int64_t state = 0;        // one sequence's or one snapshot's, in a recurrent group
   SchedulingLimits limits;
   int max_model_len = 0;
   TensorTable table;  // whose pointers lead nowhere

@@ -3,23 +3,14 @@
 #include <algorithm>
 #include <bit>
 
+#include "runtime/cache/stand_in.h"
+
 namespace lockstep {
 namespace {
 
-// Gives an empty step a sequence of one token, in each group's spare row.
-void AddStandIn(StepInput& input, const CacheSpec& cache, const SchedulingLimits& limits) {
-  Batch& batch = input.batch;
-  input.overlapped = false;
-  ForEachArray([](Per per, auto& array) { array.resize(per == Per::kCopy ? 0 : 1); }, batch);
-  batch.sequences[0] = {.num_queries = 1, .num_keys = 1};
-  for (size_t i = 0; i < batch.groups.size(); ++i) {
-    batch.groups[i].slots[0] = batch.groups[i].block_table[0] = cache.groups[i].SpareRow(limits);
-  }
-}
-
 // Fills a decode step up with copies of its shortest sequence. They write what it writes and choose
 // the experts that it does, so they read no weight that the step would not.
-void Pad(Batch& batch, int rows, const SchedulingLimits& limits) {
+void Repeat(Batch& batch, int rows, const SchedulingLimits& limits) {
   const AttentionSequence shortest =
       std::ranges::min(batch.sequences, {}, &AttentionSequence::num_keys);
   const auto repeat = [&](Per per, auto& array) {
@@ -51,7 +42,7 @@ void PadForGraphs(std::span<Step* const> steps, const CacheSpec& cache,
     bool copies = false;
     ForEachArray([&](Per per, const auto& array) { copies |= per == Per::kCopy && !array.empty(); },
                  batch);
-    if (copies || batch.tokens() != std::ssize(batch.sequences)) return;
+    if (copies || batch.waves() > 1 || batch.tokens() != std::ssize(batch.sequences)) return;
     if (!step->input.traced.empty()) return;
     most = std::max(most, batch.tokens());
   }
@@ -60,8 +51,10 @@ void PadForGraphs(std::span<Step* const> steps, const CacheSpec& cache,
     StepInput& input = step->input;
     input.as_graph = true;
     input.padding = rows - input.tokens();
-    if (input.tokens() == 0) AddStandIn(input, cache, limits);
-    Pad(input.batch, rows, limits);
+    input.overlapped &= input.tokens() > 0;
+    // A copy of a sequence would race it for its recurrent state, which is updated in place.
+    if (input.tokens() > 0 && cache.StateBytes() == 0) Repeat(input.batch, rows, limits);
+    while (input.tokens() < rows) AppendStandIn(cache, limits, input.batch);
   }
 }
 

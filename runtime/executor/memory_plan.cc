@@ -38,7 +38,12 @@ void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model) {
   const int batch_tokens = options.max_num_batched_tokens.value_or(std::max(
       (gpu ? kDeviceBatchTokens : kHostBatchTokens) / model.layout.dp, kFewestBatchTokens));
   model.max_model_len = options.max_model_len.value_or(model.spec.max_positions);
-  model.scheduling = {options.max_num_seqs, batch_tokens, options.block_size};
+  model.scheduling = {options.max_num_seqs.value_or(ModelOptions::kUsualSequences), batch_tokens,
+                      options.block_size};
+}
+
+const char* CachedPrefixesFlag(const CacheSpec& cache) {
+  return cache.StateBytes() > 0 ? "--num-state-snapshots" : "--num-cached-windows";
 }
 
 absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOptions& options,
@@ -53,25 +58,44 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   const int64_t sequence_blocks = limits.BlocksFor(model.max_model_len);
   const int64_t needed_blocks = options.max_model_len ? sequence_blocks : 1;
 
-  // Unless they are given, cached windows take a third, and full attention the rest.
-  limits.cached_windows = options.cached_windows.value_or(0);
+  const auto room_beside = [&](int64_t reserved) -> absl::StatusOr<int64_t> {
+    if (!memory) return HostCacheBytes(model.layout.dp, weight_bytes);
+    return GpuCacheBytes(*memory, options.gpu_memory_utilization, reserved, block_bytes);
+  };
+
+  // Unless their number is given, running sequences' recurrent states take a quarter at most.
+  const int64_t state_bytes = cache.StateBytes();
+  if (state_bytes > 0 && !options.max_num_seqs) {
+    LS_ASSIGN_OR_RETURN(const int64_t room, room_beside(0));
+    limits.max_sequences =
+        static_cast<int>(std::clamp<int64_t>(room / 4 / state_bytes, 1, limits.max_sequences));
+  }
+
+  // Unless theirs is, cached windows or snapshots take a third of the rest.
+  const std::optional<int> given =
+      state_bytes > 0 ? options.state_snapshots : options.cached_windows;
+  const char* flag = CachedPrefixesFlag(cache);
+  limits.cached_prefixes = given.value_or(0);
   SchedulingLimits one_more = limits;
-  one_more.cached_windows += options.cached_windows ? 0 : 1;
+  one_more.cached_prefixes += given ? 0 : 1;
   const int64_t reserved = cache.BoundedBytes(limits);
-  const int64_t window_bytes = cache.BoundedBytes(one_more) - reserved;
-  const auto windows_in = [&](int64_t room) { return window_bytes > 0 ? room / window_bytes : 0; };
+  const int64_t prefix_bytes = cache.BoundedBytes(one_more) - reserved;
+  const auto prefixes_in = [&](int64_t room) { return prefix_bytes > 0 ? room / prefix_bytes : 0; };
   int64_t blocks = options.num_kv_blocks.value_or(0);
-  int64_t windows = windows_in(blocks * block_bytes / 2);
+  int64_t prefixes = prefixes_in(blocks * block_bytes / 2);
   if (!options.num_kv_blocks) {
-    LS_ASSIGN_OR_RETURN(
-        const int64_t budget,
-        memory ? GpuCacheBytes(*memory, options.gpu_memory_utilization, reserved, block_bytes)
-               : HostCacheBytes(model.layout.dp, weight_bytes));
-    windows = windows_in(std::clamp<int64_t>(budget - needed_blocks * block_bytes, 0, budget / 3));
-    blocks = (budget - windows * window_bytes) / block_bytes;
+    const absl::StatusOr<int64_t> room = room_beside(reserved);
+    if (!room.ok() && reserved > 0) {
+      return Invalid("%s; %.1f GB of it is for --max-num-seqs and %s", room.status().message(),
+                     static_cast<double>(reserved) * 1e-9, flag);
+    }
+    LS_ASSIGN_OR_RETURN(const int64_t budget, room);
+    prefixes =
+        prefixes_in(std::clamp<int64_t>(budget - needed_blocks * block_bytes, 0, budget / 3));
+    blocks = (budget - prefixes * prefix_bytes) / block_bytes;
     if (!memory) blocks = std::max(blocks, needed_blocks);
     // Every sequence at its longest is as much as is worth having.
-    blocks = std::min(blocks, sequence_blocks * options.max_num_seqs);
+    blocks = std::min(blocks, sequence_blocks * limits.max_sequences);
   }
   blocks = std::min(blocks, kMostCacheTokens / block);
   if (blocks < needed_blocks) {
@@ -82,15 +106,14 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   }
   limits.blocks = static_cast<int>(blocks);
 
-  // A window is of use only beside its blocks of full attention.
-  const int64_t window_blocks = cache.MostBoundedBlocks(one_more) - cache.MostBoundedBlocks(limits);
+  // A window or a snapshot is of use only beside its blocks of full attention.
+  const int64_t prefix_blocks = cache.MostBoundedBlocks(one_more) - cache.MostBoundedBlocks(limits);
   const int64_t useful =
-      std::min(blocks, kMostCacheTokens / 2 / block) / std::max<int64_t>(window_blocks, 1);
-  limits.cached_windows += static_cast<int>(std::min(windows, useful));
+      std::min(blocks, kMostCacheTokens / 2 / block) / std::max<int64_t>(prefix_blocks, 1);
+  limits.cached_prefixes += static_cast<int>(std::min(prefixes, useful));
   if (cache.MostBoundedBlocks(limits) * block > kMostCacheTokens) {
-    return Invalid(
-        "the sliding windows' cache passes the limit of 2^30 tokens; lower --max-num-seqs or "
-        "--num-cached-windows");
+    return Invalid("the %s cache passes the limit of 2^30 tokens; lower --max-num-seqs or %s",
+                   state_bytes > 0 ? "recurrent states'" : "sliding windows'", flag);
   }
   return limits;
 }

@@ -13,6 +13,8 @@ namespace lockstep {
 
 // Messages name these by their flags. What is unset gets a default that suits the device.
 struct ModelOptions {
+  static constexpr int kUsualSequences = 256;
+
   Precision precision;  // as asked for; ModelFiles has the one that is served
   // --moe-gate-fp32 was not given, so a model that has an fp32 router keeps it.
   bool router_follows_model = true;
@@ -21,11 +23,12 @@ struct ModelOptions {
   MappingOptions mapping;
   ChatOptions chat;
   std::optional<int> max_model_len;
-  int max_num_seqs = 256;
+  std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
   int block_size = 16;
   std::optional<int> num_kv_blocks;
   std::optional<int> cached_windows;
+  std::optional<int> state_snapshots;
   double gpu_memory_utilization = 0.9;
   bool autotune = true;
   KernelChoices kernel_choices;

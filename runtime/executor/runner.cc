@@ -133,6 +133,7 @@ void Runner::UploadBatch(const Batch& batch) {
         device_.PlanAttention({batch.sequences, batch.groups[0].block_table, batch_.block_size,
                                planned_heads_->first, planned_heads_->second});
   }
+  batch_.waves = batch.waves();
   batch_.max_queries = batch_.max_keys = 0;
   for (const AttentionSequence& sequence : batch.sequences) {
     batch_.max_queries = std::max(batch_.max_queries, sequence.num_queries);

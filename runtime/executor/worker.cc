@@ -40,9 +40,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Load(ModelFiles files,
   const int wanted_length = model.max_model_len;
   LS_RETURN_IF_ERROR(worker.MakeWeights());
   LS_RETURN_IF_ERROR(worker.MakeRunner());
+  LS_RETURN_IF_ERROR(worker.SizeCache(options));
   LS_ASSIGN_OR_RETURN(TuningRequest tuning,
                       MakeTuningRequest(worker.runner_->gemms(), model.scheduling, options));
-  LS_RETURN_IF_ERROR(worker.SizeCache(options));
   LS_RETURN_IF_ERROR(worker.MakeCache());
 
   // Only now, so that what the options got wrong has failed before the long wait.
@@ -90,7 +90,8 @@ absl::Status Worker::SizeCache(const ModelOptions& options) {
   SchedulingLimits& limits = model_.scheduling = own;
   for (const SchedulingLimits& other : all) {
     limits.blocks = std::min(limits.blocks, other.blocks);
-    limits.cached_windows = std::min(limits.cached_windows, other.cached_windows);
+    limits.cached_prefixes = std::min(limits.cached_prefixes, other.cached_prefixes);
+    limits.max_sequences = std::min(limits.max_sequences, other.max_sequences);
   }
   model_.max_model_len = std::min(model_.max_model_len, limits.blocks * limits.block_size);
   return absl::OkStatus();
@@ -129,9 +130,14 @@ void Worker::LogLoaded(int wanted_length) const {
     LogInfo("the routed experts of %d layers stay quantised (%s)", kept,
             NameOf(quantization.experts));
   }
-  if (model_.cache.groups.size() > 1) {
+  if (const int64_t state = model_.cache.StateBytes(); state > 0) {
+    LogInfo(
+        "room for the recurrent states of %d sequences (--max-num-seqs) and %d snapshots "
+        "(--num-state-snapshots), at %.1f MB each",
+        limits.max_sequences, limits.cached_prefixes, static_cast<double>(state) * 1e-6);
+  } else if (model_.cache.groups.size() > 1) {
     LogInfo("the prefix cache has room for %d windows beside those in use (--num-cached-windows)",
-            limits.cached_windows);
+            limits.cached_prefixes);
   }
   if (model_.tokenizer == nullptr) LogInfo("no tokenizer.json: serving token ids only");
   LogInfo("%s: %.2f GB of weights; KV cache of %d tokens (%.2f GB); max_model_len %d%s",

@@ -18,6 +18,12 @@ struct TensorNames {
   static constexpr char kGate[] = "gate_proj.weight";
   static constexpr char kUp[] = "up_proj.weight";
   static constexpr char kDown[] = "down_proj.weight";
+  static constexpr char kGateUp[] = "gate_up_proj.weight";  // of transposed experts, for those two
+  static constexpr char kRouterBias[] = "mlp.gate.bias";
+
+  // After the name of a tensor of transposed experts, in MXFP4.
+  static constexpr char kBlocks[] = "_blocks";
+  static constexpr char kBlockScales[] = "_scales";
 
   // Each accepted spelling under "model.layers.N.", from the usual one in files to the one that
   // transformers has in memory.

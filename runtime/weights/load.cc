@@ -133,8 +133,8 @@ void LoadDummy(WeightStore& store, const LoadProgress& progress) {
     const Slot& slot = slots[index];
     // With the variance that keeps a GEMM's output near its input's size.
     const float reach = slot.rows == 1 ? 0.1f : std::sqrt(3.0f / static_cast<float>(slot.cols));
-    store.Fill(index,
-               {static_cast<uint64_t>(index), slot.role == Slot::Role::kNorm ? 1.0f : 0.0f, reach});
+    const float center = slot.role == Slot::Role::kNorm && !slot.zero_centered ? 1 : 0;
+    store.Fill(index, {static_cast<uint64_t>(index), center, reach});
     progress(done += slot.size(), total);
   }
 }

@@ -135,6 +135,7 @@ class Planner {
 
 bool IsPastTheLastLayer(absl::string_view name, size_t layers) {
   absl::ConsumePrefix(&name, "model.");
+  absl::ConsumePrefix(&name, "language_model.");
   if (absl::StartsWith(name, "mtp.")) return true;
   size_t layer = 0;
   return absl::ConsumePrefix(&name, "layers.") &&

@@ -15,8 +15,10 @@ Weight TableBuilder::Dense(const std::string& module, const Extent& rows, const 
   return Stacked({{module, rows}}, cols);
 }
 
-const float* TableBuilder::Norm(const std::string& module, const Extent& size) {
-  return Array(module + ".weight", Slot::Role::kNorm, {size}, dtype_);
+const float* TableBuilder::Norm(const std::string& module, const Extent& size, NormForm form) {
+  Slot slot = ArraySlot(module + ".weight", Slot::Role::kNorm, {size}, dtype_);
+  slot.zero_centered = form == NormForm::kZeroCentered;
+  return AddArray({size}, slot);
 }
 
 const float* TableBuilder::Bias(const std::string& module, const Extent& size) {
@@ -26,8 +28,10 @@ const float* TableBuilder::Bias(const std::string& module, const Extent& size) {
 Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols) {
   const Weight weight = NewWeight(1, TotalRows(parts), cols.size);
   int row = 0;
-  for (const auto& [module, rows] : parts) {
-    Add({rows, cols}, MatrixSlot(module + ".weight", weight, 0, row, rows.size));
+  for (const auto& [module, rows, runs] : parts) {
+    Slot slot = MatrixSlot(module + ".weight", weight, 0, row, rows.size);
+    slot.runs = runs;
+    Add({rows, cols}, slot);
     row += rows.size;
   }
   return weight;
@@ -36,25 +40,32 @@ Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols)
 const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
   auto* const bias = arena_.Array<float>(TotalRows(parts));
   float* next = bias;
-  for (const auto& [module, rows] : parts) {
+  for (const auto& [module, rows, runs] : parts) {
     Add({rows}, {.name = module + ".bias",
                  .role = Slot::Role::kArray,
                  .rows = 1,
                  .cols = rows.size,
                  .rounding = dtype_,
-                 .array = next});
+                 .array = runs.empty() ? next : bias,
+                 .runs = runs});
     if (next != nullptr) next += rows.size;
   }
   return bias;
 }
 
-const float* TableBuilder::Fp32(const std::string& name, const std::vector<Extent>& shape) {
-  return Array(name, Slot::Role::kArray, shape, DType::kF32);
+const float* TableBuilder::Rounded(const std::string& name, const std::vector<Extent>& shape,
+                                   const Slot::Runs& runs) {
+  Slot slot = ArraySlot(name, Slot::Role::kArray, shape, dtype_);
+  slot.runs = runs;
+  return AddArray(shape, slot);
 }
 
-const float* TableBuilder::Array(const std::string& name, Slot::Role role,
-                                 const std::vector<Extent>& shape, DType rounding) {
-  const Slot slot = ArraySlot(name, role, shape, rounding);
+const float* TableBuilder::Fp32(const std::string& name, const std::vector<Extent>& shape,
+                                Slot::Role role) {
+  return AddArray(shape, ArraySlot(name, role, shape, DType::kF32));
+}
+
+const float* TableBuilder::AddArray(const std::vector<Extent>& shape, const Slot& slot) {
   Add(shape, slot);
   return static_cast<float*>(slot.array);
 }
@@ -73,11 +84,8 @@ Slot TableBuilder::MatrixSlot(const std::string& name, const Weight& weight, int
 
 Slot TableBuilder::ArraySlot(const std::string& name, Slot::Role role,
                              const std::vector<Extent>& shape, DType rounding) {
-  Slot slot{.name = name,
-            .role = role,
-            .rows = shape.size() == 2 ? shape[0].size : 1,
-            .cols = shape.back().size,
-            .rounding = rounding};
+  Slot slot{.name = name, .role = role, .rows = 1, .cols = shape.back().size, .rounding = rounding};
+  for (size_t axis = 0; axis + 1 < shape.size(); ++axis) slot.rows *= shape[axis].size;
   slot.array = arena_.Array<float>(slot.size());
   return slot;
 }
@@ -107,6 +115,7 @@ TensorTable TableBuilder::Finish(const ModelSpec& spec) {
   table_.scale_suffix = quantization.scale_suffix;
   table_.layers = spec.num_layers();
   table_.experts = spec.routes().experts;
+  for (const std::string& module : spec.names.unused) LeaveUnused(module);
   for (Slot& slot : table_.slots) {
     if (slot.role != Slot::Role::kMatrix && slot.role != Slot::Role::kRouter) continue;
     slot.stored =

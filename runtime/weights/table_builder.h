@@ -17,6 +17,7 @@ class TableBuilder {
   struct Part {
     std::string module;
     Extent rows;
+    Slot::Runs runs;  // as in Slot, in rows of the whole matrix; without any, it follows the others
   };
 
   // The references must outlive it.
@@ -25,13 +26,18 @@ class TableBuilder {
 
   // Each adds the `weight` or the `bias` of a module.
   Weight Dense(const std::string& module, const Extent& rows, const Extent& cols);
-  const float* Norm(const std::string& module, const Extent& size);
+  const float* Norm(const std::string& module, const Extent& size,
+                    NormForm form = NormForm::kRoundsTwice);
   const float* Bias(const std::string& module, const Extent& size);
   // The parts' rows follow one another, so that one GEMM serves them all.
   Weight Stacked(const std::vector<Part>& parts, const Extent& cols);
   const float* StackedBias(const std::vector<Part>& parts);
-  // A tensor of one or two dimensions that stays fp32 at any precision.
-  const float* Fp32(const std::string& name, const std::vector<Extent>& shape);
+  // A tensor by its whole name, in an array. The first is rounded to the activation type, and the
+  // second stays fp32 at any precision.
+  const float* Rounded(const std::string& name, const std::vector<Extent>& shape,
+                       const Slot::Runs& runs = {});
+  const float* Fp32(const std::string& name, const std::vector<Extent>& shape,
+                    Slot::Role role = Slot::Role::kArray);
 
   // The pieces that those are made of.
   Weight NewWeight(int groups, int rows, int cols, Quantization quantization = {});
@@ -54,8 +60,7 @@ class TableBuilder {
   TensorTable Finish(const ModelSpec& spec);
 
  private:
-  const float* Array(const std::string& name, Slot::Role role, const std::vector<Extent>& shape,
-                     DType rounding);
+  const float* AddArray(const std::vector<Extent>& shape, const Slot& slot);
 
   const DType dtype_;
   const WeightPacker& packer_;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "runtime/spec/tensor_names.h"
 
 namespace lockstep {
 namespace {
@@ -36,9 +37,12 @@ std::string ShapeProblem(const StoredTensor& tensor, const std::vector<Extent>& 
                          same_rank ? absl::StrCat(" (", expected->origin, " in config.json)") : "");
 }
 
-std::string TypeProblem(const StoredTensor& tensor, const Slot& slot) {
+std::string TypeProblem(const std::string& name, const StoredTensor& tensor, const Slot& slot) {
   if (slot.role == Slot::Role::kExpertIds) {
     return IsAmong(tensor, {kI32, kI64}) ? "" : WrongType(tensor, "I32 or I64");
+  }
+  if (slot.floats_are_transposed && name.ends_with(TensorNames::kBlocks) == IsFloat(tensor)) {
+    return WrongType(tensor, IsFloat(tensor) ? "U8" : kFloats);
   }
   if (IsFloat(tensor)) {
     if (!slot.kept_quantized()) return "";
@@ -53,9 +57,10 @@ std::string TypeProblem(const StoredTensor& tensor, const Slot& slot) {
   }
   const bool mxfp4 = slot.stored.encoding == Encoding::kE2m1;
   if (mxfp4 ? IsAmong(tensor, {kI8, kU8}) : IsAmong(tensor, {kE4m3})) return "";
-  return WrongType(tensor, absl::StrCat(mxfp4 ? "I8 or U8" : "F8_E4M3", " where it is quantised (",
-                                        slot.is_expert ? "expert_dtype and " : "",
-                                        "quantization_config in config.json)"));
+  return WrongType(
+      tensor, absl::StrCat(mxfp4 ? "I8 or U8" : "F8_E4M3", " where it is quantised (",
+                           slot.is_expert && !slot.floats_are_transposed ? "expert_dtype and " : "",
+                           "quantization_config in config.json)"));
 }
 
 std::string ScaleTypeProblem(const StoredTensor& scales, Encoding encoding) {
@@ -74,8 +79,11 @@ std::string FusionProblem(const TensorEntry& entry, const Slot& slot) {
       slot.rows, block);
 }
 
-// transformers' and compressed-tensors' spellings, and DeepSeek-V4's.
+// transformers' and compressed-tensors' spellings, DeepSeek-V4's and gpt-oss's.
 std::vector<std::string> ScaleNames(absl::string_view name) {
+  if (absl::ConsumeSuffix(&name, TensorNames::kBlocks)) {
+    return {absl::StrCat(name, TensorNames::kBlockScales)};
+  }
   std::vector<std::string> names = {absl::StrCat(name, "_scale_inv"), absl::StrCat(name, "_scale")};
   if (absl::ConsumeSuffix(&name, ".weight")) names.push_back(absl::StrCat(name, ".scale"));
   return names;
@@ -97,6 +105,12 @@ std::string ShapeText(const std::vector<Extent>& shape) {
 QuantizedForm QuantizedFormOf(const std::string& name, const TensorTable& table) {
   const TensorEntry& entry = table.entries.at(name);
   const Slot& slot = table.slots[entry.slots[0]];
+  if (slot.floats_are_transposed) {
+    const Extent blocks{slot.cols / kMxBlock, absl::StrCat(entry.shape[1].origin, " / ", kMxBlock)};
+    return {{entry.shape[0], entry.shape[2], blocks, {kMxBlock / 2, "quantization_config"}},
+            {entry.shape[0], entry.shape[2], blocks},
+            slot.name + TensorNames::kBlockScales};
+  }
   const bool hub_v4 = name.starts_with("layers.") && name.ends_with(".weight");
   QuantizedForm form{entry.shape, entry.shape,
                      hub_v4 ? ScaleNames(name).back() : name + table.scale_suffix};
@@ -110,8 +124,10 @@ QuantizedForm QuantizedFormOf(const std::string& name, const TensorTable& table)
 }
 
 std::optional<std::string> OwnerOfScales(const std::string& name, const TensorTable& table) {
-  for (const auto& [suffix, ending] :
-       {std::pair("_scale_inv", ""), {"_scale", ""}, {".scale", ".weight"}}) {
+  for (const auto& [suffix, ending] : {std::pair("_scale_inv", ""),
+                                       {"_scale", ""},
+                                       {".scale", ".weight"},
+                                       {TensorNames::kBlockScales, TensorNames::kBlocks}}) {
     absl::string_view stem = name;
     if (!absl::ConsumeSuffix(&stem, suffix)) continue;
     std::string owner = absl::StrCat(stem, ending);
@@ -133,7 +149,7 @@ std::optional<TensorMatch> MatchTensor(const TensorMap& given, const std::string
     if (!problem.empty()) problems.Add(which, problem);
     return problems.Has(which);
   };
-  if (fails(name, TypeProblem(tensor, slot))) return std::nullopt;
+  if (fails(name, TypeProblem(name, tensor, slot))) return std::nullopt;
   TensorMatch match{.type = ParseStoredType(tensor.dtype).value_or(kBf16)};
 
   std::vector<std::string> scale_names;

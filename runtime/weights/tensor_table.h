@@ -15,6 +15,14 @@ struct Slot {
   enum class Role : uint8_t { kMatrix, kNorm, kArray, kRouter, kExpertIds };
   static constexpr int kEveryRank = -1;
 
+  // In units, which are a matrix's rows or an array's elements.
+  struct Run {
+    int length = 0;
+    int first = 0;  // where the first such run goes; the later ones follow it
+    Weight weight;  // if it has rows, in place of the slot's
+  };
+  using Runs = std::vector<Run>;
+
   std::string name;  // of the tensor that usually holds it
   Role role = Role::kMatrix;
   int rows = 0;
@@ -36,7 +44,18 @@ struct Slot {
   bool is_expert = false;  // a matrix of a routed expert
   int rank = kEveryRank;   // that holds it; on the others it has no home
   Quantization stored;     // how it is given, if it is given quantised
+  // For a tensor that interleaves several things: its units go to these, round after round.
+  Runs runs;
+  bool floats_are_transposed = false;  // Unless it is quantised, it is given as [cols, rows].
+  bool zero_centered = false;          // The array holds 1 + each value.
 
+  // The units in one round of the runs.
+  int round() const {
+    int units = 0;
+    for (const Run& run : runs) units += run.length;
+    return runs.empty() ? 1 : units;
+  }
+  const Weight& WeightOf(const Run& run) const { return run.weight.rows > 0 ? run.weight : weight; }
   int64_t size() const { return int64_t{rows} * cols; }
   bool kept_quantized() const { return weight.quantization.enabled(); }
   int64_t RowBytes(StoredType type) const {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "base/hash.h"
 #include "runtime/weights/quantized_noise.h"
+#include "runtime/weights/rearrange.h"
 
 namespace lockstep {
 namespace {
@@ -69,10 +71,16 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   if (quantized) return FillQuantized(home, noise);
   if (home.role == Slot::Role::kMatrix) {
     ++changes_;
+    UniformNoise each = noise;
+    for (const Slot::Run& run : home.runs) {
+      each.seed += uint64_t{1} << 32;
+      packer_.FillWeight(home.WeightOf(run), home.group, run.first,
+                         home.rows / home.round() * run.length, each);
+    }
+    if (!home.runs.empty()) return;
     if (home.rows <= home.weight.rows) {
       return packer_.FillWeight(home.weight, home.group, home.first_row, home.rows, noise);
     }
-    UniformNoise each = noise;
     for (const Weight& weight : {home.weight, home.transposed}) {
       for (int group = 0; group < weight.groups && weight.rows > 0; ++group) {
         each.seed += uint64_t{1} << 32;
@@ -122,17 +130,26 @@ absl::StatusOr<bool> WeightStore::Holds(int slot, const Input& input) {
 absl::Status WeightStore::Read(const Slot& slot, const Input& input, const Take& take) {
   const int64_t row_bytes = slot.RowBytes(input.type);
   const int64_t widest = std::max<int64_t>(row_bytes, slot.cols * sizeof(Bf16));
-  const int piece_rows =
-      slot.transposed.rows > 0
-          ? slot.transposed.cols + slot.weight.rows
-          : std::max<int>(kPieceBytes / widest / kPieceRowMultiple, 1) * kPieceRowMultiple;
+  const int multiple =
+      std::lcm(kPieceRowMultiple, slot.role == Slot::Role::kMatrix ? slot.round() : 1);
+  const int piece_rows = slot.transposed.rows > 0
+                             ? slot.transposed.cols + slot.weight.rows
+                             : std::max<int>(kPieceBytes / widest / multiple, 1) * multiple;
+  // No row of a transposed slot is whole before its last piece.
+  const bool at_once = slot.floats_are_transposed && !HoldsCodes(input.type);
+  const std::span<std::byte> room =
+      Room(stored_, (at_once ? slot.rows : std::min(piece_rows, slot.rows)) * row_bytes);
   for (int first = 0; first < slot.rows; first += piece_rows) {
     const int rows = std::min(piece_rows, slot.rows - first);
-    const std::span<std::byte> stored = Room(stored_, rows * row_bytes);
-    LS_RETURN_IF_ERROR(input.read(first * row_bytes, stored));
-    LS_RETURN_IF_ERROR(take(first, rows, stored.data()));
+    const std::span<std::byte> piece =
+        room.subspan(at_once ? first * row_bytes : 0, rows * row_bytes);
+    LS_RETURN_IF_ERROR(input.read(first * row_bytes, piece));
+    if (!at_once) LS_RETURN_IF_ERROR(take(first, rows, piece.data()));
   }
-  return absl::OkStatus();
+  if (!at_once) return absl::OkStatus();
+  std::byte* turned = Room(turned_, std::ssize(room)).data();
+  Transpose(room.data(), slot.cols, slot.rows, SizeOf(input.type), turned);
+  return take(0, slot.rows, turned);
 }
 
 Matrix WeightStore::Values(const Slot& slot, const Input& input, int first_row, int rows,
@@ -173,11 +190,20 @@ absl::StatusOr<WeightStore::Digest> WeightStore::Absorb(const Slot& slot, const 
 }
 
 void WeightStore::StoreCodes(const Slot& slot, const Input& input, int first_row, int rows,
-                             const std::byte* codes) {
+                             std::byte* codes) {
   ++changes_;
-  if (first_row == 0) packer_.WriteScales(slot.weight, slot.group, input.scales.data());
-  packer_.WriteCodes(slot.weight, slot.group, first_row, rows,
-                     reinterpret_cast<const uint8_t*>(codes));
+  if (first_row == 0) {  // A slot with runs has a row of scales for each row.
+    std::vector<float> scales(input.scales.begin(), input.scales.end());
+    Deal(slot, 0, std::as_writable_bytes(std::span(scales)),
+         slot.stored.ScaleCols(slot.cols) * int64_t{sizeof(float)}, dealt_, [&](const Dealt& to) {
+           packer_.WriteScales(to.weight, slot.group, reinterpret_cast<const float*>(to.bytes));
+         });
+  }
+  const int64_t row_bytes = slot.RowBytes(input.type);
+  Deal(slot, first_row, {codes, codes + rows * row_bytes}, row_bytes, dealt_, [&](const Dealt& to) {
+    packer_.WriteCodes(to.weight, slot.group, static_cast<int>(to.first), to.count,
+                       reinterpret_cast<const uint8_t*>(to.bytes));
+  });
 }
 
 void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
@@ -186,13 +212,16 @@ void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
   words_.clear();
   for (int row = 0; row < rows.rows; ++row) {
     for (int col = 0; col < rows.cols; ++col) {
-      const float value = rows.Get(row, col);
+      const float value = slot.zero_centered ? 1.0f + rows.Get(row, col) : rows.Get(row, col);
       words_.push_back(slot.role == Slot::Role::kExpertIds ? static_cast<uint32_t>(value)
                                                            : BitsOf(value));
     }
   }
-  device_.Upload(static_cast<uint32_t*>(slot.array) + int64_t{first_row} * slot.cols, words_.data(),
-                 words_.size() * sizeof(uint32_t));
+  Deal(slot, int64_t{first_row} * slot.cols, std::as_writable_bytes(std::span(words_)),
+       sizeof(uint32_t), dealt_, [&](const Dealt& to) {
+         device_.Upload(static_cast<uint32_t*>(slot.array) + to.first, to.bytes,
+                        to.count * sizeof(uint32_t));
+       });
 }
 
 void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& rows) {
@@ -206,13 +235,19 @@ void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& row
     packer_.WriteWeight(turned, first_row / rows.rows, 0, host);
     return packer_.WriteWeight(weight, first_row / rows.rows, 0, rows.Rows(host.cols, weight.rows));
   }
-  for (int done = 0; done < rows.rows;) {
-    const int row = slot.first_row + first_row + done;
-    const int count = std::min(rows.rows - done, weight.rows - row % weight.rows);
-    packer_.WriteWeight(weight, slot.group + row / weight.rows, row % weight.rows,
-                        rows.Rows(done, count));
-    done += count;
-  }
+  const std::span bytes(static_cast<std::byte*>(rows.data),
+                        static_cast<std::byte*>(rows.Address(rows.rows)));
+  Deal(slot, first_row, bytes, int64_t{rows.cols} * SizeOf(rows.dtype), dealt_,
+       [&](const Dealt& to) {
+         const Matrix host = Matrix::Dense(to.bytes, rows.dtype, to.count, rows.cols);
+         for (int done = 0; done < host.rows;) {
+           const int row = static_cast<int>(to.first) + done;
+           const int count = std::min(host.rows - done, weight.rows - row % weight.rows);
+           packer_.WriteWeight(to.weight, slot.group + row / weight.rows, row % weight.rows,
+                               host.Rows(done, count));
+           done += count;
+         }
+       });
 }
 
 absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {

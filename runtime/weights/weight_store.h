@@ -76,8 +76,7 @@ class WeightStore {
   // The digest of the slot's values, which it stores too if `store` is set.
   absl::StatusOr<Digest> Absorb(const Slot& slot, const Input& input, bool store);
   void FillQuantized(const Slot& slot, const UniformNoise& noise);
-  void StoreCodes(const Slot& slot, const Input& input, int first_row, int rows,
-                  const std::byte* codes);
+  void StoreCodes(const Slot& slot, const Input& input, int first_row, int rows, std::byte* codes);
   void Store(const Slot& slot, int first_row, const Matrix& rows);
   void StoreMatrix(const Slot& slot, int first_row, const Matrix& rows);
 
@@ -90,7 +89,7 @@ class WeightStore {
   TensorTable table_;
   std::vector<Digest> digests_;  // by slot
   int64_t changes_ = 0;
-  std::vector<std::byte> stored_, converted_;
+  std::vector<std::byte> stored_, turned_, converted_, dealt_;
   std::vector<uint32_t> words_;
 };
 

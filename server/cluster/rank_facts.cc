@@ -79,7 +79,8 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
       {"--aoa-config", Shown(files.mapping.get())},
       {"--max-model-len, or else max_position_embeddings",
        absl::StrCat(options.max_model_len.value_or(spec.max_positions))},
-      {"--max-num-seqs", absl::StrCat(options.max_num_seqs)},
+      {"--max-num-seqs",
+       absl::StrCat(options.max_num_seqs.value_or(ModelOptions::kUsualSequences))},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
       {"--block-size", absl::StrCat(options.block_size)},
   }));

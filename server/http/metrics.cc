@@ -85,13 +85,17 @@ std::string FormatMetrics(const EngineStats& stats, const Controller::State& con
   out.Gauge("kv_cache_cached_perc", static_cast<double>(stats.cached_blocks) / stats.blocks,
             "The share that only the prefix cache holds, and gives up on demand.");
   out.Gauge("kv_cache_held_bytes", static_cast<double>(stats.held_bytes),
-            "What sequences hold of the KV cache, sliding windows included.");
+            "What sequences hold of the KV cache, with sliding windows and recurrent states.");
   out.Counter("kv_cache_evictions_total", stats.evictions, "Cached blocks that were reused.");
   out.Counter("window_evictions_total", stats.window_evictions,
               "The same for sliding-window blocks.");
+  out.Counter("state_evictions_total", stats.state_evictions,
+              "The same for snapshots of recurrent state.");
   out.Counter("num_preemptions_total", stats.preemptions, "Times a sequence gave its blocks back.");
   out.Counter("prefix_cache_queries_total", stats.prompt_tokens, "Prompt tokens looked up.");
   out.Counter("prefix_cache_hits_total", stats.cached_tokens, "Prompt tokens found.");
+  out.Counter("prefix_cache_recomputed_tokens_total", stats.recomputed_tokens,
+              "Tokens found, but computed again for lack of a window or a snapshot.");
   out.Counter("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens, once for each sample.");
   out.Counter("generation_tokens_total", stats.generated_tokens, "Tokens sampled.");
 

@@ -1,4 +1,4 @@
-// Grouped-query attention (GQA) over the whole past.
+// Grouped-query attention (GQA) over the whole past, or over a sliding window of it.
 #include "runtime/models/layers/linear.h"
 #include "runtime/models/layers/sublayer.h"
 
@@ -17,28 +17,43 @@ class GqaLayer final : public Sublayer {
     const Extent q{spec_.heads * head.size, "num_attention_heads * head_dim"};
     const Extent kv{spec_.kv_heads * head.size, "num_key_value_heads * head_dim"};
 
-    qkv_proj_ =
-        Linear(builder, {{prefix + "q_proj", q}, {prefix + "k_proj", kv}, {prefix + "v_proj", kv}},
-               builder.hidden, spec_.qkv_bias, {.head_dim = head.size, .kv_heads = spec_.kv_heads});
-    const bool high_precision = spec_.qk_norm && rounding.qk_norm_high_precision;
+    TableBuilder::Part q_proj{prefix + "q_proj", q};
+    TableBuilder::Part k_proj{prefix + "k_proj", kv}, v_proj{prefix + "v_proj", kv};
+    if (spec_.output_gate) {  // It follows each head of q in the checkpoint, and v here.
+      q_proj.rows = {2 * q.size, "2 * " + q.origin};
+      q_proj.runs = {{head.size, 0}, {head.size, q.size + 2 * kv.size}};
+      k_proj.runs = {{1, q.size}};
+      v_proj.runs = {{1, q.size + kv.size}};
+    }
+    qkv_proj_ = Linear(builder, {q_proj, k_proj, v_proj}, builder.hidden, spec_.qkv_bias,
+                       {.head_dim = head.size, .kv_heads = spec_.kv_heads});
+    const auto norm = [&](const char* name) {
+      return spec_.qk_norm ? builder.tensors.Norm(prefix + name, head, layer.norm.form) : nullptr;
+    };
+    const bool k_stays_fp32 = spec_.qk_norm && rounding.qk_norm_high_precision;
     prepare_ = {.head_dim = head.size,
-                .q_norm = spec_.qk_norm ? builder.tensors.Norm(prefix + "q_norm", head) : nullptr,
-                .k_norm = spec_.qk_norm ? builder.tensors.Norm(prefix + "k_norm", head) : nullptr,
+                .q_norm = norm("q_norm"),
+                .k_norm = norm("k_norm"),
                 .epsilon = layer.norm.epsilon,
-                .high_precision = high_precision,
-                .k_fp32 = builder.Rows(high_precision ? kv.size : 0, DType::kF32),
+                .high_precision = k_stays_fp32 || rounding.norm_high_precision,
+                .k_fp32 = builder.Rows(k_stays_fp32 ? kv.size : 0, DType::kF32),
                 .rotary_dim = builder.spec.ropes[layer.rope_index].rotary_dim(),
                 .table = builder.rope_tables[layer.rope_index],
                 .rope_fp32 = rounding.rope.fp32};
     o_proj_ = Linear(builder, {{prefix + "o_proj", builder.hidden}}, q, spec_.output_bias);
+    if (spec_.sinks) {
+      sinks_ = builder.tensors.Rounded(prefix + "sinks", {{spec_.heads, "num_attention_heads"}});
+    }
 
     Declaration& declared = builder.declared;
-    keys_ = declared.cache.Add(FullAttention(), {kv.size, rounding.activations});
-    values_ = declared.cache.Add(FullAttention(), {kv.size, rounding.activations});
+    CacheGroupSpec::Kind kind = FullAttention();
+    if (spec_.window > 0) kind = SlidingWindow{spec_.window - 1};
+    keys_ = declared.cache.Add(kind, {kv.size, rounding.activations});
+    values_ = declared.cache.Add(kind, {kv.size, rounding.activations});
     declared.head_dims.push_back(head.size);
     const std::pair heads(spec_.heads, spec_.kv_heads);
-    if (!declared.planned_heads) declared.planned_heads = heads;
-    planned_ = declared.planned_heads == heads;
+    if (!declared.planned_heads && spec_.window == 0) declared.planned_heads = heads;
+    planned_ = declared.planned_heads == heads && spec_.window == 0;
     qkv_ = builder.Rows(qkv_proj_.outputs());
     attended_ = builder.Rows(q.size);
   }
@@ -75,8 +90,15 @@ class GqaLayer final : public Sublayer {
                                   .max_queries = batch.max_queries,
                                   .max_keys = batch.max_keys,
                                   .plan = planned_ ? batch.attention_plan : nullptr},
-                        .out = attended});
+                        .out = attended,
+                        .window = spec_.window,
+                        .sinks = sinks_});
     pass.Trace("context", attended);
+    if (spec_.output_gate) {
+      const Matrix gate = qkv.Cols(qkv.cols - attended.cols, attended.cols);
+      pass.ops.SigmoidGate({.x = attended, .gate = gate, .out = attended});
+      pass.Trace("gated", attended);
+    }
     return {o_proj_.Run(pass.ops, attended, out)};
   }
 
@@ -84,6 +106,7 @@ class GqaLayer final : public Sublayer {
   const Gqa spec_;
   Linear qkv_proj_, o_proj_;
   PrepareQkvArgs prepare_;  // all that does not depend on the step
+  const float* sinks_ = nullptr;
   ColumnId keys_, values_;
   bool planned_ = false;
   Matrix qkv_, attended_;

@@ -47,11 +47,11 @@ Linear::Linear(Builder& builder, const Weight& weight, const float* bias, const 
 }
 
 FeedForward::FeedForward(Builder& builder, const std::string& prefix, const Extent& width,
-                         bool bias, float swiglu_limit)
-    : FeedForward(builder, DeclareMlp(builder, prefix, width, bias), swiglu_limit, {},
+                         bool bias, Activation activation)
+    : FeedForward(builder, DeclareMlp(builder, prefix, width, bias), activation, {},
                   builder.capacity.tokens) {}
 
-FeedForward::FeedForward(Builder& builder, const Tensors& tensors, float swiglu_limit,
+FeedForward::FeedForward(Builder& builder, const Tensors& tensors, Activation activation,
                          const GemmUse& use, int max_rows)
     : down_(builder, tensors.down, tensors.down_bias, use) {
   const DType dtype = builder.rounding.activations;
@@ -60,7 +60,8 @@ FeedForward::FeedForward(Builder& builder, const Tensors& tensors, float swiglu_
             .gate_bias = tensors.gate_bias,
             .up_bias = tensors.up_bias,
             .out = builder.memory.scratch.Rows(max_rows, tensors.gate.rows, dtype),
-            .limit = RoundTo(dtype, swiglu_limit)};
+            .limit = RoundTo(dtype, activation.limit),
+            .form = activation.form};
   AddGemm(builder, {tensors.gate, tensors.up}, /*has_bias=*/false, use);
 }
 
@@ -69,6 +70,7 @@ Matrix FeedForward::Run(Ops& ops, const Matrix& x, const Matrix& out,
   GatedMatMulArgs gated = gated_;
   gated.x = x;
   gated.groups = groups;
+  gated.groups.bias_stride = gated.gate.rows;
   gated.out.rows = out.rows;
   ops.GatedMatMul(gated);
   return down_.Run(ops, gated.out, out,

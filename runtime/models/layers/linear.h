@@ -34,7 +34,9 @@ class Linear {
   int outputs() const { return weight_.rows; }
 
   MatMulArgs Args(const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const {
-    return {x, weight_, bias_, groups, out};
+    MatMulArgs args{x, weight_, bias_, groups, out};
+    args.groups.bias_stride = weight_.rows;
+    return args;
   }
   // Returns the rows of `room` that it has written: one for each of x.
   Matrix Run(Ops& ops, const Matrix& x, const Matrix& room, const RowGroups& groups = {}) const {
@@ -59,15 +61,20 @@ class FeedForward {
  public:
   struct Tensors {
     Weight gate, up, down;
-    const float *gate_bias = nullptr, *up_bias = nullptr, *down_bias = nullptr;
+    const float *gate_bias = nullptr, *up_bias = nullptr, *down_bias = nullptr;  // of each group
+  };
+  // As in SwiGluArgs, before the limit is rounded.
+  struct Activation {
+    float limit = kInfinity;
+    SwiGluForm form = SwiGluForm::kSilu;
   };
 
   FeedForward() = default;
   // Declares a dense one, whose modules' names start with `prefix`.
   FeedForward(Builder& builder, const std::string& prefix, const Extent& width, bool bias,
-              float swiglu_limit);
+              Activation activation);
   // Over tensors that the caller has declared, for up to `max_rows` rows of output.
-  FeedForward(Builder& builder, const Tensors& tensors, float swiglu_limit, const GemmUse& use,
+  FeedForward(Builder& builder, const Tensors& tensors, Activation activation, const GemmUse& use,
               int max_rows);
 
   Matrix Run(Ops& ops, const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const;

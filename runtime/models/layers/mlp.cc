@@ -12,7 +12,7 @@ class MlpLayer final : public Sublayer {
   void Declare(Builder& builder, int index) override {
     network_ = FeedForward(builder, LayerPrefix(index) + "mlp.",
                            builder.Width({spec_.width, "intermediate_size"}), spec_.bias,
-                           spec_.swiglu_limit);
+                           {spec_.swiglu_limit});
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {

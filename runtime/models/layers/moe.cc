@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <span>
 
-#include "runtime/models/layers/linear.h"
+#include "runtime/models/layers/expert_tensors.h"
 #include "runtime/models/layers/sublayer.h"
 
 namespace lockstep {
@@ -17,14 +17,18 @@ class MoeLayer final : public Sublayer {
     const Capacity& capacity = builder.capacity;
     const int top_k = spec_.rule.top_k, slots = capacity.tokens * top_k;
     DeclareRouter(builder, prefix);
-    experts_ = FeedForward(builder,
-                           DeclareExperts(builder, prefix, builder.spec.quantization.keeps(index)),
-                           spec_.swiglu_limit, {GemmShape::Kind::kExperts, top_k},
-                           capacity.exchanged_rows.value_or(slots));
+    const FeedForward::Activation activation{spec_.swiglu_limit, spec_.swiglu_form};
+    experts_ =
+        FeedForward(builder, DeclareExperts(builder, spec_, index), activation,
+                    {GemmShape::Kind::kExperts, top_k}, capacity.exchanged_rows.value_or(slots));
     if (spec_.shared_width > 0) {
-      shared_ = FeedForward(builder, prefix + "mlp.shared_experts.",
-                            {spec_.shared_width, spec_.width_key + " * n_shared_experts"},
-                            /*bias=*/false, spec_.swiglu_limit);
+      shared_ = FeedForward(builder, prefix + builder.spec.names.shared_expert,
+                            builder.Width({spec_.shared_width, spec_.shared_key}),
+                            /*bias=*/false, activation);
+    }
+    if (spec_.shared_gate) {
+      shared_gate_ = builder.tensors.Rounded(prefix + "mlp.shared_expert_gate.weight",
+                                             {{1, "model_type"}, builder.hidden});
     }
 
     Arena& scratch = builder.memory.scratch;
@@ -53,7 +57,7 @@ class MoeLayer final : public Sublayer {
     dispatch.expert_ids = route.expert_ids;
     dispatch.tokens = x.rows;
     // With other ranks, the exchange sorts the slots once all ranks' tokens have arrived.
-    ops.FusedRouter({{.x = x, .weight = router_, .out = route.logits},
+    ops.FusedRouter({{.x = x, .weight = router_, .out = route.logits, .bias = logits_bias_},
                      route,
                      pass.exchange == nullptr ? dispatch : DispatchArgs{}});
     pass.Trace("router.logits", route.logits);
@@ -73,6 +77,7 @@ class MoeLayer final : public Sublayer {
     if (spec_.shared_width > 0) {
       result.dense = shared_.Run(ops, x, out);
       pass.Trace("shared_experts.activation", shared_.activation());
+      if (spec_.shared_gate) ops.SigmoidGate({result.dense, x, shared_gate_, result.dense});
       pass.Trace("shared_experts.out", result.dense);
     }
     return result;
@@ -88,6 +93,14 @@ class MoeLayer final : public Sublayer {
     router.canonical_name = prefix + TensorNames::kRouter;
     add.Name(prefix, names, {{experts, builder.hidden}, {add.Keep(router)}});
     router_ = static_cast<float*>(router.array);
+    if (spec_.bias) {
+      const std::string module = names[0].substr(0, names[0].rfind('.'));
+      Slot bias = add.ArraySlot(prefix + module + ".bias", Slot::Role::kArray, {experts},
+                                builder.rounding.router_logits);
+      bias.canonical_name = prefix + TensorNames::kRouterBias;
+      add.Add({experts}, bias);
+      logits_bias_ = static_cast<float*>(bias.array);
+    }
 
     route_ = {.rule = spec_.rule, .weight_rounding = builder.rounding.routing_weights};
     if (spec_.hashed) {
@@ -102,51 +115,8 @@ class MoeLayer final : public Sublayer {
     }
   }
 
-  // Every expert has its slots on every rank, and memory on the one that holds it.
-  FeedForward::Tensors DeclareExperts(Builder& builder, const std::string& prefix,
-                                      bool quantized) const {
-    TableBuilder& add = builder.tensors;
-    const TensorNames& names = builder.spec.names;
-    const Extent& hidden = builder.hidden;
-    const Extent experts{spec_.experts, spec_.experts_key};
-    const Extent width = builder.Width({spec_.width, spec_.width_key});
-    const Shard shard = builder.layout.ExpertsOf(builder.layout.rank, experts.size);
-    const auto matrices = [&](int rows, int cols) {
-      const Quantization kept = ForWidth(builder.spec.quantization.experts, cols);
-      return add.NewWeight(shard.count, rows, cols, quantized ? kept : Quantization());
-    };
-    const FeedForward::Tensors tensors{.gate = matrices(width.size, hidden.size),
-                                       .up = matrices(width.size, hidden.size),
-                                       .down = matrices(hidden.size, width.size)};
-    if (!builder.lists_tensors) return tensors;
-
-    TensorEntry gate_up{.shape = {experts, {2 * width.size, "2 * " + width.origin}, hidden}};
-    TensorEntry down{.shape = {experts, hidden, width}};
-    for (int expert = 0; expert < experts.size; ++expert) {
-      const auto slot = [&](const char* name, const std::string& fused_name, const Weight& weight,
-                            const std::vector<Extent>& shape) {
-        Slot own =
-            TableBuilder::MatrixSlot(absl::StrCat(prefix, TensorNames::kExperts, expert, ".", name),
-                                     weight, expert - shard.first, 0, weight.rows);
-        own.is_expert = true;
-        own.rank = builder.layout.OwnerOf(expert, experts.size);
-        if (names.per_expert) return add.Add(shape, own);
-        own.name = prefix + fused_name;
-        return add.Keep(own);
-      };
-      gate_up.slots.push_back(
-          slot(TensorNames::kGate, names.gate_up[0], tensors.gate, {width, hidden}));
-      gate_up.slots.push_back(
-          slot(TensorNames::kUp, names.gate_up[0], tensors.up, {width, hidden}));
-      down.slots.push_back(slot(TensorNames::kDown, names.down[0], tensors.down, {hidden, width}));
-    }
-    add.Name(prefix, names.gate_up, gate_up);
-    add.Name(prefix, names.down, down);
-    return tensors;
-  }
-
   const Moe spec_;
-  const float* router_ = nullptr;
+  const float *router_ = nullptr, *logits_bias_ = nullptr, *shared_gate_ = nullptr;
   RouteArgs route_;  // These two have all that does not depend on the step.
   DispatchArgs dispatch_;
   FeedForward experts_, shared_;

@@ -36,6 +36,12 @@ struct Pass {
     return {column.rows, inputs(id).block_table.data, column.ratio, column.tokens_per_row};
   }
 
+  RecurrentBatch Recurrences(ColumnId id) const {
+    const DeviceBatch::Group& group = inputs(id);
+    return {group.recurrences.data, group.recurrences.size, group.slots.data, batch.waves,
+            batch.max_queries};
+  }
+
   // Writes a row for each token, and then makes the batch's copies.
   void Store(ColumnId id, const Matrix& rows) const {
     ops.CopyRows(
@@ -86,6 +92,7 @@ class Sublayer {
 std::unique_ptr<Sublayer> MakeSublayer(const Gqa& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const Mla& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const CompressedAttention& spec);
+std::unique_ptr<Sublayer> MakeSublayer(const GatedDeltaNet& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const Mlp& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const Moe& spec);
 
