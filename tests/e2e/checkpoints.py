@@ -23,7 +23,8 @@ def make_model(family, **overrides):
     """Every value is random and exact in bf16, so each stored type holds the same model."""
     options = json.loads(json.dumps(FAMILIES[family].config | overrides))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
+    config = AutoConfig.for_model(options.pop("model_type", family), **options)
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             noise = torch.randn(tensor.shape)
@@ -31,7 +32,9 @@ def make_model(family, **overrides):
                 order = torch.rand(len(tensor), options["n_routed_experts"]).argsort()
                 value = order[:, : tensor.shape[1]]
             elif "norm" in name:
-                value = 1 + 0.3 * noise
+                value = tensor.mean().round() + 0.3 * noise  # Some norms are centred on 0.
+            elif name.endswith("A_log"):
+                value = noise - 4  # A state lasts for about a hundred tokens.
             elif "bias" in name:
                 value = 0.2 * noise
             else:

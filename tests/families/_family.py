@@ -71,7 +71,8 @@ class Release:
 class Family:
     """A change to a config replaces the keys that it has, and `...` removes one."""
 
-    # A tiny model, as a person would write it for transformers.
+    # A tiny model, as a person would write it for transformers. It has a model_type if that is
+    # not the family's name.
     config: Config
     # The change that makes it fit the CUDA kernels.
     cuda_sizes: Config
@@ -104,6 +105,15 @@ class Family:
     @property
     def has_compressed_attention(self) -> bool:
         return "compress_rates" in self.config
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "linear_key_head_dim" in self.config
+
+    @property
+    def reuses_whole_blocks(self) -> bool:
+        """Whether a cached prefix needs a window or a snapshot at its end."""
+        return self.is_recurrent or "sliding_window" in self.config
 
     @property
     def heads_share_a_key(self) -> bool:

@@ -63,7 +63,7 @@ class Case:
 
     @property
     def applies(self) -> bool:
-        family = FAMILIES[MODELS[self.model].config["model_type"]]
+        family = FAMILIES[MODELS[self.model].config["model_type"].removesuffix("_text")]
         needs = {"moe-gate-fp32": family.has_moe, "high-precision-norm": family.has_qk_norm}
         return needs.get(self.switch, True)
 

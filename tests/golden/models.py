@@ -31,9 +31,9 @@ FP8_BLOCK = (16, 32)
 MXFP4_BLOCK = (1, 32)
 
 # The gates are stored in fp32, so that the daemon has to round them or keep them.
-FP32 = re.compile(r"\.(gate|router)\.|hc_|attn_sink|\.ape$")
+FP32 = re.compile(r"\.(gate|router)\.|hc_|attn_sink|\.ape$|A_log|linear_attn\.norm")
 # What released checkpoints leave unquantised, besides vectors.
-UNQUANTIZED = re.compile(r"embed|head|compressor|weights_proj")
+UNQUANTIZED = re.compile(r"embed|head|compressor|weights_proj|in_proj_ba|shared_expert_gate")
 
 
 def hashed_bytes(name: str, *shape: int) -> NDArray[np.int64]:
@@ -55,6 +55,8 @@ def floats(name: str, shape: Shape) -> Stored:
     noise = (hashed_bytes(name, *shape, 4, 2) @ [256, 1]).sum(-1) - 2 * 0xFFFF
     if name.endswith("norm.weight"):
         noise, exponent = noise + (1 << 17), -2
+    elif name.endswith("A_log"):  # near -4, so that a state lasts
+        noise, exponent = noise - (1 << 17), 0
     elif len(shape) == 1:
         exponent = -2
     else:
@@ -82,6 +84,14 @@ def mxfp4(name: str, shape: Shape) -> tuple[Stored, Stored]:
     codes = hashed_bytes(name, shape[0], shape[1] // 2)
     exponents = 124 + inverse_root_exponent(shape[1]) + scale_bytes(name, shape, MXFP4_BLOCK) % 3
     return ("I8", codes.astype(np.uint8)), ("F8_E8M0", exponents.astype(np.uint8))
+
+
+def mxfp4_blocks(name: str, shape: Shape) -> Iterator[tuple[str, Stored]]:
+    """gpt-oss's layout, for transposed experts."""
+    experts, inputs, outputs = shape
+    (_, codes), (_, scales) = mxfp4(name, (experts * outputs, inputs))
+    yield f"{name}_blocks", ("U8", codes.reshape(experts, outputs, -1, 16))
+    yield f"{name}_scales", ("U8", scales.reshape(experts, outputs, -1))
 
 
 def expert_table(name: str, shape: Shape, experts: int) -> Stored:
@@ -199,12 +209,14 @@ class Model:
     layout: Callable[[Config], Layout]
 
     def tensors(self) -> Iterator[tuple[str, Stored]]:
-        quantized = "quantization_config" in self.config
+        method = self.config.get("quantization_config", {}).get("quant_method")
         for name, shape in self.layout(self.config):
             plain = len(shape) != 2 or FP32.search(name) or UNQUANTIZED.search(name)
             if name.endswith("tid2eid"):
                 yield name, expert_table(name, shape, num_experts(self.config))
-            elif plain or not quantized:
+            elif method == "mxfp4" and len(shape) == 3:
+                yield from mxfp4_blocks(name, shape)
+            elif plain or method != "fp8":
                 yield name, floats(name, shape)
             else:
                 is_fp4 = self.config.get("expert_dtype") == "fp4" and ".experts." in name
