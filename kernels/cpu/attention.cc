@@ -41,16 +41,21 @@ struct CausalBlock {
   Row Output(int head, int row) const {
     return {args->out, Token(row), QueryHead(head, row) * args->head_dim};
   }
-  int VisibleKeys(int row) const { return FirstPosition() + QueryOf(row) + 1; }
+  int FirstKey(int row) const { return args->FirstKey(FirstPosition() + QueryOf(row)); }
+  int EndKey(int row) const { return FirstPosition() + QueryOf(row) + 1; }
   int FirstRowThatSees(int key) const {
     return std::max(0, (key - FirstPosition()) * group - first_row);
+  }
+  int RowsThatSeeBelow(int key) const {
+    return FirstKey(rows - 1) < key ? rows : FirstRowThatSees(key + args->window - 1);
   }
 
   void Find(KeyTile& tile) const {
     const AttentionBatch& batch = args->batch;
     const int col = first_head * args->head_dim;
-    int block = sequence->first_block + tile.first / batch.block_size;
-    for (int j = 0, slot = tile.first % batch.block_size; j < tile.count; ++j, ++slot) {
+    const int first = tile.first + tile.unseen;
+    int block = sequence->first_block + first / batch.block_size;
+    for (int j = tile.unseen, slot = first % batch.block_size; j < tile.count; ++j, ++slot) {
       if (slot == batch.block_size) {
         ++block;
         slot = 0;
@@ -63,6 +68,7 @@ struct CausalBlock {
   }
 
   float Finish(int head, int row, float max, float sum) const {
+    sum = WithSink(args->sinks, QueryHead(head, row), args->scale, max, sum);
     if (args->log_sum_exp != nullptr) {
       const int64_t first = int64_t{Token(row)} * (args->q.cols / args->head_dim);
       args->log_sum_exp[first + QueryHead(head, row)] = fmaf(max, args->scale, Log(sum));
@@ -89,7 +95,8 @@ void Attention(Context& context, const AttentionArgs& args) {
   // Blocks stay narrow enough for every thread to have a task.
   int64_t narrow_tasks = 0;
   for (const AttentionSequence& sequence : sequences) {
-    narrow_tasks += int64_t{kv_heads} * CeilDiv(sequence.num_keys, kKeySpan) *
+    const int keys = sequence.num_keys - args.FirstKey(sequence.num_keys - 1);
+    narrow_tasks += int64_t{kv_heads} * CeilDiv(keys, kKeySpan) *
                     CeilDiv(sequence.num_queries * group, kBlockRows);
   }
   const int max_heads = std::max<int>(1, std::min<int64_t>(kMaxKeyBytes / shape.key_bytes(),

@@ -5,7 +5,7 @@
 //
 // Order: a score is one chain along the head, and an output one chain along a span's keys, rescaled
 // at each tile. Four partial denominators take two of every eight keys each. Spans are merged left
-// to right. A row also visits the masked keys of its last tile, with probability 0.
+// to right. A row also visits the masked keys of its first and last tiles, with probability 0.
 // Rounding: probabilities are rounded to the type of V before they multiply it, as is the output.
 // May vary: the vector width, and which rows share a block.
 #pragma once
@@ -36,6 +36,11 @@ struct AttentionShape {
   // Rows a power of two apart would compete for the same cache sets.
   int query_stride() const { return RoundUp(key_dim, kPanel) + kCacheLine / sizeof(float); }
 };
+
+// A sink joins the denominator last.
+inline float WithSink(const float* sinks, int head, float scale, float max, float sum) {
+  return sinks != nullptr ? sum + lockstep::Exp(fmaf(-max, scale, sinks[head])) : sum;
+}
 
 // The softmax of some rows over some keys.
 struct Softmax {
@@ -82,12 +87,19 @@ struct AttentionWorkspace {
   Softmax total;
 };
 
+// How many spans hold a key that the block sees.
+template <typename Block>
+int SpansOf(const Block& block) {
+  return CeilDiv(block.EndKey(block.rows - 1), kKeySpan) - block.FirstKey(0) / kKeySpan;
+}
+
 // A Block is the same rows of some consecutive KV heads, and knows where their data lie. The arrays
 // here hold all the rows of one KV head, then those of the next. It has these members:
 //   heads, rows                   how many KV heads, and how many rows each has
 //   Query(head, row), Output(head, row)
-//   VisibleKeys(row)              which never falls from one row to the next
-//   FirstRowThatSees(key)
+//   FirstKey(row), EndKey(row)    the keys that it sees; neither falls from one row to the next
+//   FirstRowThatSees(key)         or a later key
+//   RowsThatSeeBelow(key)         how many rows see an earlier key
 //   Find(tile)                    gives the tile its addresses, those of the first KV head
 //   Finish(head, row, max, sum)   returns the denominator of a row whose probabilities have that
 //   sum
@@ -98,7 +110,7 @@ class BlockAttention {
                  const AttentionWorkspace& workspace)
       : shape_(shape), block_(block), workspace_(workspace) {}
 
-  int spans() const { return CeilDiv(block_.VisibleKeys(block_.rows - 1), kKeySpan); }
+  int spans() const { return SpansOf(block_); }
 
   void LoadQueries() const {
     for (int head = 0; head < block_.heads; ++head) {
@@ -109,19 +121,20 @@ class BlockAttention {
     }
   }
 
-  // Fills `state` for the rows that see a key of the span.
+  // Fills `state` for the rows that see a key of the span. Spans count from the block's first.
   void AttendSpan(int span, const Softmax& state) const {
     const int rows = block_.heads * block_.rows;
     state.Reset(rows);
     std::fill_n(workspace_.lanes, 4 * rows, 0.0f);
 
-    const int end = std::min((span + 1) * kKeySpan, block_.VisibleKeys(block_.rows - 1));
+    const int begin = std::max(SpanStart(span), block_.FirstKey(0));
+    const int end = std::min(SpanStart(span + 1), block_.EndKey(block_.rows - 1));
     const int row_bytes = block_.heads * shape_.key_bytes();
     // AttendTile steps once for each panel that it packs, and once for each that it multiplies by.
     const int steps = block_.heads * (3 * kKeyTile + shape_.padded_values()) / kPanel;
     const auto find = [&](KeyTile& tile) { block_.Find(tile); };
     KeyTile tiles[2];
-    tiles[0].Locate(span * kKeySpan, end, find);
+    tiles[0].Locate(begin, end, find);
     TilePrefetcher(tiles[0], shape_.values_apart, row_bytes, 1).Step();
     for (int i = 0; tiles[i].count > 0; i ^= 1) {
       tiles[i ^ 1].Locate(tiles[i].first + kKeyTile, end, find);
@@ -138,8 +151,9 @@ class BlockAttention {
   void MergeSpan(int span, const Softmax& state) const {
     const Softmax& total = workspace_.total;
     if (span == 0) total.Reset(block_.heads * block_.rows);
+    const int end_row = block_.RowsThatSeeBelow(SpanStart(span + 1));
     for (int head = 0; head < block_.heads; ++head) {
-      for (int row = block_.FirstRowThatSees(span * kKeySpan); row < block_.rows; ++row) {
+      for (int row = block_.FirstRowThatSees(SpanStart(span)); row < end_row; ++row) {
         const int i = Index(head, row);
         const float max = std::max(total.max[i], state.max[i]);
         const float left = Relative(total.max[i], max);
@@ -172,6 +186,7 @@ class BlockAttention {
   }
 
  private:
+  int SpanStart(int span) const { return (block_.FirstKey(0) / kKeySpan + span) * kKeySpan; }
   int Index(int head, int row) const { return head * block_.rows + row; }
   float Relative(float score, float max) const {
     return lockstep::Exp((score - max) * shape_.scale);
@@ -192,7 +207,7 @@ class BlockAttention {
   void AttendTile(int head, const KeyTile& tile, const Softmax& state, TilePrefetcher& next) const {
     const DType dtype = shape_.dtype;
     const int first_row = block_.FirstRowThatSees(tile.first);
-    const int rows = block_.rows - first_row;
+    const int rows = block_.RowsThatSeeBelow(tile.first + kKeyTile) - first_row;
     const int first = Index(head, first_row);
     const int offset = head * shape_.key_bytes();
 
@@ -215,11 +230,7 @@ class BlockAttention {
                      .sums_stride = kKeyTile},
                     next);
 
-    for (int row = 0; row < rows; ++row) {
-      const int visible = block_.VisibleKeys(first_row + row) - tile.first;
-      if (visible >= kKeyTile) break;
-      std::fill_n(workspace_.scores + row * kKeyTile + visible, kKeyTile - visible, -kInfinity);
-    }
+    MaskScores(tile, first_row, rows);
     float* const lanes = workspace_.lanes + 4 * first;
     RaiseMaxima(rows, state.From(first), lanes);
     Exponentiate(rows, state.max + first);
@@ -245,6 +256,19 @@ class BlockAttention {
                      .sums_stride = state.width,
                      .resume = true},
                     next);
+  }
+
+  void MaskScores(const KeyTile& tile, int first_row, int rows) const {
+    for (int row = 0; row < rows; ++row) {
+      const int visible = block_.EndKey(first_row + row) - tile.first;
+      if (visible >= kKeyTile) break;
+      std::fill_n(workspace_.scores + row * kKeyTile + visible, kKeyTile - visible, -kInfinity);
+    }
+    for (int row = rows - 1; row >= 0; --row) {
+      const int passed = block_.FirstKey(first_row + row) - tile.first;
+      if (passed <= 0) break;
+      std::fill_n(workspace_.scores + row * kKeyTile, passed, -kInfinity);
+    }
   }
 
   // The softmax takes three passes over the rows, so that their long chains overlap.

@@ -23,13 +23,14 @@ void AttendBlocks(Context& context, const AttentionShape& shape,
   int blocks = 0;
   int most_rows = 0;
   int most_keys = 0;
+  int spans = 0;
   for_each_block([&](const Block& block) {
     ++blocks;
     most_rows = std::max(most_rows, block.heads * block.rows);
-    most_keys = std::max(most_keys, block.VisibleKeys(block.rows - 1));
+    most_keys = std::max(most_keys, block.EndKey(block.rows - 1) - block.FirstKey(0));
+    spans = std::max(spans, SpansOf(block));
   });
-  const int spans = CeilDiv(most_keys, kKeySpan);
-  const bool split = threads > 1 && spans > 1 && blocks < kTasksPerThread * threads &&
+  const bool split = threads > 1 && most_keys > kKeySpan && blocks < kTasksPerThread * threads &&
                      int64_t{blocks} * spans * most_rows <= kMaxSplitRows;
 
   struct Plan {

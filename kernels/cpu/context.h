@@ -17,6 +17,13 @@ inline constexpr int kCacheLine = 64;
 constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 constexpr int RoundUp(int a, int multiple) { return CeilDiv(a, multiple) * multiple; }
 
+// Asks for memory that will soon be used, where the hardware cannot foresee it.
+inline void Prefetch(const void* data, int bytes) {
+  for (int offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(data) + offset, 0, 2);
+  }
+}
+
 // Cuts uninitialised arrays out of a block of memory. Without a block it only measures them.
 class Arena {
  public:

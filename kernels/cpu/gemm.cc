@@ -2,7 +2,8 @@
 //
 // Order: one fp32 accumulator an output, from +0 and upward along K (panel.cc). Between two blocks
 // of K it rests in memory, unrounded. The bias is added last.
-// Rounding: the output is rounded to its type. A gated GEMM also rounds gate, up and silu(gate).
+// Rounding: the output is rounded to its type. A gated GEMM also rounds gate and up, and then as
+// kernels/swiglu.h states.
 // May vary: every block size below, and which thread takes a block.
 
 #include <algorithm>
@@ -44,6 +45,7 @@ struct Gemm {
   RowGroups groups;
   Matrix out;
   float limit = kInfinity;
+  SwiGluForm form = SwiGluForm::kSilu;
   // In a block-diagonal GEMM every row takes every group, at columns so far apart.
   bool diagonal = false;
   int x_step = 0;
@@ -151,20 +153,22 @@ void StoreBlock(const Gemm& gemm, const Block& block, const Workspace& workspace
   const DType dtype = gemm.out.dtype;
   const bool gated = gemm.factors.size() == 2;
   const float limit = gemm.limit;
+  const SwiGluForm form = gemm.form;
   const int first_col = block.rows.group * gemm.out_step + block.first_col;
+  const int first_bias = block.rows.group * gemm.groups.bias_stride + block.first_col;
   for (int row = 0; row < block.rows.count; ++row) {
     const auto biased = [&](int factor, int i, int n) {
       const Vec sums = Load(workspace.sums[factor] + row * kSumsStride + i);
       const float* bias = gemm.factors[factor].bias;
-      return bias != nullptr ? sums + Row(bias + block.first_col).Get(i, n) : sums;
+      return bias != nullptr ? sums + Row(bias + first_bias).Get(i, n) : sums;
     };
     const Row out(gemm.out, block.rows.first + row, first_col);
     ForEachVector(block.cols, [&](int i, int n) {
       const Vec first = biased(0, i, n);
       out.Set(i, n,
-              gated
-                  ? SiluTimes(dtype, RoundTo(dtype, first), RoundTo(dtype, biased(1, i, n)), limit)
-                  : first);
+              gated ? SwiGluOf(RoundTo(dtype, first), RoundTo(dtype, biased(1, i, n)), limit, form,
+                               dtype)
+                    : first);
     });
   }
 }
@@ -233,7 +237,7 @@ void MatMul(Context& context, const MatMulArgs& args) {
 
 void GatedMatMul(Context& context, const GatedMatMulArgs& args) {
   const Factor factors[] = {{&args.gate, args.gate_bias}, {&args.up, args.up_bias}};
-  Run(context, {args.x, factors, args.groups, args.out, args.limit});
+  Run(context, {args.x, factors, args.groups, args.out, args.limit, args.form});
 }
 
 void BlockMatMul(Context& context, const BlockMatMulArgs& args) {

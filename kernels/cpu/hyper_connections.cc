@@ -59,9 +59,9 @@ void MakeCoefficients(const ReadStreamsArgs& args, Row x, float* values) {
   const auto logit = [&](int part, int i) {
     return fmaf(values[i] * inverse, args.scale[part], args.base[i]);
   };
-  for (int i = 0; i < streams; ++i) values[i] = Sigmoid(logit(0, i)) + rule.epsilon;
+  for (int i = 0; i < streams; ++i) values[i] = lockstep::Sigmoid(logit(0, i)) + rule.epsilon;
   if (args.coefficients.cols == streams) return;
-  for (int i = streams; i < 2 * streams; ++i) values[i] = 2.0f * Sigmoid(logit(1, i));
+  for (int i = streams; i < 2 * streams; ++i) values[i] = 2.0f * lockstep::Sigmoid(logit(1, i));
   for (int i = 2 * streams; i < rule.coefficients(); ++i) values[i] = logit(2, i);
   Balancer(values + 2 * streams, streams).Run(rule.sinkhorn_rounds, rule.epsilon);
 }

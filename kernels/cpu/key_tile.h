@@ -9,20 +9,24 @@
 namespace lockstep::cpu {
 
 struct KeyTile {
-  // Covers the keys from `first_key` on that are below `end`: perhaps none. find(*this) gives the
-  // addresses, if there are any.
+  // Becomes the tile of key `begin`, with the keys that are below `end`: perhaps none. If there are
+  // any, find(*this) gives the addresses of those from `begin` on.
   template <typename Find>
-  void Locate(int first_key, int end, const Find& find) {
-    first = first_key;
+  void Locate(int begin, int end, const Find& find) {
+    unseen = begin % kKeyTile;
+    first = begin - unseen;
     count = std::clamp(end - first, 0, kKeyTile);
     if (count == 0) return;
     find(*this);
     // A panel is filled up with a key that exists.
+    std::fill_n(keys, unseen, keys[unseen]);
+    std::fill_n(values, unseen, values[unseen]);
     std::fill(keys + count, keys + kKeyTile, keys[0]);
   }
 
   int first = 0;
   int count = 0;
+  int unseen = 0;  // So many of its first keys lie before every window, and may not exist.
   const char* keys[kKeyTile];
   const char* values[kKeyTile];
 };

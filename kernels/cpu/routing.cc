@@ -115,9 +115,8 @@ void Weigh(const RoutingRule& rule, DType dtype, const float* scores, const Choi
 void ChooseBySigmoid(const RouteArgs& args, int token, const RouteWorkspace& workspace,
                      const Choice& choice) {
   const Row logits(args.logits, token);
-  ForEachVector(args.logits.cols, [&](int i, int n) {
-    Row(workspace.scores).Set(i, n, Splat(1) / (Splat(1) + Exp(Neg(logits.Get(i, n)))));
-  });
+  ForEachVector(args.logits.cols,
+                [&](int i, int n) { Row(workspace.scores).Set(i, n, Sigmoid(logits.Get(i, n))); });
   ChooseByBiasedScores(args, workspace, choice);
   Weigh(args.rule, DType::kF32, workspace.scores, choice);
 }
@@ -137,12 +136,6 @@ void ChooseBySqrtSoftplus(const RouteArgs& args, int token, const RouteWorkspace
     ChooseByBiasedScores(args, workspace, choice);
   }
   Weigh(args.rule, dtype, workspace.scores, choice);
-}
-
-float RouterLogit(const float* x, const float* weight, int depth) {
-  return WarpSum(depth, [=](int i, int n, Vec sums) {
-    return MulAdd(Row(x).Get(i, n), Row(weight).Get(i, n), sums);
-  });
 }
 
 // The slot whose expert is the lowest above `expert`.
@@ -173,7 +166,8 @@ void RouterLogits(Context& context, const RouterLogitsArgs& args) {
       for (int token = first_token; token < end_token; ++token) {
         Convert(Row(args.x, token), Row(x), depth);
         for (int expert = first_expert; expert < end_expert; ++expert) {
-          args.out.Set(token, expert, RouterLogit(x, args.weight + int64_t{expert} * depth, depth));
+          const float sum = WarpDot(Row(x), Row(args.weight + int64_t{expert} * depth), depth);
+          args.out.Set(token, expert, args.bias != nullptr ? sum + args.bias[expert] : sum);
         }
       }
     }

@@ -64,6 +64,12 @@ inline void Convert(Row from, Row to, int count) {
   ForEachVector(count, [=](int i, int n) { to.Set(i, n, from.Get(i, n)); });
 }
 
+// A warp sum of fused multiply-adds.
+LS_INLINE float WarpDot(Row a, Row b, int count) {
+  return WarpSum(count,
+                 [=](int i, int n, Vec sums) { return MulAdd(a.Get(i, n), b.Get(i, n), sums); });
+}
+
 // 1 / sqrt(mean(x^2) + epsilon). values(i, n) gives elements i to i + n of x, then zeros.
 template <typename Values>
 LS_INLINE float InverseRms(int count, float epsilon, const Values& values) {

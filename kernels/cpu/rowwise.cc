@@ -1,6 +1,7 @@
 // Ops that map a row to a row.
 //
-// Order: a norm's squares are a warp sum of fused multiply-adds, and LayerNorm's mean a warp sum.
+// Order: a norm's squares and a gate's dot product are warp sums of fused multiply-adds, and
+// LayerNorm's mean is a warp sum.
 // Rounding: at each RoundTo and each Set, as kernels/ops.h states.
 // May vary: the vector width, and which thread takes a row.
 
@@ -133,6 +134,43 @@ void RmsNorm(Context& context, const RmsNormArgs& args) {
   });
 }
 
+void GatedNorm(Context& context, const GatedNormArgs& args) {
+  const DType dtype = args.out.dtype;
+  const Row weight(args.weight);
+  ForEachRow(context, args.x.rows, 4 * args.x.cols, [&](int row) {
+    for (int first = 0; first < args.x.cols; first += args.width) {
+      const Row x(args.x, row, first);
+      const Row gate(args.gate, row, first);
+      const Row out(args.out, row, first);
+      const Vec inverse =
+          Splat(InverseRms(args.width, args.epsilon, [=](int i, int n) { return x.Get(i, n); }));
+      ForEachVector(args.width, [=](int i, int n) {
+        const Vec normed = RoundTo(dtype, weight.Get(i, n) * RoundTo(dtype, x.Get(i, n) * inverse));
+        out.Set(i, n, normed * Silu(gate.Get(i, n)));
+      });
+    }
+  });
+}
+
+void SigmoidGate(Context& context, const SigmoidGateArgs& args) {
+  const DType dtype = args.out.dtype;
+  const int cols = args.x.cols;
+  ForEachRow(context, args.x.rows, 2 * cols, [&](int row) {
+    const Row x(args.x, row);
+    const Row gate(args.gate, row);
+    const Row out(args.out, row);
+    if (args.weight == nullptr) {
+      ForEachVector(cols, [=](int i, int n) {
+        out.Set(i, n, x.Get(i, n) * RoundTo(dtype, Sigmoid(gate.Get(i, n))));
+      });
+      return;
+    }
+    const Vec logit = RoundTo(dtype, Splat(WarpDot(gate, Row(args.weight), cols)));
+    const Vec factor = RoundTo(dtype, Sigmoid(logit));
+    ForEachVector(cols, [=](int i, int n) { out.Set(i, n, x.Get(i, n) * factor); });
+  });
+}
+
 void LayerNorm(Context& context, const LayerNormArgs& args) {
   const int width = args.x.cols;
   ForEachRow(context, args.x.rows, width, [&](int row) {
@@ -169,8 +207,9 @@ void SwiGlu(Context& context, const SwiGluArgs& args) {
     const Row out(args.out, row);
     const DType dtype = args.out.dtype;
     const float limit = args.limit;
+    const SwiGluForm form = args.form;
     ForEachVector(args.out.cols, [=](int i, int n) {
-      out.Set(i, n, SiluTimes(dtype, gate.Get(i, n), up.Get(i, n), limit));
+      out.Set(i, n, SwiGluOf(gate.Get(i, n), up.Get(i, n), limit, form, dtype));
     });
   });
 }

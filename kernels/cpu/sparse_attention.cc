@@ -1,10 +1,9 @@
 // Cuts sparse attention into blocks: some heads of one query, which share its list of keys.
 //
-// Order and rounding: attention_block.h, over that list. A sink joins the denominator last.
+// Order and rounding: attention_block.h, over that list.
 // May vary: the blocks.
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/kernels.h"
@@ -26,8 +25,10 @@ struct SparseBlock {
 
   Row Query(int, int row) const { return {args->q, token, (first_row + row) * args->key_dim}; }
   Row Output(int, int row) const { return {args->out, token, (first_row + row) * args->value_dim}; }
-  int VisibleKeys(int) const { return keys; }
+  int FirstKey(int) const { return 0; }
+  int EndKey(int) const { return keys; }
   int FirstRowThatSees(int) const { return 0; }
+  int RowsThatSeeBelow(int) const { return rows; }
 
   void Find(KeyTile& tile) const {
     for (int j = 0; j < tile.count; ++j) {
@@ -36,8 +37,7 @@ struct SparseBlock {
   }
 
   float Finish(int, int row, float max, float sum) const {
-    if (args->sinks == nullptr) return sum;
-    return sum + lockstep::Exp(fmaf(-max, args->scale, args->sinks[first_row + row]));
+    return WithSink(args->sinks, first_row + row, args->scale, max, sum);
   }
 };
 

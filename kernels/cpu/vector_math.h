@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/simd.h"
+#include "kernels/swiglu.h"
 #include "kernels/views.h"
 
 LS_BEGIN_TARGET
@@ -49,6 +50,9 @@ LS_INLINE Vec LogFromOne(Vec x) {
   return MulAdd(n, Splat(exp_constants::kLn2High), f + small);
 }
 
+LS_INLINE Vec Sigmoid(Vec x) { return Splat(1) / (Splat(1) + Exp(Neg(x))); }
+LS_INLINE Vec Silu(Vec x) { return x / (Splat(1) + Exp(Neg(x))); }
+
 LS_INLINE Vec Softplus(Vec x) {
   const Vec power = Exp(x);
   const Vec sum = Splat(1) + power;
@@ -61,13 +65,14 @@ LS_INLINE Vec Softplus(Vec x) {
 LS_INLINE Vec AtMost(Vec x, Vec limit) { return IfThenElse(Lt(limit, x), limit, x); }
 LS_INLINE Vec AtLeast(Vec x, Vec limit) { return IfThenElse(Lt(x, limit), limit, x); }
 
-// B(silu(gate)) * up, with both held to `limit`, and not yet rounded.
-LS_INLINE Vec SiluTimes(DType dtype, Vec gate, Vec up, float limit) {
+LS_INLINE Vec SwiGluOf(Vec gate, Vec up, float limit, SwiGluForm form, DType dtype) {
   if (limit != kInfinity) {
     gate = AtMost(gate, Splat(limit));
     up = AtLeast(AtMost(up, Splat(limit)), Splat(-limit));
   }
-  return RoundTo(dtype, gate / (Splat(1) + Exp(Neg(gate)))) * up;
+  if (form == SwiGluForm::kSilu) return RoundTo(dtype, Silu(gate)) * up;
+  const Vec open = RoundTo(dtype, Sigmoid(RoundTo(dtype, Splat(kOaiAlpha) * gate)));
+  return RoundTo(dtype, up + Splat(1)) * RoundTo(dtype, gate * open);
 }
 
 // `x` with `fill` in the lanes from `count` on.

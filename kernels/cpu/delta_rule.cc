@@ -1,0 +1,284 @@
+// The gated delta rule. Each column of a state goes its own way, so columns lie across the lanes,
+// and a strip of them stays in the L1 cache through a tile of tokens. The strips of a key head
+// share the tile's normalised q and k. A state in main memory is read once, and written once for a
+// store.
+//
+// Order: every sum is a warp sum of fused multiply-adds. Down a column, each of the warp's lanes is
+// an accumulator of its own.
+// Rounding: fp32 throughout, but for beta and the output.
+// May vary: the vector width, the strips and tiles, and which thread takes a strip.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/row.h"
+
+LS_BEGIN_TARGET
+namespace {
+
+constexpr int kStripVectors = 2;
+constexpr int kStripCols = kStripVectors * kLanes;
+constexpr int kTileTokens = 16;
+// So many lanes of a warp sum are in registers at once: those that its first two steps add up.
+constexpr int kLanesAtOnce = 4;
+constexpr int kLaneStep = kSumLanes / kLanesAtOnce;
+
+static_assert(kTileTokens % kLanes == 0);
+
+using StripRow = std::array<Vec, kStripVectors>;
+
+// Replaces vector v of each row of a strip by update(vector, row, v), and returns the warp sum of
+// weights[row] times the new elements, down each column.
+template <typename Update>
+LS_INLINE StripRow UpdateAndSum(float* strip, int rows, const float* weights,
+                                const Update& update) {
+  StripRow total;
+  total.fill(Splat(0));
+  for (int chunk = 0; chunk < rows; chunk += kSumChunk) {
+    const int end = std::min(rows, chunk + kSumChunk);
+    StripRow partial[kLaneStep];
+    for (int lane = 0; lane < kLaneStep; ++lane) {
+      StripRow sums[kLanesAtOnce];
+      for (StripRow& sum : sums) sum.fill(Splat(0));
+      const auto add = [&](int64_t row, StripRow& sum) __attribute__((always_inline)) {
+        const Vec weight = Splat(weights[row]);
+        float* const data = strip + row * kStripCols;
+        StripRow values;
+#pragma GCC unroll 4
+        for (int v = 0; v < kStripVectors; ++v) values[v] = update(Load(data + v * kLanes), row, v);
+#pragma GCC unroll 4
+        for (int v = 0; v < kStripVectors; ++v) {
+          Store(values[v], data + v * kLanes);
+          sum[v] = MulAdd(values[v], weight, sum[v]);
+        }
+      };
+      int64_t row = chunk + lane;
+      for (; row + kSumLanes - kLaneStep < end; row += kSumLanes) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kLanesAtOnce; ++i) add(row + i * kLaneStep, sums[i]);
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kLanesAtOnce - 1; ++i) {
+        if (row + i * kLaneStep < end) add(row + i * kLaneStep, sums[i]);
+      }
+      for (int v = 0; v < kStripVectors; ++v) {
+        partial[lane][v] = (sums[0][v] + sums[2][v]) + (sums[1][v] + sums[3][v]);
+      }
+    }
+    for (int v = 0; v < kStripVectors; ++v) {
+      const auto pair = [&](int lane) __attribute__((always_inline)) {
+        return partial[lane][v] + partial[lane + kLaneStep / 2][v];
+      };
+      total[v] = total[v] + ((pair(0) + pair(2)) + (pair(1) + pair(3)));
+    }
+  }
+  return total;
+}
+
+// How the columns that share a key head are cut into strips. No strip lies across two value heads.
+struct Shape {
+  explicit Shape(const DeltaRuleArgs& args)
+      : key_dim(args.key_dim),
+        value_dim(args.value_dim()),
+        group(args.value_heads() / args.key_heads()),
+        head_strips(CeilDiv(value_dim, kStripCols)) {}
+
+  int strips() const { return group * head_strips; }
+  int strip_size() const { return key_dim * kStripCols; }
+
+  int key_dim;
+  int value_dim;
+  int group;        // value heads for each key head
+  int head_strips;  // of a value head
+};
+
+struct Workspace {
+  Workspace(Arena& arena, const Shape& shape)
+      : strips(arena.Take<float>(shape.strips() * shape.strip_size())),
+        q(arena.Take<float>(kTileTokens * shape.key_dim)),
+        k(arena.Take<float>(kTileTokens * shape.key_dim)) {}
+
+  float* strips;
+  float* q;  // of a tile, normalised, as is k
+  float* k;
+};
+
+// One value head's, for a tile of tokens.
+struct Gates {
+  float decay[kTileTokens];
+  float beta[kTileTokens];
+};
+
+// Takes some strips of one key head through one sequence.
+class Recurrence {
+ public:
+  Recurrence(const DeltaRuleArgs& args, const RecurrentSequence& sequence, int key_head,
+             const Workspace& workspace)
+      : args_(args),
+        shape_(args),
+        sequence_(sequence),
+        key_head_(key_head),
+        workspace_(workspace) {}
+
+  void Run(int first_strip, int end_strip) const {
+    for (int done = 0; done < sequence_.tokens; done += kTileTokens) {
+      const int first = sequence_.first_token + done;
+      const int tokens = std::min(kTileTokens, sequence_.tokens - done);
+      NormalizeTile(first, tokens);
+      Gates gates{};
+      for (int index = first_strip; index < end_strip; ++index) {
+        // One tile needs no strip again, so they all take the same place in the cache.
+        const Strip strip = StripAt(index, sequence_.tokens > kTileTokens ? index : 0);
+        if (index == first_strip || strip.first_col == 0)
+          gates = GatesOf(strip.head, first, tokens);
+        if (done == 0) Start(strip);
+        RunTile(strip, gates, first, tokens);
+      }
+    }
+  }
+
+ private:
+  struct Strip {
+    int head;
+    int first_col;  // within the head
+    int cols;
+    float* data;  // [key_dim, kStripCols]
+  };
+
+  Strip StripAt(int index, int place) const {
+    const int first_col = index % shape_.head_strips * kStripCols;
+    return {.head = key_head_ * shape_.group + index / shape_.head_strips,
+            .first_col = first_col,
+            .cols = std::min(kStripCols, shape_.value_dim - first_col),
+            .data = workspace_.strips + place * shape_.strip_size()};
+  }
+
+  float* StateOf(const Strip& strip, int row) const {
+    return static_cast<float*>(args_.states.Address(
+        row, strip.head * shape_.key_dim * shape_.value_dim + strip.first_col));
+  }
+
+  void NormalizeTile(int first, int tokens) const {
+    const int dim = shape_.key_dim;
+    const Vec root = Splat(sqrtf(static_cast<float>(dim)));
+    const auto inverse_norm = [=](Row x) {
+      return Splat(1.0f / sqrtf(WarpDot(x, x, dim) + kL2NormEpsilon));
+    };
+    for (int t = 0; t < tokens; ++t) {
+      const Row q(args_.q, first + t, key_head_ * dim);
+      const Row k(args_.k, first + t, key_head_ * dim);
+      const Vec q_inverse = inverse_norm(q);
+      const Vec k_inverse = inverse_norm(k);
+      ForEachVector(dim, [&](int i, int n) {
+        Row(workspace_.q + t * dim).Set(i, n, q.Get(i, n) * q_inverse / root);
+        Row(workspace_.k + t * dim).Set(i, n, k.Get(i, n) * k_inverse);
+      });
+    }
+  }
+
+  // DeltaDecay, with the tokens across the lanes.
+  Gates GatesOf(int head, int first, int tokens) const {
+    Gates gates{};
+    for (int t = 0; t < tokens; ++t) {
+      gates.decay[t] = args_.a.Get(first + t, head) + args_.dt_bias[head];
+      gates.beta[t] = args_.b.Get(first + t, head);
+    }
+    const Vec rate = Neg(Exp(Splat(args_.a_log[head])));
+    for (int t = 0; t < tokens; t += kLanes) {
+      Store(Exp(rate * Softplus(Load(gates.decay + t))), gates.decay + t);
+      Store(RoundTo(args_.b.dtype, Sigmoid(Load(gates.beta + t))), gates.beta + t);
+    }
+    return gates;
+  }
+
+  static void CopyStrip(const float* from, int from_stride, float* to, int to_stride, int rows,
+                        int cols) {
+    for (int row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+      if (cols < kStripCols) {
+        std::copy_n(from, cols, to);
+        continue;
+      }
+      for (int i = 0; i < kStripCols; i += kLanes) Store(Load(from + i), to + i);
+    }
+  }
+
+  void Start(const Strip& strip) const {
+    if (sequence_.start == kNoRow || strip.cols < kStripCols) {
+      std::fill_n(strip.data, shape_.strip_size(), 0.0f);
+    }
+    if (sequence_.start == kNoRow) return;
+    CopyStrip(StateOf(strip, sequence_.start), shape_.value_dim, strip.data, kStripCols,
+              shape_.key_dim, strip.cols);
+  }
+
+  void RunTile(const Strip& strip, const Gates& gates, int first, int tokens) const {
+    const int dim = shape_.key_dim;
+    const int col = strip.head * shape_.value_dim + strip.first_col;
+    const int32_t* stores = args_.batch.stores;
+    const auto lanes = [&](int v) { return std::clamp(strip.cols - v * kLanes, 0, kLanes); };
+    for (int t = 0; t < tokens; ++t) {
+      const int token = first + t;
+      const float* k = workspace_.k + t * dim;
+      const Vec decay = Splat(gates.decay[t]);
+      StripRow error =
+          UpdateAndSum(strip.data, dim, k, [=](Vec state, int64_t, int) { return state * decay; });
+      for (int v = 0; v < kStripVectors; ++v) {
+        const Vec value = Row(args_.v, token, col).Get(v * kLanes, lanes(v));
+        error[v] = (value - error[v]) * Splat(gates.beta[t]);
+      }
+      const StripRow out = UpdateAndSum(
+          strip.data, dim, workspace_.q + t * dim,
+          [=](Vec state, int64_t row, int v) { return MulAdd(Splat(k[row]), error[v], state); });
+      for (int v = 0; v < kStripVectors; ++v) {
+        Row(args_.out, token, col).Set(v * kLanes, lanes(v), out[v]);
+      }
+      if (stores == nullptr || stores[token] == kNoRow) continue;
+      CopyStrip(strip.data, kStripCols, StateOf(strip, stores[token]), shape_.value_dim, dim,
+                strip.cols);
+    }
+  }
+
+  const DeltaRuleArgs& args_;
+  const Shape shape_;
+  const RecurrentSequence& sequence_;
+  const int key_head_;
+  const Workspace& workspace_;
+};
+
+}  // namespace
+
+void DeltaRule(Context& context, const DeltaRuleArgs& args) {
+  const RecurrentBatch& batch = args.batch;
+  if (batch.num_sequences == 0) return;
+  const Shape shape(args);
+  const int strips = shape.strips();
+  const int key_heads = args.key_heads();
+  const auto layout = [&](Arena& arena) { return Workspace(arena, shape); };
+  context.per_thread.Reserve(layout);
+
+  Loop loop = LoopOver(batch.num_sequences * key_heads * strips,
+                       int64_t{args.out.rows / batch.num_sequences} * shape.key_dim * 8);
+  // A task is a whole key head, if one sequence has enough of them to share out.
+  if (key_heads >= 2 * context.pool.threads()) loop.min_chunk = RoundUp(loop.min_chunk, strips);
+  loop.max_chunk = std::max(loop.min_chunk, strips);
+  for (int wave = 0; wave < batch.waves; ++wave) {
+    context.pool.Run(loop, [&](int begin, int end, int thread) {
+      const Workspace workspace = context.per_thread.Get(layout, thread);
+      while (begin < end) {
+        const int strip = begin % strips;
+        const int count = std::min(end - begin, strips - strip);
+        const RecurrentSequence& sequence = batch.sequences[begin / strips / key_heads];
+        if (sequence.wave == wave) {
+          Recurrence(args, sequence, begin / strips % key_heads, workspace)
+              .Run(strip, strip + count);
+        }
+        begin += count;
+      }
+    });
+  }
+}
+
+LS_END_TARGET
