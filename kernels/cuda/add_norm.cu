@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kWidestBlock) AddNormKernel(AddNormArgs args) 
   for (int col = Thread() * kQuad; col < width; col += Threads() * kQuad) {
     const Quad weight = LoadQuad(args.weight, col, width);
     StoreQuad(args.out, row, col, width,
-              Normalized(LoadWholeQuad(x + col), weight, inverse, dtype));
+              Normalized(LoadWholeQuad(x + col), weight, inverse,
+                         args.high_precision ? DType::kF32 : dtype));
   }
 }
 

@@ -229,7 +229,7 @@ void AttentionBf16(Stream& stream, const AttentionArgs& args) {
   // At worst, every sequence ends in a tile with one row.
   const int sequences = args.batch.num_sequences;
   const int blocks = kv_heads * (sequences + (args.q.rows * params.group - sequences) / kBlockRows);
-  (args.head_dim <= 64 ? Launch<64> : Launch<kMaxHeadDim>)(stream, params, blocks);
+  (args.head_dim <= 64 ? Launch<64> : Launch<kUsualHeadDim>)(stream, params, blocks);
 }
 
 }  // namespace lockstep::cuda

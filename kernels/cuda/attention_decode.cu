@@ -394,7 +394,7 @@ void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args) {
   const int heads = args.q.cols / args.head_dim;
   const int kv_heads = args.k.cols / args.head_dim;
   const Params params{args, heads / kv_heads, BlocksPerItem(heads, kv_heads),
-                      SpanResults::In(stream.workspace(), heads, kMaxHeadDim),
+                      SpanResults::In(stream.workspace(), heads, kUsualHeadDim),
                       stream.workspace().counters};
 
   // One long sequence among short ones makes the bound on spans far too high, as does a graph. So
@@ -406,7 +406,7 @@ void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args) {
                         kSpanBlocksPerMultiprocessor * stream.multiprocessors());
   (args.head_dim <= 64
        ? Launch<64>
-       : Launch<kMaxHeadDim>)(stream, params, first_spans + static_cast<int>(later_spans));
+       : Launch<kUsualHeadDim>)(stream, params, first_spans + static_cast<int>(later_spans));
 }
 
 }  // namespace lockstep::cuda

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kWarpSize) AttentionF32Kernel(AttentionArgs ar
   const int32_t* block_table = args.batch.block_table + sequence.first_block;
   const int kv_col = head / (args.q.cols / args.k.cols) * dim;
 
-  Sums<kMaxHeadDim> total = Attend<kMaxHeadDim>(query, [&](int key) {
+  Sums<kUsualHeadDim> total = Attend<kUsualHeadDim>(query, [&](int key) {
     const int row = block_table[key / args.batch.block_size] + key % args.batch.block_size;
     return KeyValue{static_cast<const Quad*>(args.k.Address(row, kv_col)),
                     static_cast<const Quad*>(args.v.Address(row, kv_col))};

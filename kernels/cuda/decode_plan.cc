@@ -130,7 +130,7 @@ DecodePlan PlanDecodes(const HostAttentionBatch& batch, const Workspace& workspa
                                          (sizeof(DecodeItem) + sizeof(DecodeMember)));
   if (std::ssize(decodes) > capacity) return {};
   AssignSlots(decodes,
-              std::min(SpanSlots(workspace, batch.heads, kMaxHeadDim),
+              std::min(SpanSlots(workspace, batch.heads, kUsualHeadDim),
                        Workspace::kCounters / blocks_per_item),
               capacity - static_cast<int>(decodes.size()));
 

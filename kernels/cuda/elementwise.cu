@@ -8,7 +8,6 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/quad.cuh"
-#include "kernels/cuda/swiglu.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -63,7 +62,7 @@ __global__ void AddKernel(AddArgs args) {
 __global__ void SwiGluKernel(SwiGluArgs args) {
   AwaitEarlierKernels();
   const auto swiglu = [&](float gate, float up) {
-    return Gated(gate, up, args.limit, args.out.dtype);
+    return SwiGluOf(gate, up, args.limit, args.form, args.out.dtype);
   };
   Map(args.out, swiglu, args.gate, args.up);
 }

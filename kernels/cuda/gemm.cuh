@@ -12,7 +12,6 @@
 #include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/quad.cuh"
 #include "kernels/cuda/shared_tile.cuh"
-#include "kernels/cuda/swiglu.cuh"
 
 namespace lockstep::cuda {
 
@@ -205,8 +204,8 @@ struct WarpSums {
 };
 
 // Without a bias this is -0, whose addition changes no float.
-__device__ __forceinline__ Quad LoadBias(const float* bias, int col, int end) {
-  return bias != nullptr ? LoadQuad(bias, col, end) : Quad{-0.0f, -0.0f, -0.0f, -0.0f};
+__device__ __forceinline__ Quad LoadBias(const float* bias, int first, int col, int end) {
+  return bias != nullptr ? LoadQuad(bias + first, col, end) : Quad{-0.0f, -0.0f, -0.0f, -0.0f};
 }
 
 template <int kRows, int kCols>
@@ -217,8 +216,9 @@ __device__ __forceinline__ void StoreTile(const Gemm& gemm, const OutputTile& ti
   const int col = tile.first_col + in_tile;
   const int end = gemm.weight.rows;
   if (col >= end) return;
-  const Quad bias = LoadBias(gemm.bias, col, end);
-  const Quad up_bias = LoadBias(gemm.up_bias, col, end);
+  const int first_bias = tile.group * gemm.groups.bias_stride;
+  const Quad bias = LoadBias(gemm.bias, first_bias, col, end);
+  const Quad up_bias = LoadBias(gemm.up_bias, first_bias, col, end);
   const int sum_col = gemm.gated() ? in_tile + in_tile / kGateRun * kGateRun : in_tile;
   const int shift = DiagonalGroup() * gemm.diagonal.out_step;
 
@@ -229,7 +229,8 @@ __device__ __forceinline__ void StoreTile(const Gemm& gemm, const OutputTile& ti
       const DType dtype = gemm.out.dtype;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        out[i] = Gated(RoundTo(dtype, out[i]), RoundTo(dtype, up[i]), gemm.limit, dtype);
+        out[i] =
+            SwiGluOf(RoundTo(dtype, out[i]), RoundTo(dtype, up[i]), gemm.limit, gemm.form, dtype);
       }
     }
     StoreQuad(gemm.out, tile.first_row + row, shift + col, shift + end, out);

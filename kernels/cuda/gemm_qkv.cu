@@ -1,7 +1,7 @@
 // The q, k and v projection and PrepareQkv in one launch, for the few rows of a decode.
 //
 // A section is a run of columns that holds whole tiles and whole heads. For each tile of rows, the
-// last of a section's blocks to finish prepares its heads.
+// last of a section's blocks to finish prepares its heads. Columns after v are only stored.
 //
 // Order and rounding: those of gemm_bf16.cu and prepare_qkv.cu.
 // Free to vary: what those leave free, and which block prepares a head.
@@ -25,25 +25,28 @@ struct Params {
 };
 
 // It takes the place of the GEMM's shared memory.
+template <int kDim>
 struct Shared {
-  SharedHeads heads;
+  SharedHeads<kDim> heads;
   uint32_t arrives_last;
 };
 
-template <typename T>
+template <typename T, int kDim>
 __global__ void __launch_bounds__(kTileThreads, 2) GemmQkvKernel(Params params) {
-  static_assert(sizeof(Shared) <= sizeof(typename T::Shared));
+  static_assert(sizeof(Shared<kDim>) <= sizeof(typename T::Shared));
   const OutputTile tile = BeginTile<T::kRows, T::kCols>(params.plan);
   MultiplyTile<T>(params.plan.gemm, tile);
 
-  Shared& shared = *SharedMemory<Shared>();
+  const int dim = params.prepare.head_dim;
+  const int qkv_cols = params.prepare.q.cols + params.prepare.k.cols + params.prepare.v.cols;
+  if (tile.first_col >= qkv_cols) return;
+  auto& shared = *SharedMemory<Shared<kDim>>();
   const int section = tile.first_col / params.section_cols;
   const int first_col = section * params.section_cols;
-  const int cols = min(params.section_cols, params.plan.gemm.out.cols - first_col);
+  const int cols = min(params.section_cols, qkv_cols - first_col);
   uint32_t* counter = params.arrivals + section * params.plan.row_tiles + tile.first_row / T::kRows;
   if (!ArrivesLast(counter, CeilDiv(cols, T::kCols), &shared.arrives_last)) return;
 
-  const int dim = params.prepare.head_dim;
   const int heads = cols / dim;
   for (int first = 0; first < tile.rows * heads; first += kHeadsAtOnce) {
     const int index = first + Thread() / kHeadLanes;
@@ -63,8 +66,11 @@ void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvAr
   }
   WithBf16Tile(tile, [&]<typename T>(T /*type*/) {
     static const std::string name = "GemmQkv/" + tile.Name();
+    static const std::string wide_name = name + "/wide";
+    const bool wide = prepare.head_dim > kUsualHeadDim;
     const auto [shape, plan] = PlanGemm<T>(stream, gemm);
-    stream.Launch(name.c_str(), GemmQkvKernel<T>, shape,
+    stream.Launch((wide ? wide_name : name).c_str(),
+                  wide ? GemmQkvKernel<T, kMaxHeadDim> : GemmQkvKernel<T, kUsualHeadDim>, shape,
                   Params{plan, prepare, section_cols, stream.workspace().counters});
   });
 }

@@ -102,7 +102,7 @@ void MatMul(Stream& stream, const MatMulArgs& args) { RunGemm(stream, GemmOf(arg
 
 void GatedMatMul(Stream& stream, const GatedMatMulArgs& args) {
   RunGemm(stream, {args.x, args.gate, args.up, args.gate_bias, args.up_bias, args.groups, args.out,
-                   args.limit});
+                   args.limit, args.form});
 }
 
 void BlockMatMul(Stream& stream, const BlockMatMulArgs& args) {

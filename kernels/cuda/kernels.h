@@ -11,11 +11,15 @@ namespace lockstep::cuda {
 
 // Widths and head sizes are whole k16 steps of the tensor core.
 inline constexpr int kWidthMultiple = 16;
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadDim = 256;
+// Wider heads than this have kernels of their own, so that they cost the others nothing.
+inline constexpr int kUsualHeadDim = 128;
 // Of SparseAttention and Select.
 inline constexpr int kMaxKeyDim = 576;
 inline constexpr int kMaxValueDim = 512;
 inline constexpr int kMaxIndexDim = 128;
+// Of DeltaRule's keys.
+inline constexpr int kMaxStateDim = 128;
 
 // Up to this many rows, the last block of a kernel to finish does what would be the next kernel.
 // With more, that block would take longer than a launch.
@@ -45,6 +49,7 @@ struct Gemm {
   RowGroups groups;
   Matrix out;
   float limit = kInfinity;
+  SwiGluForm form = SwiGluForm::kSilu;
   Diagonal diagonal;
 
   LS_HOST_DEVICE bool gated() const { return up.data != nullptr; }

@@ -13,8 +13,9 @@ inline constexpr int kPrepareThreads = 4 * kWarpSize;
 inline constexpr int kHeadsAtOnce = kPrepareThreads / kHeadLanes;
 
 // The lanes of a head see one another's channels through this.
+template <int kDim>
 struct alignas(16) SharedHeads {
-  float channels[kHeadsAtOnce][kMaxHeadDim];
+  float channels[kHeadsAtOnce][kDim];
 };
 
 LS_HOST_DEVICE int QkvHeads(const PrepareQkvArgs& args) {
@@ -22,6 +23,8 @@ LS_HOST_DEVICE int QkvHeads(const PrepareQkvArgs& args) {
 }
 
 // A lane's part of a head: every eighth quad, which are the terms of four of a warp sum's lanes.
+// kDim is the head size, or more.
+template <int kDim>
 class LaneQuads {
  public:
   template <typename T>
@@ -86,7 +89,7 @@ class LaneQuads {
   }
 
  private:
-  static constexpr int kQuads = kMaxHeadDim / kSumLanes;
+  static constexpr int kQuads = kDim / kSumLanes;
 
   static __device__ __forceinline__ int Col(int n) {
     return n * kSumLanes + Lane() % kHeadLanes * kQuad;
@@ -99,9 +102,9 @@ class LaneQuads {
 
 // Whole warps call this, each eight lanes for one head of one token. The heads of q, k and v are
 // numbered as if they lay side by side. Lanes whose head does not `exist` touch no global memory.
-template <typename T>
+template <typename T, int kDim>
 __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int token, int head,
-                                            bool exists, SharedHeads& shared) {
+                                            bool exists, SharedHeads<kDim>& shared) {
   constexpr DType kType = sizeof(T) == sizeof(Bf16) ? DType::kBf16 : DType::kF32;
   const int q_col = head * args.head_dim;
   const int k_col = q_col - args.q.cols;
@@ -113,9 +116,9 @@ __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int toke
                       : args.k.Address(token, k_col);
   const int position = exists ? args.positions[token] : 0;
   const int cache_row = exists ? args.cache_rows[token] : kNoRow;
-  LaneQuads quads(static_cast<const T*>(from), exists ? args.head_dim : 0);
+  LaneQuads<kDim> quads(static_cast<const T*>(from), exists ? args.head_dim : 0);
 
-  const bool stays_fp32 = args.high_precision && !is_q;
+  const bool stays_fp32 = args.k_fp32.cols > 0 && !is_q;
   if (args.q_norm != nullptr) {
     const float inverse = InverseRms(quads.SumOfSquares(), args.head_dim, args.epsilon);
     if (!is_v) {

@@ -1,9 +1,9 @@
-// RMSNorm over runs of a row.
+// RMSNorm over runs of a row, with or without a gate.
 //
 // Order: the squares are a warp sum of fused multiply-adds.
 // Rounding: x / rms is rounded to the type of x, unless high_precision. Its product by the weight
 //   is rounded to the output type.
-//   Without a weight it is 1 / rms that takes the type of x.
+//   Without a weight it is 1 / rms that takes the type of x. A gate multiplies the rounded result.
 // Free to vary: whether a run has a warp or a block.
 
 #include "kernels/cuda/kernels.h"
@@ -15,10 +15,16 @@ namespace {
 constexpr int kRunsPerBlock = 4;
 constexpr int kWidestBlock = 512;
 
+struct NormParams {
+  RmsNormArgs args;
+  Matrix gate;  // absent if it has no columns
+};
+
 // A run of one chunk, such as a head, has a warp. A longer one has the block.
 template <typename T, bool kByBlock>
-__global__ void __launch_bounds__(kWidestBlock) RmsNormKernel(RmsNormArgs args) {
+__global__ void __launch_bounds__(kWidestBlock) RmsNormKernel(NormParams params) {
   AwaitEarlierKernels();
+  const RmsNormArgs& args = params.args;
   const int row = static_cast<int>(blockIdx.x);
   const int first =
       static_cast<int>(kByBlock ? blockIdx.y : blockIdx.y * Warps() + Warp()) * args.width;
@@ -45,34 +51,47 @@ __global__ void __launch_bounds__(kWidestBlock) RmsNormKernel(RmsNormArgs args) 
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) x[i] *= RoundTo(inner, inverse);
     }
+    if (params.gate.cols > 0) {
+      const Quad gate = LoadQuad(params.gate, row, first + col, end);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) x[i] = RoundTo(args.out.dtype, x[i]) * Silu(gate[i]);
+    }
     StoreQuad(args.out, row, first + col, end, x);
   }
 }
 
 template <typename T>
-void Launch(Stream& stream, const RmsNormArgs& args) {
+void Launch(Stream& stream, const NormParams& params) {
+  const RmsNormArgs& args = params.args;
+  const bool gated = params.gate.cols > 0;
   const int runs = args.x.cols / args.width;
   if (args.width <= kSumChunk) {
-    stream.Launch("RmsNorm/warp", RmsNormKernel<T, false>,
+    stream.Launch(gated ? "GatedNorm/warp" : "RmsNorm/warp", RmsNormKernel<T, false>,
                   LaunchShape{.blocks = args.x.rows,
                               .blocks_y = CeilDiv(runs, kRunsPerBlock),
                               .threads = ThreadsFor(runs, 1, kRunsPerBlock)},
-                  args);
+                  params);
   } else {
-    stream.Launch("RmsNorm/block", RmsNormKernel<T, true>,
+    stream.Launch(gated ? "GatedNorm/block" : "RmsNorm/block", RmsNormKernel<T, true>,
                   LaunchShape{.blocks = args.x.rows,
                               .blocks_y = runs,
                               .threads = ThreadsFor(args.width, 2 * kQuad * kWarpSize,
                                                     kWidestBlock / kWarpSize),
                               .shared_bytes = sizeof(float) * CeilDiv(args.width, kSumChunk)},
-                  args);
+                  params);
   }
 }
 
 }  // namespace
 
 void RmsNorm(Stream& stream, const RmsNormArgs& args) {
-  (args.x.dtype == DType::kBf16 ? Launch<Bf16> : Launch<float>)(stream, args);
+  (args.x.dtype == DType::kBf16 ? Launch<Bf16> : Launch<float>)(stream, {args, {}});
+}
+
+void GatedNorm(Stream& stream, const GatedNormArgs& args) {
+  const RmsNormArgs norm{args.x,  args.weight, args.width, args.epsilon, /*high_precision=*/false,
+                         args.out};
+  (args.x.dtype == DType::kBf16 ? Launch<Bf16> : Launch<float>)(stream, {norm, args.gate});
 }
 
 }  // namespace lockstep::cuda

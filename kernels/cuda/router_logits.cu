@@ -1,7 +1,7 @@
 // The router's logits. If they are wanted, the last blocks to finish also choose the experts and
 // sort the slots by expert, in the same launch.
 //
-// Order: each logit is a warp sum of fp32 fused multiply-adds.
+// Order: each logit is a warp sum of fp32 fused multiply-adds. The bias is added last.
 // Rounding: the logit is rounded to the output type.
 // Free to vary: how many logits a warp computes at once, whether warps share a logit's chunks, and
 //   which block chooses.
@@ -25,6 +25,11 @@ struct Params {
   bool dispatches;
   int prefetched_lines;
 };
+
+__device__ __forceinline__ void StoreLogit(const RouterLogitsArgs& args, int token, int expert,
+                                           float sum) {
+  args.out.Set(token, expert, args.bias != nullptr ? sum + args.bias[expert] : sum);
+}
 
 // A warp computes kTokens x kExperts logits. A block's warps share their tokens, through L1.
 template <typename T, int kTokens, int kExperts>
@@ -70,7 +75,7 @@ __device__ __forceinline__ void ComputeLogits(const RouterLogitsArgs& args) {
   const int token = first_token + Lane() / kExperts;
   const int expert = first_expert + Lane() % kExperts;
   if (Lane() < kTokens * kExperts && token < args.x.rows && expert < args.out.cols) {
-    args.out.Set(token, expert, total);
+    StoreLogit(args, token, expert, total);
   }
 }
 
@@ -113,7 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads) LongLogitsKernel(RouterLogitsArgs
     }
     return Butterfly(sum);
   });
-  if (Thread() == 0) args.out.Set(token, expert, total);
+  if (Thread() == 0) StoreLogit(args, token, expert, total);
 }
 
 template <int kTokens, int kExperts>

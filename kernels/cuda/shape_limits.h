@@ -10,8 +10,9 @@ inline ShapeLimits AcceptedShapes() {
   ShapeLimits limits{.width_multiple = kWidthMultiple,
                      .max_key_dim = kMaxKeyDim,
                      .max_value_dim = kMaxValueDim,
-                     .max_index_dim = kMaxIndexDim};
-  for (int dim = kWidthMultiple; dim <= kMaxHeadDim; dim += kWidthMultiple) {
+                     .max_index_dim = kMaxIndexDim,
+                     .max_state_dim = kMaxStateDim};
+  for (int dim = kWidthMultiple; dim <= kUsualHeadDim; dim += kWidthMultiple) {
     limits.head_dims.push_back(dim);
   }
   return limits;
