@@ -46,6 +46,7 @@ struct HostAttentionBatch {
   int block_size = 0;
   int heads = 0;
   int kv_heads = 0;
+  int head_dim = 0;  // 0: the plan must suit any
 };
 
 struct KernelTime {

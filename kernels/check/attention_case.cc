@@ -124,8 +124,8 @@ OpCase AttentionCase(const AttentionSpec& spec) {
     const Matrix out = rig.Output(rows.count, cols, spec.dtype);
     float* log_sum_exp = rig.OutputArray<float>(rows.count * spec.heads);
     const int block_size = spec.block_size > 0 ? spec.block_size : 1 << 30;
-    const HostAttentionBatch host{batch.sequences, batch.block_table, block_size, spec.heads,
-                                  spec.kv_heads};
+    const HostAttentionBatch host{batch.sequences, batch.block_table, block_size,
+                                  spec.heads,      spec.kv_heads,     spec.head_dim};
     const void* plan = spec.planned ? rig.backend().device().PlanAttention(host) : nullptr;
     rig.ops().Attention({.q = rig.Input(rows, cols, spec.dtype, Noise(kQueries)),
                          .k = batch.Cache(rig, spec, Keys),
