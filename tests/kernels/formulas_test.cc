@@ -46,6 +46,89 @@ class Formulas : public testing::Test {
   Rig rig_{reference_};
 };
 
+double Logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+TEST_F(Formulas, GatedNorm) {
+  const Matrix out = Input(1, 70);
+  reference_.ops().GatedNorm({out, Input(2, 70), Floats(3, 70), 70, 1e-3f, out});
+  Vector x = Row(1, 70);
+  const Vector gate = Row(2, 70), weight = Row(3, 70);
+  const double rms = Rms(x, 1e-3);
+  for (int i = 0; i < 70; ++i) x[i] *= weight[i] / rms * gate[i] * Logistic(gate[i]);
+  ExpectNear(out, x);
+  ExpectBits("GatedNorm", 0x1);
+}
+
+TEST_F(Formulas, SigmoidGate) {
+  const Matrix by_channel = Input(1, 9), by_row = Input(1, 9);
+  reference_.ops().SigmoidGate({by_channel, Input(2, 9), nullptr, by_channel});
+  reference_.ops().SigmoidGate({by_row, Input(2, 9), Floats(3, 9), by_row});
+  Vector each = Row(1, 9), all = each;
+  for (int i = 0; i < 9; ++i) {
+    each[i] *= Logistic(Row(2, 9)[i]);
+    all[i] *= Logistic(ExactDot(Row(2, 9), Row(3, 9)).value);
+  }
+  ExpectNear(by_channel, each);
+  ExpectNear(by_row, all);
+  ExpectBits("SigmoidGate", 0x2);
+}
+
+TEST_F(Formulas, CausalConv) {
+  constexpr int kChannels = 5, kTaps = 4, kTokens = 6;
+  const RecurrentSequence sequence{0, kTokens};
+  const Matrix out = rig_.Output(kTokens, kChannels, DType::kF32);
+  reference_.ops().CausalConv({.x = Input(1, kChannels, kTokens),
+                               .weight = Floats(2, kChannels * kTaps),
+                               .taps = kTaps,
+                               .batch = {&sequence, 1},
+                               .out = out});
+  const Vector weight = Row(2, kChannels * kTaps);
+  for (int token = 0; token < kTokens; ++token) {
+    Vector sums(kChannels);
+    for (int col = 0; col < kChannels; ++col) {
+      for (int back = 0; back < kTaps && back <= token; ++back) {
+        sums[col] += weight[col * kTaps + kTaps - 1 - back] * Row(1, kChannels, token - back)[col];
+      }
+      sums[col] *= Logistic(sums[col]);
+    }
+    ExpectNear(out.Rows(token, 1), sums);
+  }
+  EXPECT_EQ(HashOf(reference_, {CausalConvCases()}), 0x3);
+}
+
+// Unrolled, S_t = d_t (I - beta_t k_t k_t^T) S_(t-1) + beta_t k_t v_t^T needs no state.
+TEST_F(Formulas, DeltaRule) {
+  constexpr int kKeyDim = 40, kValueDim = 3, kTokens = 12;
+  const RecurrentSequence sequence{0, kTokens};
+  const float a_log = -2, dt_bias = 0.5f;
+  const Matrix out = rig_.Output(kTokens, kValueDim, DType::kF32);
+  reference_.ops().DeltaRule({.q = Input(1, kKeyDim, kTokens),
+                              .k = Input(2, kKeyDim, kTokens),
+                              .v = Input(3, kValueDim, kTokens),
+                              .b = Input(4, 1, kTokens),
+                              .a = Input(5, 1, kTokens),
+                              .a_log = &a_log,
+                              .dt_bias = &dt_bias,
+                              .key_dim = kKeyDim,
+                              .batch = {&sequence, 1},
+                              .out = out});
+  const auto unit = [](Vector x) {
+    const double length = std::sqrt(ExactDot(x, x).value + 1e-6);
+    for (double& value : x) value /= length;
+    return x;
+  };
+  Vector q = unit(Row(1, kKeyDim, kTokens - 1)), expected(kValueDim);
+  for (int token = kTokens - 1; token >= 0; --token) {
+    const Vector k = unit(Row(2, kKeyDim, token)), v = Row(3, kValueDim, token);
+    const double overlap = Logistic(Row(4, 1, token)[0]) * ExactDot(q, k).value;
+    const double rate = std::exp(a_log) * std::log1p(std::exp(Row(5, 1, token)[0] + dt_bias));
+    for (int i = 0; i < kValueDim; ++i) expected[i] += overlap * v[i] / std::sqrt(kKeyDim);
+    for (int i = 0; i < kKeyDim; ++i) q[i] = std::exp(-rate) * (q[i] - overlap * k[i]);
+  }
+  ExpectNear(out.Rows(kTokens - 1, 1), expected);
+  EXPECT_EQ(HashOf(reference_, {DeltaRuleCases()}), 0x4);
+}
+
 TEST_F(Formulas, LayerNorm) {
   const Matrix out = Input(1, 1100);
   reference_.ops().LayerNorm({out, Floats(2, 1100), Floats(3, 1100), 0.1f, out});

@@ -117,15 +117,17 @@ std::unique_ptr<Backend> FlakyBackend(int* overlapped_steps) {
 TEST(OverlapScheduling, ChangesNoBitUnderRandomLoad) {
   int overlapped_steps = 0;
   int64_t failures = 0;
-  for (uint32_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
     const int block = 1 + static_cast<int>(seed % 5);
     const ModelOptions options{.max_num_seqs = 1 + static_cast<int>(seed % 13),
                                .max_num_batched_tokens = seed % 2 == 0 ? 11 : 64,
                                .block_size = block,
-                               .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / block};
+                               .num_kv_blocks = (seed % 3 == 0 ? 60 : 400) / block,
+                               .state_snapshots = seed % 4 * 5};
+    const ModelSpec spec = seed < 40 ? SpecOf(kTinyConfig) : RecurrentSpec();
     const std::vector<GenerateRequest> requests = Traffic(seed, 25, 40);
-    const std::vector<Outcome> plain = Serve(FlakyBackend(nullptr), {}, requests);
-    EXPECT_EQ(Serve(FlakyBackend(&overlapped_steps), options, requests), plain) << seed;
+    const std::vector<Outcome> plain = Serve(FlakyBackend(nullptr), {}, requests, spec);
+    EXPECT_EQ(Serve(FlakyBackend(&overlapped_steps), options, requests, spec), plain) << seed;
     failures += std::ranges::count(plain, Outcome());
   }
   EXPECT_GT(overlapped_steps, 1000);

@@ -17,19 +17,30 @@ inline ModelSpec SpecOf(const char* config) {
   return ParseModelSpec(Config::Parse(config, "config.json").value()).value();
 }
 
-// No family has these layers together: one of each mixer, two sliding windows, and both FFNs.
+// No family has these layers together: one of each mixer, three sliding windows, and both FFNs.
 inline ModelSpec HybridSpec() {
   ModelSpec spec = SpecOf(kTinyConfig);
   const IndexerSpec indexer{.heads = 16, .dim = 16, .top_k = 5};
   const Mla mla{2, 16, 16, 16, 16, 16, 0.25f, true, indexer.top_k, indexer};
   const CompressedAttention csa{2, 32, 16, 6, 2, 16, 0.25f, 2, indexer};
   const CompressedAttention hca{2, 32, 16, 3, 2, 16, 0.25f, 12};
-  spec.layers.resize(5, spec.layers[0]);
+  spec.layers.resize(7, spec.layers[0]);
   spec.layers[1].mixer = mla;
   spec.layers[2].mixer = csa;
   spec.layers[3].mixer = Gqa{.heads = 3, .kv_heads = 3, .head_dim = 16, .scale = 0.25f};
   spec.layers[4].mixer = hca;
+  spec.layers[5].mixer = GatedDeltaNet{1, 2, 16, 16, 4};
+  spec.layers[6].mixer =
+      Gqa{.heads = 2, .kv_heads = 1, .head_dim = 16, .scale = 0.25f, .window = 9, .sinks = true};
   spec.layers[1].ffn = Mlp{.width = 32};
+  return spec;
+}
+
+// Gated DeltaNet before and after attention, whose keys show a wrong state.
+inline ModelSpec RecurrentSpec() {
+  ModelSpec spec = SpecOf(kTinyConfig);
+  spec.layers.resize(3, spec.layers[0]);
+  spec.layers[0].mixer = spec.layers[2].mixer = GatedDeltaNet{1, 2, 16, 16, 4};
   return spec;
 }
 
