@@ -175,12 +175,16 @@ void DescribeMixers(const ModelSpec& spec, Fields& fields) {
     return Fields();
   };
   const auto scale = [&](const LayerSpec& layer) { return std::visit(scale_of, layer.mixer); };
-  const auto window = [](const LayerSpec& layer) {
-    const Gqa* gqa = layer.Find<Gqa>();
-    return gqa != nullptr ? gqa->window : 0;
+  const auto window_of = [](const auto& mixer) {
+    if constexpr (requires { mixer.window; }) return mixer.window;
+    return 0;
+  };
+  const auto window = [&](const LayerSpec& layer) { return std::visit(window_of, layer.mixer); };
+  const auto slides = [&](const LayerSpec& layer) {
+    return layer.Find<Gqa>() && window(layer) > 0;
   };
   Merge(spec, shape, fields);
-  if (std::ranges::any_of(spec.layers, window)) fields["sliding_window"] = ByLayer(spec, window);
+  if (std::ranges::any_of(spec.layers, slides)) fields["sliding_window"] = ByLayer(spec, window);
   DescribeRopes(spec, fields);
   Merge(spec, scale, fields);
   if (std::ranges::none_of(spec.layers, &LayerSpec::indexer)) return;

@@ -11,7 +11,7 @@ from tests.e2e.checkpoints import edit_config
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # What released checkpoints leave in 16 bits, besides vectors.
-PLAIN = r"embed|head|\.gate\.|compressor|weights_proj"
+PLAIN = r"embed|head|\.gate\.|compressor|weights_proj|in_proj_[ab]|shared_expert_gate"
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(.*)")
 
 

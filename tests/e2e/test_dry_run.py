@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.e2e.checkpoints import edit_config, edit_tensors
-from tests.e2e.quantize import BLOCKS, MXFP4, quantize
-from tests.families import FAMILIES
+from tests.e2e.quantize import BLOCKS, MXFP4, fuse_experts, quantize
+from tests.families import FAMILIES, gpt_oss
 from tests.families.deepseek_v4 import V4_FLASH
 from tests.families.glm_moe_dsa import GLM_5
 from tests.harness.daemon import BIN, clean_environment
@@ -117,13 +117,46 @@ def test_deepseek_v4_flash(tmp_path):
     assert gigabytes(short, "weights") > 2.5 * gigabytes(text, "weights")
 
 
+def test_qwen3_5_35b_a3b(tmp_path):
+    folder = folder_of(RELEASES["Qwen3.5-35B-A3B"].config, tmp_path)
+    text = report(folder, "--max-num-seqs=100", "--num-state-snapshots=50")
+    layer = "model.language_model.layers.38."
+    assert shapes(text)[layer + "mlp.experts.gate_up_proj"] == [256, 1024, 2048]
+    assert shapes(text)[layer + "linear_attn.in_proj_qkv.weight"] == [8192, 2048]
+    assert shapes(text)["model.language_model.layers.39.self_attn.q_proj.weight"] == [8192, 2048]
+    assert number(text, "bytes a token") == 20 << 10
+    state = 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert number(text, "bytes each") == state
+    assert gigabytes(text, "recurrent states") == pytest.approx(152 * state / 1e9, abs=1e-3)
+    assert len(text.splitlines()) < 50
+
+
+def test_qwen3_next_80b(tmp_path):
+    listed = shapes(report(folder_of(RELEASES["Qwen3-Next-80B-A3B"].config, tmp_path)))
+    assert listed["model.layers.46.linear_attn.in_proj_qkvz.weight"] == [12288, 2048]
+    assert listed["model.layers.46.linear_attn.in_proj_ba.weight"] == [64, 2048]
+    assert listed["model.layers.47.mlp.experts.511.up_proj.weight"] == [512, 2048]
+
+
+def test_gpt_oss_20b(tmp_path):
+    text = report(folder_of(gpt_oss.OSS_20B | gpt_oss.MXFP4, tmp_path))
+    parameters, experts = number(text, "parameters"), 24 * 32 * 3 * 2880 * 2880
+    expected = 2 * (parameters - experts) + experts * 17 / 32
+    assert gigabytes(text, "weights") == pytest.approx(expected / 1e9, rel=5e-3)
+    assert shapes(text)["model.layers.23.mlp.experts.gate_up_proj_blocks"] == [32, 5760, 90, 16]
+    assert shapes(text)["model.layers.23.mlp.experts.down_proj_scales"] == [32, 2880, 90]
+    assert number(text, "bytes a token") == 12 * 2 * 8 * 64 * 2
+
+
 # DeepSeek-V4 is listed under the names of its published files.
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "deepseek_v4"])
 def test_the_list_is_what_transformers_writes(checkpoint, family):
     tensors = load_file(checkpoint(family) / "model.safetensors")
     text = report(checkpoint(family))
-    assert shapes(text) == {name: list(tensor.shape) for name, tensor in tensors.items()}
     assert f"The checkpoint's {len(tensors)} tensors fit" in text
+    if family == "qwen3_5_moe":  # Its releases have them fused.
+        fuse_experts(tensors)
+    assert shapes(text) == {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
 def test_the_figures_are_those_of_a_daemon(serve, checkpoint, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.calls import LONG, emulated, essence, join
 from tests.e2e.checkpoints import random_tokens, write
-from tests.families import and_the_rest
+from tests.families import FAMILIES, and_the_rest
 from tests.families.deepseek_v4 import SLIDING
 from tests.harness.daemon import Daemon
 
@@ -78,6 +78,8 @@ def assert_load_changes_nothing(loaded, cold, requests):
             ("glm_moe_dsa", 5, 33, 250),
             ("deepseek_v4", 16, 2048, 512),
             ("deepseek_v4", 3, 7, 201),
+            ("qwen3_5_moe", 16, 2048, 512),
+            ("qwen3_5_moe", 1, 33, 300),
         ],
         7,
         40,
@@ -87,14 +89,21 @@ def assert_load_changes_nothing(loaded, cold, requests):
 def test_random_traffic_equals_each_seed_alone(checkpoint, family, block, chunk, kv_tokens):
     requests = list(traffic(block, 250, longest_prompt=110, longest_output=50))
     flags = [f"--block-size={block}", f"--num-kv-blocks={kv_tokens // block}"]
+    recurrent = FAMILIES[family].is_recurrent
+    flags += ["--max-num-seqs=8", "--num-state-snapshots=3"] if recurrent else []
     with (
         Daemon(checkpoint(family), "--enable-rl", f"--max-num-batched-tokens={chunk}", *flags) as a,
         Daemon(checkpoint(family), "--enable-rl", "--threads=1", COLD) as cold,
     ):
         assert_load_changes_nothing(a, cold, requests)
+        # Every hit began from a snapshot. Others were evicted, and their tokens computed again.
+        for pressure in ["state_evictions", "prefix_cache_recomputed_tokens"] if recurrent else []:
+            assert a.metric(f"{pressure}_total") > 0, pressure
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "glm_moe_dsa", "deepseek_v4", "qwen3_5_moe", "gpt_oss"]
+)
 def test_random_traffic_on_emulated_cuda(checkpoint, family):
     folder = checkpoint(family, cuda_sizes=True)
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19"]
@@ -145,10 +154,14 @@ def test_more_conversations_than_run_at_once_find_their_last_turn(checkpoint, fl
 
 
 @pytest.mark.parametrize("caching", ["on", "off"])
-@pytest.mark.parametrize(("family", "again"), [("qwen3_moe", 1), ("deepseek_v4", 203 % 16)])
+@pytest.mark.parametrize(
+    ("family", "again"),
+    [("qwen3_moe", 1), *((name, 203 % 16) for name in ("deepseek_v4", "qwen3_5_moe", "gpt_oss"))],
+)
 def test_a_group_prefills_its_prompt_once(checkpoint, family, again, caching):
     with Daemon(checkpoint(family), f"--enable-prefix-caching={caching}") as daemon:
         sampling = {"n": 50, "max_tokens": 1}
         daemon.call("Generate", prompt_token_ids=random_tokens(203), sampling=sampling)
-        # The others compute the last token again, for its logits; with a window, the last block.
+        # The others compute the last token again, for its logits; with a window or a state, the
+        # last block.
         assert daemon.metric("iteration_tokens_total_sum") == 203 + 49 * again

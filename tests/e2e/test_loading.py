@@ -51,7 +51,8 @@ def test_shards_and_the_expert_layout_of_transformers_5(checkpoint, tmp_path, fa
     assert len(set(files.values())) > 2
     fused = "experts.gate_up_proj"
     assert any(name.endswith(fused) for name in files)
-    assert not any(fused in name for name in load_file(checkpoint(family) / "model.safetensors"))
+    usual = load_file(checkpoint(family) / "model.safetensors")
+    assert any(fused in name for name in usual) == (family == "gpt_oss")  # It has no other.
     assert outcome(tmp_path) == outcome(checkpoint(family))
 
 

@@ -157,7 +157,9 @@ def gate_is_fp32(folder, *flags):
     with Daemon(folder, *flags) as daemon:
         served = daemon.call("GetServerInfo").precision.moe_gate_fp32
         assert " warning " not in daemon.log
-    assert re.search(r"\.gate\.weight .* (\w+)\n", report)[1] == ("F32" if served else "BF16")
+    assert re.search(r"\.(?:gate|router)\.weight .* (\w+)\n", report)[1] == (
+        "F32" if served else "BF16"
+    )
     return served
 
 
@@ -165,7 +167,8 @@ def gate_is_fp32(folder, *flags):
 def test_the_gate_is_fp32_by_default_where_transformers_routes_in_fp32(checkpoint, family):
     model = checkpoints.make_model(family).bfloat16()
     x = torch.ones(1, model.config.hidden_size, dtype=torch.bfloat16)
-    logits = model.model.layers[2].mlp.gate(x)[0]
+    mlp = model.model.layers[2].mlp
+    logits = (mlp.router if family == "gpt_oss" else mlp.gate)(x)[0]
     assert gate_is_fp32(checkpoint(family)) == (logits.dtype == torch.float32)
 
 

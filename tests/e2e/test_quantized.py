@@ -52,6 +52,8 @@ def fp8(checkpoint, tmp_path_factory):
             "mxfp4",
         ),
         ("glm_moe_dsa", {}, BLOCKS, "e4m3 16x32"),
+        ("qwen3_5_moe", {}, BLOCKS, "e4m3 16x32"),
+        ("qwen3_next", {}, BLOCKS, "e4m3 16x32"),
         ("deepseek_v4", {}, Format(scale_name="scale"), "e4m3 16x32"),
         ("deepseek_v4", WHOLE_BLOCKS, MXFP4, "mxfp4"),
     ],

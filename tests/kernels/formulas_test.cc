@@ -56,7 +56,7 @@ TEST_F(Formulas, GatedNorm) {
   const double rms = Rms(x, 1e-3);
   for (int i = 0; i < 70; ++i) x[i] *= weight[i] / rms * gate[i] * Logistic(gate[i]);
   ExpectNear(out, x);
-  ExpectBits("GatedNorm", 0x1);
+  ExpectBits("GatedNorm", 0x1cf86274e9d76e87);
 }
 
 TEST_F(Formulas, SigmoidGate) {
@@ -70,7 +70,7 @@ TEST_F(Formulas, SigmoidGate) {
   }
   ExpectNear(by_channel, each);
   ExpectNear(by_row, all);
-  ExpectBits("SigmoidGate", 0x2);
+  ExpectBits("SigmoidGate", 0xa26970118ccd2cef);
 }
 
 TEST_F(Formulas, CausalConv) {
@@ -93,7 +93,7 @@ TEST_F(Formulas, CausalConv) {
     }
     ExpectNear(out.Rows(token, 1), sums);
   }
-  EXPECT_EQ(HashOf(reference_, {CausalConvCases()}), 0x3);
+  EXPECT_EQ(HashOf(reference_, {CausalConvCases()}), 0x77be94e30586897d);
 }
 
 // Unrolled, S_t = d_t (I - beta_t k_t k_t^T) S_(t-1) + beta_t k_t v_t^T needs no state.
@@ -126,7 +126,7 @@ TEST_F(Formulas, DeltaRule) {
     for (int i = 0; i < kKeyDim; ++i) q[i] = std::exp(-rate) * (q[i] - overlap * k[i]);
   }
   ExpectNear(out.Rows(kTokens - 1, 1), expected);
-  EXPECT_EQ(HashOf(reference_, {DeltaRuleCases()}), 0x4);
+  EXPECT_EQ(HashOf(reference_, {DeltaRuleCases()}), 0xa1b5f266e243899e);
 }
 
 TEST_F(Formulas, LayerNorm) {

@@ -28,7 +28,15 @@ TEST(Fingerprint, ChangesWithAnyFieldOfAnyOneLayer) {
   expect_new("nothing");
   Gqa& gqa = MixerOf<Gqa>(spec, 3);
   for (int* size : {&gqa.heads, &gqa.kv_heads, &gqa.head_dim}) CHANGE(*size *= 2);
-  for (bool* flag : {&gqa.qkv_bias, &gqa.output_bias, &gqa.qk_norm}) CHANGE(*flag = !*flag);
+  CHANGE(gqa.window = 7);
+  auto& net = MixerOf<GatedDeltaNet>(spec, 5);
+  for (int* size :
+       {&net.key_heads, &net.value_heads, &net.key_dim, &net.value_dim, &net.conv_taps}) {
+    CHANGE(*size *= 2);
+  }
+  for (bool* flag : {&gqa.qkv_bias, &gqa.output_bias, &gqa.qk_norm, &gqa.sinks, &gqa.output_gate}) {
+    CHANGE(*flag = !*flag);
+  }
   Mla& mla = MixerOf<Mla>(spec, 1);
   for (int* size :
        {&mla.heads, &mla.q_lora_rank, &mla.kv_lora_rank, &mla.qk_nope_head_dim, &mla.v_head_dim}) {
@@ -53,8 +61,12 @@ TEST(Fingerprint, ChangesWithAnyFieldOfAnyOneLayer) {
   }
   CHANGE(moe.shared_width = moe.width / 2);
   CHANGE(moe.shared_width = moe.width);
+  CHANGE(moe.swiglu_form = SwiGluForm::kOai);
+  CHANGE(spec.final_norm.form = NormForm::kRoundsOnce);
+  CHANGE(spec.final_norm.form = NormForm::kZeroCentered);
   CHANGE(moe.rule.scoring = Scoring::kSigmoid);
-  for (bool* flag : {&mlp.bias, &moe.hashed, &moe.rule.normalize, &spec.tied_embeddings}) {
+  for (bool* flag : {&mlp.bias, &moe.hashed, &moe.bias, &moe.shared_gate, &moe.rule.normalize,
+                     &spec.tied_embeddings}) {
     CHANGE(*flag = !*flag);
   }
   for (float* value :
@@ -93,8 +105,11 @@ TEST(Decoder, GroupsTheLayersWithEqualNeedsOfTheCache) {
     groups.emplace_back(group.kind, group.columns.size());
   }
   // Each GQA, DSA and CSA layer has two columns of full attention, and HCA one.
-  EXPECT_EQ(groups, (decltype(groups){
-                        {FullAttention(), 11}, {SlidingWindow{5}, 4}, {SlidingWindow{11}, 2}}));
+  EXPECT_EQ(groups, (decltype(groups){{FullAttention(), 11},
+                                      {SlidingWindow{5}, 4},
+                                      {SlidingWindow{11}, 2},
+                                      {Recurrent(), 2},
+                                      {SlidingWindow{8}, 2}}));
 }
 
 TEST(Decoder, NeedsNoMoreScratchForMoreLayers) {
