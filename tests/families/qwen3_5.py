@@ -19,7 +19,7 @@ DENSE_27B = {
 FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
-    fingerprint="FP_qwen3_5",
+    fingerprint="7f7396343b783e14b360c729350cbbcb",
     numerics_changes=[*hybrid.NUMERICS_CHANGES, *same_key(intermediate_size=54)],
     golden={"qwen3_5": models.Model(GOLDEN, models.decoder(hybrid.mixer(False)))},
     variants=[
