@@ -13,15 +13,24 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-// The generic class takes tokenizer.json as it is. The other two keep its vocabulary, its merges
+// The generic class takes tokenizer.json as it is. The others keep its vocabulary, its merges
 // and its template, and supply the rest.
 constexpr const char* kGeneric = kGenericTokenizer.name;
 constexpr char kQwen2[] = "Qwen2Tokenizer";
+constexpr char kQwen35[] = "Qwen3_5Tokenizer";
 constexpr char kGpt2[] = "GPT2Tokenizer";
 
 constexpr char kQwen2Pattern[] =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
     R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// The same, with combining marks among the letters.
+constexpr char kQwen35Pattern[] =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+bool Rebuilds(const std::string& name) {
+  return name == kQwen2 || name == kQwen35 || name == kGpt2;
+}
 
 absl::StatusOr<json> ReadIfPresent(const fs::path& path) {
   return IsPresent(path) ? ReadJsonFile(path) : json::object();
@@ -44,8 +53,8 @@ std::string ChooseClass(const json& config, const json& settings, RegisteredClas
 
 json DefaultTokensOf(const std::string& name) {
   json tokens = json::object();
-  if (name != kQwen2 && name != kGpt2) return tokens;
-  for (const char* role : {"unk_token", "eos_token", name == kQwen2 ? "pad_token" : "bos_token"}) {
+  if (!Rebuilds(name)) return tokens;
+  for (const char* role : {"unk_token", "eos_token", name == kGpt2 ? "bos_token" : "pad_token"}) {
     tokens[role] = "<|endoftext|>";
   }
   return tokens;
@@ -66,22 +75,23 @@ absl::StatusOr<json> ReadVocabAndMerges(const fs::path& folder) {
   return file;
 }
 
-// The tokenizer.json that Qwen2Tokenizer or GPT2Tokenizer makes of `file`, with no added tokens.
-json Rebuild(json file, bool qwen2, bool add_prefix_space) {
+// The tokenizer.json that the class makes of `file`, with no added tokens.
+json Rebuild(json file, const std::string& name, bool add_prefix_space) {
+  const bool qwen = name != kGpt2;
   json& model = file["model"];
   if (model.is_object()) {
     model = {{"vocab", std::move(model["vocab"])}, {"merges", std::move(model["merges"])}};
   }
   json steps = json::array();
-  if (qwen2) {
+  if (qwen) {
     steps.push_back({{"type", "Split"},
-                     {"pattern", {{"Regex", kQwen2Pattern}}},
+                     {"pattern", {{"Regex", name == kQwen2 ? kQwen2Pattern : kQwen35Pattern}}},
                      {"behavior", "Isolated"},
                      {"invert", false}});
   }
   steps.push_back(
-      {{"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"use_regex", !qwen2}});
-  file["normalizer"] = qwen2 ? json{{"type", "NFC"}} : json();
+      {{"type", "ByteLevel"}, {"add_prefix_space", add_prefix_space}, {"use_regex", !qwen}});
+  file["normalizer"] = qwen ? json{{"type", "NFC"}} : json();
   file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", std::move(steps)}};
   file["decoder"] = {{"type", "ByteLevel"}};
   file.erase("added_tokens");
@@ -133,6 +143,20 @@ std::string ExplainClass(const fs::path& settings_path, const std::string& name)
       Quoted(name), kGeneric, ShownPath(settings_path));
 }
 
+// Qwen3.5's releases name Qwen2Tokenizer, and give their own pattern under a key that nothing
+// reads.
+std::string ExplainLostMarks(const fs::path& settings_path, const json& settings,
+                             const std::string& name, RegisteredClass registered) {
+  const bool has_marks = std::string_view(registered.name) == kQwen35 ||
+                         TextOrEmpty(settings, "pretokenize_regex") == kQwen35Pattern;
+  if (name != kQwen2 || !has_marks) return "";
+  return absl::StrFormat(
+      "the tokenizer_class %s splits words at combining marks, as in Hindi and Thai, here and in "
+      "transformers 5.17, but this model's own pattern does not; to use that pattern in both, set "
+      "it to \"%s\" in %s",
+      Quoted(name), kQwen35, ShownPath(settings_path));
+}
+
 }  // namespace
 
 absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
@@ -143,7 +167,7 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
   const auto on = TokenizerSwitches::Read({settings, ""});
   LS_RETURN_IF_ERROR(WithContext(on.status(), ShownPath(settings_path)));
   const std::string name = ChooseClass(config, settings, registered);
-  const bool rebuilds = name == kQwen2 || name == kGpt2;
+  const bool rebuilds = Rebuilds(name);
 
   const fs::path path = folder / "tokenizer.json";
   const bool has_json = IsPresent(path);
@@ -155,7 +179,8 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
                       DeclaredTokens::Read(folder, settings, file.value("added_tokens", json()),
                                            DefaultTokensOf(name)));
   if (!has_json) {
-    if (!rebuilds || !IsPresent(folder / "vocab.json") || !IsPresent(folder / "merges.txt")) {
+    const bool reads_vocab = name == kQwen2 || name == kGpt2;
+    if (!reads_vocab || !IsPresent(folder / "vocab.json") || !IsPresent(folder / "merges.txt")) {
       return AutoTokenizer{nullptr, declared.IdOf("eos_token"), ExplainAbsence(folder)};
     }
     LS_ASSIGN_OR_RETURN(file, ReadVocabAndMerges(folder));
@@ -163,7 +188,7 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
   if (!rebuilds && name != kGeneric) {
     return AutoTokenizer{nullptr, declared.IdOf("eos_token"), ExplainClass(settings_path, name)};
   }
-  if (rebuilds) file = Rebuild(std::move(file), name == kQwen2, on->add_prefix_space);
+  if (rebuilds) file = Rebuild(std::move(file), name, on->add_prefix_space);
 
   const std::string shown =
       has_json ? ShownPath(path) : ShownPath(folder / "vocab.json") + " and merges.txt";
@@ -178,7 +203,9 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
 
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Tokenizer::Make(*std::move(spec));
   LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), shown));
-  return AutoTokenizer{*std::move(tokenizer), eos, "", declared.roles()};
+  return AutoTokenizer{*std::move(tokenizer), eos,
+                       ExplainLostMarks(settings_path, settings, name, registered),
+                       declared.roles()};
 }
 
 }  // namespace lockstep

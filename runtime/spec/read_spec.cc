@@ -170,7 +170,8 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
 
 RegisteredClass TokenizerClassOf(const std::string& model_type) {
   const NamedFamily* found = FamilyOf(model_type);
-  return found != nullptr ? found->family->tokenizer : RegisteredClass();
+  if (found == nullptr) return {};
+  return model_type == found->name ? found->family->tokenizer : found->family->text_tokenizer;
 }
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from tests.e2e import checkpoints
 from tests.families import FAMILIES
@@ -62,8 +63,8 @@ def write(tmp_path_factory):
     return folder
 
 
-def describe(folder):
-    return subprocess.run([DRIVER, folder], input="eos\n", capture_output=True, text=True)
+def describe(folder, question="eos"):
+    return subprocess.run([DRIVER, folder], input=question, capture_output=True, text=True)
 
 
 def assert_is_transformers(folder):
@@ -77,11 +78,16 @@ def assert_is_transformers(folder):
     assert our_texts(folder, "decode", cases) == expected
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen3_5_text", "qwen3_5_moe_text"])
 def test_the_class_is_chosen_as_in_transformers(write, model_type):
     assert_is_transformers(write(model_type))
     assert_is_transformers(write(model_type, config={"tokenizer_class": "GPT2Tokenizer"}))
-    for name in ["Qwen2TokenizerFast", "GPT2Tokenizer", "PreTrainedTokenizerFast"]:
+    for name in [
+        "Qwen2TokenizerFast",
+        "Qwen3_5Tokenizer",
+        "GPT2Tokenizer",
+        "PreTrainedTokenizerFast",
+    ]:
         assert_is_transformers(write(model_type, tokenizer_config={"tokenizer_class": name}))
     remote = {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": ["a.B", None]}}
     assert_is_transformers(write(model_type, tokenizer_config=remote))
@@ -151,11 +157,33 @@ SETTINGS = {
 @pytest.mark.parametrize("case", SETTINGS)
 def test_the_settings_act_as_in_transformers(write, case):
     assert_is_transformers(write("llama", **SETTINGS[case]))
+    named = {"tokenizer_class": "Qwen3_5Tokenizer"}
+    assert_is_transformers(write("llama", config=named, **SETTINGS[case]))
     for name in ["Qwen2Tokenizer", "GPT2Tokenizer"]:
         for form in ["tokenizer.json", "vocab.json"]:
             assert_is_transformers(
                 write("llama", form, config={"tokenizer_class": name}, **SETTINGS[case])
             )
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_5_moe_text"])
+def test_qwen3_5_as_released_and_saved_warns_until_it_names_its_own_class(
+    write, tmp_path, model_type
+):
+    ids = []
+    for name in ["Qwen2Tokenizer", "Qwen3_5Tokenizer"]:
+        settings = {"tokenizer_class": name, "pretokenize_regex": PRETOKENIZE_REGEX}
+        settings |= {"added_tokens_decoder": DECODER, "eos_token": TURN, "unk_token": None}
+        settings |= {"extra_special_tokens": {"image_token": NEW}}
+        released, saved = write(model_type, tokenizer_config=settings), tmp_path / name
+        AutoTokenizer.from_pretrained(released).save_pretrained(saved)
+        shutil.copy(released / "config.json", saved)
+        for folder in (released, saved):
+            assert_is_transformers(folder)
+            warned = 'set it to "Qwen3_5Tokenizer"' in describe(folder, "warning").stdout
+            assert warned == (name == "Qwen2Tokenizer")
+        ids.append(our_ids(saved, [(text, False) for text in TEXTS]))
+    assert ids[0] != ids[1]
 
 
 @pytest.mark.downloads

@@ -15,7 +15,10 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {
-    "Qwen3_5ForCausalLM", Read, {"Qwen3_5Tokenizer"}, "Qwen3_5ForConditionalGeneration"};
+extern const Family kFamily = {"Qwen3_5ForCausalLM",
+                               Read,
+                               {"Qwen3_5Tokenizer"},
+                               "Qwen3_5ForConditionalGeneration",
+                               {"Qwen3_5Tokenizer"}};
 
 }  // namespace lockstep::families::qwen3_5
