@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "loaders/chat/chat_json.h"
 #include "loaders/chat/chat_template.h"
+#include "loaders/chat/media.h"
 
 namespace lockstep {
 
@@ -18,6 +19,7 @@ absl::StatusOr<nlohmann::ordered_json> ParseChatField(const char* name, std::str
 absl::StatusOr<std::string> RenderChat(const v1::Chat& proto, const ChatTemplate& served) {
   Chat chat;
   LS_ASSIGN_OR_RETURN(chat.messages, ParseChatField("messages", proto.messages()));
+  LS_RETURN_IF_ERROR(RefuseMediaInMessages(chat.messages));
   LS_ASSIGN_OR_RETURN(chat.tools, ParseChatField("tools", proto.tools()));
   LS_ASSIGN_OR_RETURN(chat.kwargs,
                       ParseChatField("chat_template_kwargs", proto.chat_template_kwargs()));

@@ -6,9 +6,10 @@ add_library(lockstep_http_parsers STATIC errors.cc fields.cc input.cc json_text.
 target_link_libraries(lockstep_http_parsers PUBLIC lockstep_config PRIVATE absl::cord)
 
 # What adapts a chat's messages and parses its replies. It too needs no engine.
-add_library(lockstep_http_chat STATIC chat/conventions.cc chat/messages.cc chat/parameter_types.cc
-  chat/python_literal.cc chat/reply_parser.cc chat/tool_call.cc)
-target_link_libraries(lockstep_http_chat PUBLIC lockstep_chat lockstep_http_parsers)
+add_library(lockstep_http_chat STATIC chat/conventions.cc chat/harmony_chat.cc
+  chat/harmony_parser.cc chat/messages.cc chat/parameter_types.cc chat/python_literal.cc
+  chat/reply_parser.cc chat/tool_call.cc)
+target_link_libraries(lockstep_http_chat PUBLIC lockstep_chat lockstep_http_parsers lockstep_loaders)
 
 add_library(lockstep_server_http STATIC batch.cc call.cc context.cc front.cc
   loopback.cc metrics.cc reply_format.cc routed_experts.cc sglang_generate.cc sglang_meta_info.cc

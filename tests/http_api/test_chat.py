@@ -244,6 +244,7 @@ def saying(content, **fields):
         (saying("a", role=None), "messages[0].role"),
         (saying(5), "messages[0].content"),
         (saying([{"type": "image_url"}]), 'messages[0].content[0].type is "image_url"'),
+        (saying([{"text": "a", "video": "b"}]), 'content[0] is a part of the kind "video"'),
         (saying("a", tool_calls=[{"function": 1}]), "messages[0].tool_calls[0].function.name"),
         (
             saying("a", tool_calls=[{"function": {"name": "f", "arguments": "{'a': 1}"}}]),

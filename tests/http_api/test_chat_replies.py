@@ -109,6 +109,7 @@ def test_tool_calls_survive_rendering_and_parsing_at_any_cut(drive, name):
         ("glm4moe", "", False),
         ("gptoss", "", False),
         ("llama3_1", "", False),
+        ("qwen3_5_think", "", False),
     ],
 )
 def test_openais_messages_become_what_the_template_takes(drive, name, content, as_text):
@@ -121,7 +122,7 @@ def test_openais_messages_become_what_the_template_takes(drive, name, content, a
     ]
     made = [call("now", text if as_text else arguments)]
     meant = [
-        {"role": "user", "content": parts if name == "glm4moe" else "One\ntwo"},
+        {"role": "user", "content": parts if name in ("glm4moe", "qwen3_5_think") else "One\ntwo"},
         {"role": "assistant", "content": content, "tool_calls": made},
     ]
     rendered = drive(name, sent)["rendered"]

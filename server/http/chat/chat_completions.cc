@@ -101,6 +101,17 @@ bool HasSpecialTags(const Tokenizer* tokenizer, const ReplySyntax& syntax) {
   return ids.ok() && tokenizer->Decode(*ids, true) != tokenizer->Decode(*ids, false);
 }
 
+// Some folders of gpt-oss list only <|return|> as an end of sequence, and the model would then go
+// on to make up the result of its call.
+void SampleForHarmony(const HarmonySyntax& syntax, Batch& batch, ChatShape& shape) {
+  v1::SamplingParams& sampling = *batch.shared.mutable_sampling();
+  sampling.set_keep_special_tokens(true);
+  if (sampling.ignore_eos()) return;
+  sampling.add_stop_token_ids(syntax.IdOf(Marker::kReturn));
+  sampling.add_stop_token_ids(syntax.IdOf(Marker::kCall));
+  if (shape.meta_info) shape.meta_info->sampling = std::make_shared<v1::SamplingParams>(sampling);
+}
+
 }  // namespace
 }  // namespace chat
 
@@ -135,6 +146,12 @@ absl::Status ChatCompletions(Call& call) {
   } else {
     LS_ASSIGN_OR_RETURN(*prompt.mutable_prompt(), request.Render());
     if (return_text) shape.prompt_text = prompt.prompt();
+  }
+  shape.harmony = request.Harmony(parse_calls);
+  if (shape.harmony) {
+    shape.harmony->reasoning = parse_reasoning;
+    chat::SampleForHarmony(*shape.harmony, batch, shape);
+    return RunBatch(call, batch, chat::NewChatFormat(std::move(shape)));
   }
   LS_ASSIGN_OR_RETURN(shape.syntax, request.SyntaxAfter(ids ? chat::TailOf(shape.tokenizer(), *ids)
                                                             : prompt.prompt(),

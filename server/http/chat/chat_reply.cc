@@ -12,6 +12,7 @@ struct PromptFields {
   JsonList token_ids;
   vllm::PromptLogProbs logprobs;
   Json scored_by;
+  std::optional<HarmonyParser> harmony;  // as the prompt leaves it
 
   void WriteTokens(const ChatShape& shape, JsonObject& envelope) const {
     if (shape.token_ids) envelope.AddText("prompt_token_ids", token_ids.text());
@@ -49,11 +50,17 @@ std::string TokenEntry(const ChatShape& shape, int32_t token, const std::string&
 // The assistant's message, or in a stream what is new in it.
 class Message {
  public:
-  explicit Message(const ChatShape& shape) : shape_(shape), parser_(shape.syntax) {}
+  Message(const ChatShape& shape, const PromptFields& prompt)
+      : shape_(shape), parser_(shape.syntax), harmony_(prompt.harmony) {}
 
   void Add(const v1::Completion& delta, const Prompt& prompt) {
     ReplyParts parts;
-    parser_.Push(delta.text(), /*last=*/!delta.finish_reason().empty(), parts);
+    const bool last = !delta.finish_reason().empty();
+    if (harmony_) {
+      harmony_->Push(SpanOf(delta.token_ids()), delta.text(), last, parts);
+    } else {
+      parser_.Push(delta.text(), last, parts);
+    }
     content_.Append(parts.content);
     if (shape_.include_reasoning && !parts.reasoning.empty()) {
       (reasoning_ ? *reasoning_ : reasoning_.emplace()).Append(parts.reasoning);
@@ -97,6 +104,7 @@ class Message {
  private:
   const ChatShape& shape_;
   ReplyParser parser_;
+  std::optional<HarmonyParser> harmony_;
   JsonString content_;
   std::optional<JsonString> reasoning_;
   JsonList tool_calls_;
@@ -109,7 +117,7 @@ class ChatChoice final : public vllm::Choice {
       : Choice(prompt, index, shape),
         shape_(shape),
         prompt_fields_(fields),
-        message_(shape),
+        message_(shape, fields),
         speller_(shape.Speller()) {
     if (shape.meta_info) meta_info_.emplace(*shape.meta_info, *this);
   }
@@ -187,6 +195,7 @@ class ChatFormat final : public ReplyFormat {
   }
 
   void AddPrompt(const Prompt& prompt) override {
+    if (shape_.harmony) prompt_.harmony.emplace(*shape_.harmony, prompt.token_ids);
     if (!shape_.token_ids && !shape_.prompt_ids_in_choices) return;
     for (const int32_t token : prompt.token_ids) prompt_.token_ids.Add(token);
   }

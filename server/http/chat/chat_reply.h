@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "server/http/chat/harmony_parser.h"
 #include "server/http/chat/reply_parser.h"
 #include "server/http/sglang_meta_info.h"
 #include "server/http/vllm_request.h"
@@ -14,6 +15,7 @@ namespace lockstep::http::chat {
 // What a reply needs to know of its request.
 struct ChatShape : vllm::Shape {
   ReplySyntax syntax;
+  std::optional<HarmonySyntax> harmony;  // in its place
   bool include_reasoning = true;
   bool parallel_tool_calls = true;  // Otherwise only the first is given.
   bool prompt_ids_in_choices = false;

@@ -4,6 +4,7 @@
 #include "server/api/chats.h"
 #include "server/api/translate.h"
 #include "server/http/chat/conventions.h"
+#include "server/http/chat/harmony_chat.h"
 #include "server/http/chat/messages.h"
 
 namespace lockstep::http::chat {
@@ -60,6 +61,7 @@ absl::StatusOr<std::string> ChatRequest::Render() const {
     LS_ASSIGN_OR_RETURN(chat.tools, ParseChatField("tools", tools_.text()));
   }
   LS_ASSIGN_OR_RETURN(chat.kwargs, Kwargs());
+  if (WritesHarmony(chat_template())) LS_RETURN_IF_ERROR(AdaptToHarmony(chat));
   return chat_template().Render(chat);
 }
 
@@ -72,8 +74,11 @@ absl::StatusOr<Json> ChatRequest::Kwargs() const {
     LS_ASSIGN_OR_RETURN(kwargs["documents"], ParseChatField("documents", documents_.text()));
   }
   if (reasoning_effort_) {
-    // Templates refuse "none" as a level, or show it to the model.
-    if (*reasoning_effort_ != "none") kwargs["reasoning_effort"] = *reasoning_effort_;
+    // Templates refuse "none" as a level, or show it to the model. gpt-oss always reasons, so there
+    // it is passed on to be refused.
+    if (*reasoning_effort_ != "none" || WritesHarmony(chat_template())) {
+      kwargs["reasoning_effort"] = *reasoning_effort_;
+    }
     kwargs.emplace("enable_thinking", *reasoning_effort_ != "none");
   }
   return kwargs;
@@ -86,9 +91,17 @@ absl::StatusOr<ReplySyntax> ChatRequest::SyntaxAfter(std::string_view tail, bool
   if (!syntax.tool_calls) {
     return Invalid(
         R"(tool_choice is "auto", but the chat template writes tool calls in none of the formats )"
-        R"(that are implemented, Qwen's and GLM's; pass "none" and parse the content yourself)");
+        R"(that are implemented, Qwen's, GLM's and gpt-oss's; pass "none" and parse the content )"
+        "yourself");
   }
   if (syntax.tool_calls != ToolCallFormat::kHermes) syntax.types = ParameterTypes(tools_);
+  return syntax;
+}
+
+std::optional<HarmonySyntax> ChatRequest::Harmony(bool parsed) const {
+  if (model_.tokenizer == nullptr || !WritesHarmony(chat_template())) return std::nullopt;
+  std::optional<HarmonySyntax> syntax = HarmonySyntax::Of(*model_.tokenizer);
+  if (syntax) syntax->tool_calls = parsed && tools_.size() > 0;
   return syntax;
 }
 

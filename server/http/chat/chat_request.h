@@ -7,6 +7,7 @@
 
 #include "loaders/chat/chat_template.h"
 #include "server/http/call.h"
+#include "server/http/chat/harmony_parser.h"
 #include "server/http/chat/reply_parser.h"
 
 namespace lockstep::http::chat {
@@ -21,6 +22,8 @@ class ChatRequest {
   // How to read a reply to a prompt that ends with `tail`. It is an error if calls are to be
   // `parsed`, there are tools, and the template writes their calls in an unknown format.
   absl::StatusOr<ReplySyntax> SyntaxAfter(std::string_view tail, bool parsed) const;
+  // The same for a model that replies in the harmony format, and nothing for any other.
+  std::optional<HarmonySyntax> Harmony(bool parsed) const;
 
  private:
   explicit ChatRequest(const Call& call);

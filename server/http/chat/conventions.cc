@@ -89,4 +89,8 @@ bool KnowsReasoning(const ChatTemplate& chat_template) {
   return Mentions(chat_template, kThink) || Mentions(chat_template, kThinkEnd);
 }
 
+bool WritesHarmony(const ChatTemplate& chat_template) {
+  return Mentions(chat_template, "<|channel|>") && Mentions(chat_template, "<|message|>");
+}
+
 }  // namespace lockstep::http::chat

@@ -21,5 +21,7 @@ CallConventions ProbeCalls(const ChatTemplate& chat_template);
 bool TakesParts(const ChatTemplate& chat_template);
 bool KnowsDeveloperRole(const ChatTemplate& chat_template);
 bool KnowsReasoning(const ChatTemplate& chat_template);
+// Whether it writes messages in channels, as gpt-oss's does.
+bool WritesHarmony(const ChatTemplate& chat_template);
 
 }  // namespace lockstep::http::chat

@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "loaders/chat/chat_json.h"
+#include "loaders/chat/media.h"
 #include "server/http/chat/conventions.h"
 
 namespace lockstep::http::chat {
@@ -93,6 +94,7 @@ class Adapter {
       return Invalid("%s.type is %s; only text is implemented", place,
                      Quoted(part["type"].get<std::string>()));
     }
+    LS_RETURN_IF_ERROR(RefuseMedia(place, part));
     if (!HasString(part, "text")) return Invalid("%s.text: expected a string", place);
     part["type"] = "text";
     return absl::OkStatus();
