@@ -43,7 +43,8 @@ struct Softmax {
     return weights;
   }
 
-  __device__ __forceinline__ Softmax WithSink(const SparseAttentionArgs& args, int head) const {
+  template <typename Args>
+  __device__ __forceinline__ Softmax WithSink(const Args& args, int head) const {
     if (args.sinks == nullptr) return *this;
     return {max, denominator + Exp(fmaf(-max, args.scale, args.sinks[head]))};
   }

@@ -1,9 +1,5 @@
-// Paged flash attention for sequences with one query, by the items of decode_plan.h.
-//
-// A block has up to 64 rows, which are its members' heads for one KV head. A decode has too few
-// rows to give each warp its own, so the warps divide a tile's keys for the scores and the
-// probabilities, exchange those, and divide the channels for the values. The last block to finish
-// one of a sequence's spans merges them all.
+// Paged flash attention for sequences with one query, by the items of decode_plan.h. The last block
+// to finish one of a sequence's spans merges them all.
 //
 // Order and rounding: those of attention_bf16.cu.
 // Free to vary: which sequences share a thread block, which warp has which key or channel, the KV
@@ -13,298 +9,19 @@
 #include <algorithm>
 
 #include "kernels/cuda/arrival.cuh"
-#include "kernels/cuda/attention_tile.cuh"
-#include "kernels/cuda/decode_plan.h"
-#include "kernels/cuda/paged_tile.cuh"
+#include "kernels/cuda/attention_decode.cuh"
 
 namespace lockstep::cuda {
+namespace decode {
 namespace {
 
-constexpr int kWarps = kTileThreads / kWarpSize;
-constexpr int kRowTiles = kDecodeRows / 16;
-static_assert(kKeyTile == 16 * kWarps, "a warp scores one block of keys");
-static_assert(kDecodeHeads == 16, "an item with one member has one tile of rows");
-
-struct Params {
-  AttentionArgs args;
-  int group;  // heads / kv_heads
-  int blocks_per_item;
-  SpanResults results;
-  uint32_t* arrivals;  // [a sequence's first slot][block of an item]
-};
-
-// kDim is the head size, or more: the channels beyond the head are zeros.
 template <int kDim>
-struct Shared {
-  SharedTile<kDecodeRows, kDim / 8> q;
-  SharedTile<kKeyTile, kDim / 8> k[2];
-  SharedTile<kKeyTile, kDim / 8> v[2];
-  Quad probabilities[kRowTiles][kKeyTile / 8][kWarpSize];  // as C fragments
-  Quad maxima[kDecodeRows];                                // of each warp's scores
-  bool merges[kDecodeRows];                                // by member
+struct PlannedShared {
+  static constexpr int kRows = DecodeRows(kDim);
+
+  Shared<kDim, kRows> tiles;
+  bool merges[kRows];  // by member
 };
-
-// An item, for some of the heads of one KV head.
-struct Work {
-  DecodeItem item;
-  const DecodeMember* members;
-  int block;  // among the item's
-  int kv_head;
-  int first_head;
-  int heads;  // of each member
-
-  __device__ __forceinline__ int rows() const { return item.members * heads; }
-  __device__ __forceinline__ const DecodeMember& Member(int row) const {
-    return members[row / heads];
-  }
-  __device__ __forceinline__ int Head(int row) const { return first_head + row % heads; }
-};
-
-// Walks an item's tiles of keys: the shared ones, and then each member's own.
-class Tiles {
- public:
-  explicit __device__ __forceinline__ Tiles(const Work& work)
-      : work_(work),
-        range_{work.members[0].first_block, work.item.first_key, work.item.shared_end} {
-    SkipFinished();
-  }
-
-  __device__ __forceinline__ bool done() const { return range_.first >= range_.end; }
-  __device__ __forceinline__ const KeyRange& range() const { return range_; }
-  __device__ __forceinline__ void Next() {
-    range_.first += kKeyTile;
-    SkipFinished();
-  }
-
-  // Whether any of `count` rows from `first` on attends to this tile.
-  __device__ __forceinline__ bool Serves(int first, int count = 1) const {
-    const int begin = member_ < 0 ? 0 : member_ * work_.heads;
-    const int end = member_ < 0 ? work_.rows() : begin + work_.heads;
-    return first < end && first + count > begin;
-  }
-
- private:
-  __device__ __forceinline__ void SkipFinished() {
-    while (done() && member_ + 1 < work_.item.members) {
-      const DecodeMember& member = work_.members[++member_];
-      range_ = {member.first_block, work_.item.shared_end,
-                min(member.num_keys, work_.item.end_key)};
-    }
-  }
-
-  const Work& work_;
-  KeyRange range_;
-  int member_ = -1;  // -1: the tile is shared
-};
-
-// A warp's part of all the rows: 16 of a tile's keys, and a quarter of the channels. Every warp
-// follows the whole softmax for itself. A row that a tile does not serve keeps its state.
-template <int kDim>
-class WarpPart {
- public:
-  __device__ __forceinline__ WarpPart(const Params& params, const Work& work, Shared<kDim>& shared)
-      : params_(params), work_(work), shared_(shared) {}
-
-  // Publishes each row's greatest score.
-  __device__ __forceinline__ void Score(const Tiles& tile, int stage) {
-    uint32_t k[kDim / 16][4];
-#pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) shared_.k[stage].LoadB(k[step], Warp(), step);
-    const int keys = tile.range().end - tile.range().first - 16 * Warp() - FragmentCol();
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      if (!tile.Serves(16 * m, 16)) continue;
-      float scores[2][4] = {};
-#pragma unroll
-      for (int step = 0; step < kDim / 16; ++step) {
-        uint32_t q[4];
-        shared_.q.LoadA(q, m, step);
-        Mma(scores[0], q, k[step][0], k[step][1]);
-        Mma(scores[1], q, k[step][2], k[step][3]);
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float max = -kInfinity;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int n = j / 2;
-          const int i = 2 * half + j % 2;
-          scores_[m][n][i] = 8 * n + j % 2 < keys ? scores[n][i] : -kInfinity;
-          max = fmaxf(max, scores_[m][n][i]);
-        }
-        max = MaxOverFourLanes(max);
-        if (FragmentCol() == 0) shared_.maxima[Row(m, half)][Warp()] = max;
-      }
-    }
-  }
-
-  // Moves each row to its new maximum, and publishes the probabilities of the warp's keys.
-  __device__ __forceinline__ void Exponentiate(const Tiles& tile) {
-    const float scale = params_.args.scale;
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      if (!tile.Serves(16 * m, 16)) continue;
-      Quad p[2] = {};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!tile.Serves(Row(m, half))) continue;
-        const Quad maxima = shared_.maxima[Row(m, half)];
-        float max = spans_[m].softmax[half].max;
-#pragma unroll
-        for (int warp = 0; warp < kWarps; ++warp) max = fmaxf(max, maxima[warp]);
-        spans_[m].Rescale(half, max, scale);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int i = 2 * half + j % 2;
-          p[j / 2][i] = Relative(scores_[m][j / 2][i], max, scale);
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < 2; ++n) shared_.probabilities[m][2 * Warp() + n][Lane()] = p[n];
-    }
-  }
-
-  __device__ __forceinline__ void AddValues(const Tiles& tile, int stage) {
-    uint32_t v[kKeyTile / 16][kFragments / 2][4];
-#pragma unroll
-    for (int step = 0; step < kKeyTile / 16; ++step) {
-#pragma unroll
-      for (int n = 0; n < kFragments / 2; ++n) {
-        shared_.v[stage].LoadBTransposed(v[step][n], step, Warp() * kFragments / 2 + n);
-      }
-    }
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      if (!tile.Serves(16 * m, 16)) continue;
-      SpanFragments<kFragments> span = spans_[m];
-      uint32_t p[kKeyTile / 16][4];
-#pragma unroll
-      for (int n = 0; n < kKeyTile / 8; ++n) {
-        const Quad fragment = shared_.probabilities[m][n][Lane()];
-        span.TakeProbabilities(0, n, fragment[0], fragment[1], p);
-        span.TakeProbabilities(1, n, fragment[2], fragment[3], p);
-      }
-#pragma unroll
-      for (int step = 0; step < kKeyTile / 16; ++step) {
-#pragma unroll
-        for (int n = 0; n < kFragments / 2; ++n) {
-          Mma(span.numerators[2 * n], p[step], v[step][n][0], v[step][n][1]);
-          Mma(span.numerators[2 * n + 1], p[step], v[step][n][2], v[step][n][3]);
-        }
-      }
-      // A probability of 0 would not keep another member's infinite value out of a row.
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (tile.Serves(Row(m, half))) spans_[m].CopyRow(half, span);
-      }
-    }
-  }
-
-  // For a member whose spans this block walks: merges one into the totals, and starts the next.
-  __device__ __forceinline__ void MergeSpan() { totals_.Absorb(spans_[0], params_.args.scale); }
-
-  // Leaves each row's span in its slot or, if it has none, finishes the row.
-  __device__ __forceinline__ void Store() {
-    const AttentionArgs& args = params_.args;
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      if (16 * m >= work_.rows()) continue;
-      const SpanFragments<kFragments> span = spans_[m];
-      SpanTotals<kFragments> totals = m == 0 ? totals_ : SpanTotals<kFragments>{};
-      totals.Absorb(spans_[m], args.scale);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Softmax softmax = span.softmax[half].OverFourLanes();
-        if (Row(m, half) >= work_.rows()) continue;
-        const DecodeMember& member = work_.Member(Row(m, half));
-        const int head = work_.Head(Row(m, half));
-        if (member.first_slot == kNoSlot) {
-          StoreOutput(totals, half, member.token, head);
-          continue;
-        }
-        const SpanResult result =
-            params_.results.At(member.first_slot + work_.item.first_key / kKeySpan, head);
-        if (Warp() == 0 && FragmentCol() == 0) *result.softmax = softmax;
-#pragma unroll
-        for (int n = 0; n < kFragments; ++n) span.Store(half, n, result.numerators + Col(n));
-      }
-    }
-  }
-
- private:
-  static constexpr int kFragments = kDim / 8 / kWarps;
-
-  static __device__ __forceinline__ int Row(int m, int half) { return 16 * m + FragmentRow(half); }
-  // The first of the eight channels of fragment n.
-  static __device__ __forceinline__ int Col(int n) { return 8 * (Warp() * kFragments + n); }
-
-  __device__ __forceinline__ void StoreOutput(const SpanTotals<kFragments>& totals, int half,
-                                              int token, int head) const {
-    const AttentionArgs& args = params_.args;
-    auto* out = static_cast<uint32_t*>(args.out.Address(token, head * args.head_dim));
-#pragma unroll
-    for (int n = 0; n < kFragments; ++n) {
-      if (Col(n) < args.head_dim) {
-        out[(Col(n) + FragmentCol()) / 2] = totals.Outputs(half, n, totals.softmax[half]);
-      }
-    }
-    if (Warp() == 0 && FragmentCol() == 0) {
-      totals.softmax[half].StoreLogSumExp(args, params_.results.heads, token, head);
-    }
-  }
-
-  const Params& params_;
-  const Work& work_;
-  Shared<kDim>& shared_;
-  float scores_[kRowTiles][2][4] = {};
-  SpanFragments<kFragments> spans_[kRowTiles];
-  SpanTotals<kFragments> totals_;
-};
-
-template <int kDim>
-__device__ __forceinline__ void Attend(const Params& params, const Work& work,
-                                       Shared<kDim>& shared) {
-  const AttentionArgs& args = params.args;
-  // Keys are copied two tiles ahead and values one. KV blocks are looked up a tile before that.
-  Tiles ahead(work);
-  PagedTile keys(args.batch, ahead.range());
-  PagedTile values(args.batch, {});
-  const auto start = [&](int stage) {
-    values.Start(shared.v[stage ^ 1], args.v, work.kv_head, args.head_dim);
-    keys.Start(shared.k[stage], args.k, work.kv_head, args.head_dim);
-    CommitCopies();
-    ahead.Next();
-    values = keys;
-    keys = PagedTile(args.batch, ahead.range());
-  };
-  for (int pass = 0; pass * kPassRows < work.rows(); ++pass) {
-    const int row = pass * kPassRows + RowInPass();
-    const int token = work.Member(min(row, work.rows() - 1)).token;
-    const auto* q =
-        static_cast<const Chunk*>(args.q.Address(token, work.Head(row) * args.head_dim));
-    shared.q.CopyRow(pass, q + ChunkInLine(), row < work.rows(), args.head_dim / 8);
-  }
-  start(0);
-  start(1);
-  WaitForCopies<1>();
-  __syncthreads();
-
-  WarpPart<kDim> warp(params, work, shared);
-  int stage = 0;
-  for (Tiles tile(work); !tile.done(); tile.Next(), stage ^= 1) {
-    if (const int key = tile.range().first; key % kKeySpan == 0 && key > work.item.first_key) {
-      warp.MergeSpan();
-    }
-    warp.Score(tile, stage);
-    __syncthreads();
-    start(stage);
-    warp.Exponentiate(tile);
-    WaitForCopies<1>();
-    __syncthreads();
-    warp.AddValues(tile, stage);
-  }
-  warp.Store();
-}
 
 // Merges a row's spans, left to right. Eight threads share the row, each with every eighth pair.
 template <int kDim>
@@ -326,6 +43,7 @@ __device__ __forceinline__ void MergeRow(const Params& params, const DecodeMembe
                        weights.Merge(numerators[n].second, pair.second)};
     }
   }
+  total = total.WithSink(args, head);
   auto* out = static_cast<uint32_t*>(args.out.Address(member.token, head * args.head_dim));
 #pragma unroll
   for (int n = 0; n < kPairs; ++n) {
@@ -340,7 +58,7 @@ __device__ __forceinline__ void MergeRow(const Params& params, const DecodeMembe
 // copies from overtaking a slow warp.
 template <int kDim>
 __device__ __forceinline__ void MergeFinished(const Params& params, const Work& work,
-                                              Shared<kDim>& shared) {
+                                              PlannedShared<kDim>& shared) {
   __syncthreads();
   if (Thread() < work.item.members) {
     const DecodeMember& member = work.members[Thread()];
@@ -358,44 +76,38 @@ __device__ __forceinline__ void MergeFinished(const Params& params, const Work& 
 template <int kDim>
 __global__ void __launch_bounds__(kTileThreads, 2) DecodeAttentionKernel(Params params) {
   AwaitEarlierKernels();
-  auto& shared = *SharedMemory<Shared<kDim>>();
+  auto& shared = *SharedMemory<PlannedShared<kDim>>();
   const auto* plan = static_cast<const DecodePlanHeader*>(params.args.batch.plan);
   const int count = plan->items;
   const auto* items = reinterpret_cast<const DecodeItem*>(plan + 1);
   const auto* members = reinterpret_cast<const DecodeMember*>(items + count);
-  const int head_tiles = CeilDiv(params.group, kDecodeHeads);
 
   for (int index = static_cast<int>(blockIdx.x); index < count * params.blocks_per_item;
        index += static_cast<int>(gridDim.x)) {
     const DecodeItem item = items[index / params.blocks_per_item];
-    const int block = index % params.blocks_per_item;
-    const int kv_head = block / head_tiles;
-    const int in_group = block % head_tiles * kDecodeHeads;
-    const Work work{
-        item,    members + item.first_member,       block,
-        kv_head, kv_head * params.group + in_group, min(params.group - in_group, kDecodeHeads)};
-    Attend(params, work, shared);
+    const Work work =
+        Work::Of(params, item, members + item.first_member, index % params.blocks_per_item);
+    Attend(params, work, shared.tiles);
     MergeFinished(params, work, shared);
   }
 }
 
 template <int kDim>
 void Launch(Stream& stream, const Params& params, int blocks) {
-  static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes);
+  static_assert(sizeof(PlannedShared<kDim>) <= kPortableSharedBytes);
   stream.Launch(
-      "DecodeAttention", DecodeAttentionKernel<kDim>,
-      LaunchShape{.blocks = blocks, .threads = kTileThreads, .shared_bytes = sizeof(Shared<kDim>)},
+      kDim > kUsualHeadDim ? "DecodeAttention/wide" : "DecodeAttention",
+      DecodeAttentionKernel<kDim>,
+      LaunchShape{
+          .blocks = blocks, .threads = kTileThreads, .shared_bytes = sizeof(PlannedShared<kDim>)},
       params);
 }
 
 }  // namespace
+}  // namespace decode
 
 void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args) {
-  const int heads = args.q.cols / args.head_dim;
-  const int kv_heads = args.k.cols / args.head_dim;
-  const Params params{args, heads / kv_heads, BlocksPerItem(heads, kv_heads),
-                      SpanResults::In(stream.workspace(), heads, kUsualHeadDim),
-                      stream.workspace().counters};
+  const auto params = decode::Params::Of(stream, args);
 
   // One long sequence among short ones makes the bound on spans far too high, as does a graph. So
   // the spans after the first get a few waves of blocks at most, which take further work in turn.
@@ -404,9 +116,10 @@ void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args) {
   const auto later_spans =
       std::min<int64_t>(int64_t{first_spans} * ((args.batch.max_keys - 1) / kKeySpan),
                         kSpanBlocksPerMultiprocessor * stream.multiprocessors());
-  (args.head_dim <= 64
-       ? Launch<64>
-       : Launch<kUsualHeadDim>)(stream, params, first_spans + static_cast<int>(later_spans));
+  const auto launch = args.head_dim <= 64              ? decode::Launch<64>
+                      : args.head_dim <= kUsualHeadDim ? decode::Launch<kUsualHeadDim>
+                                                       : decode::Launch<kMaxHeadDim>;
+  launch(stream, params, first_spans + static_cast<int>(later_spans));
 }
 
 }  // namespace lockstep::cuda

@@ -30,6 +30,7 @@ struct Query {
   int value_dim;
   float scale;
   int keys;
+  int first_key = 0;  // Those before it are masked.
 };
 
 // A softmax and its numerators, for values up to kDim wide. A lane has every 32nd quad.
@@ -81,13 +82,14 @@ __device__ __forceinline__ void AttendTile(const Query& query, Find find, int fi
                                            Sums<kDim>& span) {
   Shared& shared = *SharedMemory<Shared>();
   const int count = min(kKeyTile, query.keys - first);
+  const int masked = max(query.first_key - first, 0);
   float scores[kLaneKeys];
   float max = span.softmax.max;
 #pragma unroll
   for (int i = 0; i < kLaneKeys; ++i) {
     const int j = i * kWarpSize + Lane();
     scores[i] = -kInfinity;
-    if (j >= count) continue;
+    if (j < masked || j >= count) continue;
     const KeyValue found = find(first + j);
     shared.values[j] = found.value;
     scores[i] = Dot(query.q, found.key, query.key_dim / kQuad);
@@ -103,7 +105,7 @@ __device__ __forceinline__ void AttendTile(const Query& query, Find find, int fi
   const float decay = Relative(span.softmax.max, max, query.scale);
   span.softmax = {max, span.softmax.denominator * decay};
   span.Update([&](float numerator, int, int) { return numerator * decay; });
-  for (int j = 0; j < count; ++j) {
+  for (int j = masked; j < count; ++j) {
     const float probability = shared.probabilities[j];
     if (j % 8 / 2 == Lane() % 4) span.softmax.denominator += probability;
     span.Update([&](float numerator, int quad, int i) {
@@ -119,9 +121,10 @@ __device__ __forceinline__ void AttendTile(const Query& query, Find find, int fi
 template <int kDim, typename Find>
 __device__ __forceinline__ Sums<kDim> Attend(const Query& query, Find find) {
   Sums<kDim> total;
-  for (int first = 0; first < query.keys; first += kKeySpan) {
+  for (int first = query.first_key & -kKeySpan; first < query.keys; first += kKeySpan) {
     Sums<kDim> span;
-    for (int tile = first; tile < min(query.keys, first + kKeySpan); tile += kKeyTile) {
+    for (int tile = max(first, query.first_key & -kKeyTile);
+         tile < min(query.keys, first + kKeySpan); tile += kKeyTile) {
       AttendTile(query, find, tile, span);
     }
     const SpanWeights weights = total.softmax.Absorb(span.softmax.OverFourLanes(), query.scale);
@@ -132,6 +135,7 @@ __device__ __forceinline__ Sums<kDim> Attend(const Query& query, Find find) {
   return total;
 }
 
+template <int kDim>
 __global__ void __launch_bounds__(kWarpSize) AttentionF32Kernel(AttentionArgs args) {
   AwaitEarlierKernels();
   const int token = static_cast<int>(blockIdx.x);
@@ -139,16 +143,21 @@ __global__ void __launch_bounds__(kWarpSize) AttentionF32Kernel(AttentionArgs ar
   const int dim = args.head_dim;
   const AttentionSequence sequence = SequenceOf(args.batch, token);
   const int keys = sequence.num_keys - sequence.num_queries + (token - sequence.first_query) + 1;
-  const Query query{static_cast<const Quad*>(args.q.Address(token, head * dim)), dim, dim,
-                    args.scale, keys};
+  const Query query{static_cast<const Quad*>(args.q.Address(token, head * dim)),
+                    dim,
+                    dim,
+                    args.scale,
+                    keys,
+                    args.FirstKey(keys - 1)};
   const int32_t* block_table = args.batch.block_table + sequence.first_block;
   const int kv_col = head / (args.q.cols / args.k.cols) * dim;
 
-  Sums<kUsualHeadDim> total = Attend<kUsualHeadDim>(query, [&](int key) {
+  Sums<kDim> total = Attend<kDim>(query, [&](int key) {
     const int row = block_table[key / args.batch.block_size] + key % args.batch.block_size;
     return KeyValue{static_cast<const Quad*>(args.k.Address(row, kv_col)),
                     static_cast<const Quad*>(args.v.Address(row, kv_col))};
   });
+  total.softmax = total.softmax.WithSink(args, head);
   total.Store(args.out, token, head * dim, dim);
   if (Lane() == 0) total.softmax.StoreLogSumExp(args, static_cast<int>(gridDim.y), token, head);
 }
@@ -178,7 +187,9 @@ LaunchShape GridOver(int tokens, int heads) {
 }  // namespace
 
 void AttentionF32(Stream& stream, const AttentionArgs& args) {
-  stream.Launch("AttentionF32", AttentionF32Kernel,
+  const bool wide = args.head_dim > kUsualHeadDim;
+  stream.Launch(wide ? "AttentionF32/wide" : "AttentionF32",
+                wide ? AttentionF32Kernel<kMaxHeadDim> : AttentionF32Kernel<kUsualHeadDim>,
                 GridOver(args.q.rows, args.q.cols / args.head_dim), args);
 }
 

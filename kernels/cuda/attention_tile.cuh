@@ -16,9 +16,9 @@ struct SpanFragments {
   Softmax softmax[2];  // with this lane's part of the denominator
   float numerators[kFragments][4] = {};
 
-  // One row's step of the online softmax. It sees the tile's keys up to `last`. Two neighbouring C
-  // fragments are one A fragment, so the probabilities `p` stay in registers.
-  __device__ __forceinline__ void TakeScores(int half, int last, float scale,
+  // One row's step of the online softmax. It sees the tile's keys from `first` to `last`. Two
+  // neighbouring C fragments are one A fragment, so the probabilities `p` stay in registers.
+  __device__ __forceinline__ void TakeScores(int half, int first, int last, float scale,
                                              float (&scores)[kKeyTile / 8][4],
                                              uint32_t (&p)[kKeyTile / 16][4]) {
     if (last < kKeyTile - 1) {
@@ -28,6 +28,13 @@ struct SpanFragments {
         if (8 * n + FragmentCol() + 1 > last) scores[n][2 * half + 1] = -kInfinity;
       }
     }
+    if (first > 0) {
+#pragma unroll
+      for (int n = 0; n < kKeyTile / 8; ++n) {
+        if (8 * n + FragmentCol() < first) scores[n][2 * half] = -kInfinity;
+        if (8 * n + FragmentCol() + 1 < first) scores[n][2 * half + 1] = -kInfinity;
+      }
+    }
     float max = softmax[half].max;
 #pragma unroll
     for (int n = 0; n < kKeyTile / 8; ++n) {
@@ -35,7 +42,7 @@ struct SpanFragments {
     }
     max = MaxOverFourLanes(max);
     // A row that sees none of the tile keeps its state, and so never forms -inf minus -inf.
-    if (last < 0) return;
+    if (last < 0 || first >= kKeyTile) return;
 
     Rescale(half, max, scale);
 #pragma unroll

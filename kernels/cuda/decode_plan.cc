@@ -125,16 +125,17 @@ class PlanBuilder {
 DecodePlan PlanDecodes(const HostAttentionBatch& batch, const Workspace& workspace,
                        int multiprocessors) {
   const int blocks_per_item = BlocksPerItem(batch.heads, batch.kv_heads);
+  const int head_dim = batch.head_dim > 0 ? batch.head_dim : kMaxHeadDim;
   std::vector<Decode> decodes = SortedDecodes(batch);
   const auto capacity = static_cast<int>((workspace.plan_bytes - sizeof(DecodePlanHeader)) /
                                          (sizeof(DecodeItem) + sizeof(DecodeMember)));
   if (std::ssize(decodes) > capacity) return {};
   AssignSlots(decodes,
-              std::min(SpanSlots(workspace, batch.heads, kUsualHeadDim),
+              std::min(SpanSlots(workspace, batch.heads, SlotDim(head_dim)),
                        Workspace::kCounters / blocks_per_item),
               capacity - static_cast<int>(decodes.size()));
 
-  PlanBuilder builder(kDecodeRows / std::min(batch.heads / batch.kv_heads, kDecodeHeads),
+  PlanBuilder builder(DecodeRows(head_dim) / std::min(batch.heads / batch.kv_heads, kDecodeHeads),
                       MaxItemTiles(decodes, blocks_per_item, multiprocessors));
   for (int key = 0; !decodes.empty(); key += kKeySpan) {
     // Those that go on to the next span move to the front. What one of them has in common with the

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/ops.h"
 
@@ -20,8 +21,12 @@ struct HostAttentionBatch;
 namespace cuda {
 
 // A thread block's rows are its members' query heads for one KV head, at most kDecodeHeads of each.
-inline constexpr int kDecodeRows = 64;
 inline constexpr int kDecodeHeads = 16;
+constexpr int DecodeRows(int head_dim) { return head_dim <= kUsualHeadDim ? 64 : 32; }
+// The numerators that a span's result has room for.
+constexpr int SlotDim(int head_dim) {
+  return head_dim <= kUsualHeadDim ? kUsualHeadDim : kMaxHeadDim;
+}
 
 inline constexpr int32_t kNoSlot = -1;
 

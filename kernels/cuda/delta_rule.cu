@@ -236,8 +236,7 @@ template <typename T, bool kFullKeys>
 void Launch(Stream& stream, const DeltaRuleArgs& args) {
   const RecurrentBatch& batch = args.batch;
   const int heads = args.value_heads();
-  // Beyond this many rows, no sequence can be as short as one token.
-  if (args.q.rows <= int64_t{batch.num_sequences - 1} * batch.max_tokens + 1) {
+  if (MayHaveDecodes(args.q.rows, batch.num_sequences, batch.max_tokens)) {
     stream.Launch(kFullKeys ? "DeltaRule/decode/128" : "DeltaRule/decode/any",
                   DecodeKernel<T, kFullKeys>,
                   LaunchShape{.blocks = batch.num_sequences * heads * DecodeSlice::PerHead(args),

@@ -26,7 +26,9 @@ struct WorkspaceLayout {
       : data_bytes(info.memory / kWorkspaceDivisor),
         plan_bytes(LibraryOffer::Aligned(data_bytes / 64 + (16 << 10))) {}
 
-  size_t bytes() const { return kCounterBytes + plan_bytes + data_bytes; }
+  size_t bytes() const {
+    return kCounterBytes + plan_bytes + std::max(data_bytes, kFewestWorkspaceBytes);
+  }
   Workspace At(void* memory) const {
     char* plan = static_cast<char*>(memory) + kCounterBytes;
     return {static_cast<uint32_t*>(memory), plan + plan_bytes, data_bytes, plan, plan_bytes};

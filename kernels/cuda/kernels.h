@@ -25,11 +25,19 @@ inline constexpr int kMaxStateDim = 128;
 // With more, that block would take longer than a launch.
 inline constexpr int kMaxFusedRows = 512;
 
+// The workspace's data always has this much room, which one block of WideAttentionBf16 needs.
+inline constexpr size_t kFewestWorkspaceBytes = 64 << 10;
+
 // An attention span that runs beside others leaves a softmax state and numerators for each head in
 // a slot of the workspace.
 inline constexpr int kSoftmaxFloats = 2;
 inline int SpanSlots(const Workspace& workspace, int heads, int value_dim) {
   return static_cast<int>(workspace.bytes / sizeof(float) / (kSoftmaxFloats + value_dim) / heads);
+}
+
+// Whether one of the sequences may have a single row, given their sum and a bound on the longest.
+inline bool MayHaveDecodes(int rows, int sequences, int longest) {
+  return rows <= int64_t{sequences - 1} * longest + 1;
 }
 
 // The blocks of a BlockMatMul. Any other GEMM has one.
@@ -67,9 +75,14 @@ void GemmF32(Stream& stream, const Gemm& gemm);
 void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare);
 // Brings rows of codes, in place, from a checkpoint's order into that of quantized_layout.h.
 void ArrangeCodes(Stream& stream, Encoding encoding, void* codes, int rows, int row_bytes);
-// With a plan, the first leaves the sequences that have one query to the second.
+// If this holds, the next two leave the sequences that have one query to one of the two after them.
+LS_HOST_DEVICE bool HasDecodeKernel(const AttentionArgs& args) {
+  return args.batch.plan != nullptr || args.window > 0;
+}
 void AttentionBf16(Stream& stream, const AttentionArgs& args);
+void WideAttentionBf16(Stream& stream, const AttentionArgs& args);
 void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args);
+void WindowDecodeAttentionBf16(Stream& stream, const AttentionArgs& args);
 void AttentionF32(Stream& stream, const AttentionArgs& args);
 void SparseAttentionBf16(Stream& stream, const SparseAttentionArgs& args);
 void SparseAttentionF32(Stream& stream, const SparseAttentionArgs& args);

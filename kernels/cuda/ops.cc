@@ -33,9 +33,16 @@ void Embed(Stream& stream, const EmbedArgs& args) {
 void Attention(Stream& stream, const AttentionArgs& args) {
   if (args.q.rows == 0) return;
   if (args.q.dtype == DType::kF32) return AttentionF32(stream, args);
-  const bool planned = args.batch.plan != nullptr;
-  if (!planned || args.batch.max_queries > 1) AttentionBf16(stream, args);
-  if (planned) DecodeAttentionBf16(stream, args);
+  const AttentionBatch& batch = args.batch;
+  if (!HasDecodeKernel(args) || batch.max_queries > 1) {
+    (args.head_dim <= kUsualHeadDim ? AttentionBf16 : WideAttentionBf16)(stream, args);
+  }
+  if (batch.plan != nullptr) {
+    DecodeAttentionBf16(stream, args);
+  } else if (args.window > 0 &&
+             MayHaveDecodes(args.q.rows, batch.num_sequences, batch.max_queries)) {
+    WindowDecodeAttentionBf16(stream, args);
+  }
 }
 
 void SparseAttention(Stream& stream, const SparseAttentionArgs& args) {

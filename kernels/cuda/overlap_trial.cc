@@ -52,13 +52,14 @@ class TrialLayer {
     // One sequence of two spans, and one that begins here.
     const std::vector<AttentionSequence> sequences = {{0, 1, kKeys, 0}, {1, 1, 1, 1}};
     const std::vector<int32_t> block_table = {0, kKeys};
-    batch_ = {memory.Upload(sequences),
-              kTokens,
-              memory.Upload(block_table),
-              kKeys,
-              1,
-              kKeys,
-              device.PlanAttention({sequences, block_table, kKeys, hidden_ / kHeadDim, 1})};
+    batch_ = {
+        memory.Upload(sequences),
+        kTokens,
+        memory.Upload(block_table),
+        kKeys,
+        1,
+        kKeys,
+        device.PlanAttention({sequences, block_table, kKeys, hidden_ / kHeadDim, 1, kHeadDim})};
     positions_ = memory.Upload(std::vector<int32_t>(kTokens));
     cache_rows_ = memory.Upload(std::vector<int32_t>{kKeys - 1, kKeys});
   }

@@ -12,7 +12,7 @@ inline ShapeLimits AcceptedShapes() {
                      .max_value_dim = kMaxValueDim,
                      .max_index_dim = kMaxIndexDim,
                      .max_state_dim = kMaxStateDim};
-  for (int dim = kWidthMultiple; dim <= kUsualHeadDim; dim += kWidthMultiple) {
+  for (int dim = kWidthMultiple; dim <= kMaxHeadDim; dim += kWidthMultiple) {
     limits.head_dims.push_back(dim);
   }
   return limits;

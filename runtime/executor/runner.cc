@@ -129,9 +129,9 @@ void Runner::UploadBatch(const Batch& batch) {
   };
   ForEachArray(upload, batch_, batch);
   if (planned_heads_) {
-    batch_.attention_plan =
-        device_.PlanAttention({batch.sequences, batch.groups[0].block_table, batch_.block_size,
-                               planned_heads_->first, planned_heads_->second});
+    const auto [heads, kv_heads, head_dim] = *planned_heads_;
+    batch_.attention_plan = device_.PlanAttention({batch.sequences, batch.groups[0].block_table,
+                                                   batch_.block_size, heads, kv_heads, head_dim});
   }
   batch_.waves = batch.waves();
   batch_.max_queries = batch_.max_keys = 0;

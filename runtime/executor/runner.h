@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 
 #include "runtime/executor/model_info.h"
 #include "runtime/executor/sampler.h"
@@ -57,7 +58,7 @@ class Runner {
   Sampler sampler_;
   std::unique_ptr<ExpertExchange> exchange_;
   std::map<GemmShape, ModelGemms> gemms_;  // These two are as in Declaration.
-  std::optional<std::pair<int, int>> planned_heads_;
+  std::optional<std::tuple<int, int, int>> planned_heads_;
 
   Arena activations_, inputs_;
   DeviceBatch batch_;

@@ -239,7 +239,8 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
   for (int rows = 1; rows <= 256; ++rows) {
     sequences.push_back({rows - 1, 1, 1, 0});
     batch.token_ids.size = batch.sequences.size = rows;
-    batch.attention_plan = gpu.PlanAttention({sequences, blocks, 16, gqa.heads, gqa.kv_heads});
+    batch.attention_plan =
+        gpu.PlanAttention({sequences, blocks, 16, gqa.heads, gqa.kv_heads, gqa.head_dim});
     gpu.Record([&] { decoder.Run({backend->ops(), batch, cache}); });
   }
   EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus());

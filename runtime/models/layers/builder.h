@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -36,8 +37,8 @@ struct Declaration {
   std::map<GemmShape, ModelGemms> gemms;
   std::vector<Width> widths;
   std::vector<int> head_dims;  // of GQA
-  // The query and KV heads for Device::PlanAttention, if some layer takes a plan.
-  std::optional<std::pair<int, int>> planned_heads;
+  // The query heads, KV heads and head size for Device::PlanAttention, if some layer takes a plan.
+  std::optional<std::tuple<int, int, int>> planned_heads;
 
   // Refuses a size that the device's ops do not take.
   absl::Status CheckShapes(const Device& device) const;

@@ -51,7 +51,7 @@ class GqaLayer final : public Sublayer {
     keys_ = declared.cache.Add(kind, {kv.size, rounding.activations});
     values_ = declared.cache.Add(kind, {kv.size, rounding.activations});
     declared.head_dims.push_back(head.size);
-    const std::pair heads(spec_.heads, spec_.kv_heads);
+    const std::tuple heads(spec_.heads, spec_.kv_heads, head.size);
     if (!declared.planned_heads && spec_.window == 0) declared.planned_heads = heads;
     planned_ = declared.planned_heads == heads && spec_.window == 0;
     qkv_ = builder.Rows(qkv_proj_.outputs());

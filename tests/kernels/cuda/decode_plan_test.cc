@@ -53,15 +53,16 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
     const int heads = 1 + static_cast<int>(random() % 20);
     const Workspace workspace{.bytes = size_t{520} * heads * (random() % 200),
                               .plan_bytes = 1500 + random() % 6000};
+    const int dim = round % 3 == 0 ? kMaxHeadDim : kUsualHeadDim;
     const DecodePlan plan =
-        PlanDecodes({batch.sequences, batch.block_table, batch.block_size, heads, 1}, workspace,
-                    round % 2 == 0 ? 4 : 132);
+        PlanDecodes({batch.sequences, batch.block_table, batch.block_size, heads, 1, dim},
+                    workspace, round % 2 == 0 ? 4 : 132);
     EXPECT_LE(plan.Bytes().size(), workspace.plan_bytes);
 
     std::map<int, int> keys;  // by token
     std::set<int> slots;
     for (const DecodeItem& item : plan.items) {
-      EXPECT_LE(item.members * std::min(heads, kDecodeHeads), kDecodeRows);
+      EXPECT_LE(item.members * std::min(heads, kDecodeHeads), DecodeRows(dim));
       EXPECT_EQ(item.first_key % kKeySpan + item.shared_end % kKeyTile, 0);
       const auto members = std::span(plan.members).subspan(item.first_member, item.members);
       for (const DecodeMember& member : members) {
@@ -78,7 +79,7 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
         } else {
           const int slot = member.first_slot + item.first_key / kKeySpan;
           EXPECT_EQ(item.end_key, item.first_key + kKeySpan);
-          EXPECT_LT(slot, SpanSlots(workspace, heads, kMaxHeadDim));
+          EXPECT_LT(slot, SpanSlots(workspace, heads, dim));
           EXPECT_TRUE(slots.insert(slot).second);
         }
       }
@@ -102,7 +103,7 @@ TEST(DecodePlan, FindsTheSamplesOfAPromptWhereverTheyStandInTheBatch) {
     sequences.push_back({i, 1, kKeySpan + 1, 2 * i});
     block_table.insert(block_table.end(), {i % 3 * kKeySpan, (3 + i) * kKeySpan});
   }
-  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeySpan, 8, 1},
+  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeySpan, 8, 1, 128},
                                       {.bytes = 1 << 20, .plan_bytes = 1 << 16}, 132);
   ASSERT_EQ(plan.items.size(), 3 + 12);
   for (int i = 0; i < 3; ++i) {
@@ -126,7 +127,7 @@ Reads ReadsOf(int groups, int shared_tiles, int tiles) {
       block_table.push_back(((block < shared_tiles ? i / 8 * 8 : i) * tiles + block) * kKeyTile);
     }
   }
-  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeyTile, 32, 4},
+  const DecodePlan plan = PlanDecodes({sequences, block_table, kKeyTile, 32, 4, 128},
                                       {.bytes = 1 << 27, .plan_bytes = 1 << 20}, 132);
   Reads reads;
   for (const DecodeItem& item : plan.items) {
