@@ -29,6 +29,8 @@ OpCase FillWeightCase(RowsSpec spec);
 OpCase ScaleCase(RowsSpec spec, float multiplier, float divisor);
 OpCase AddCase(RowsSpec spec, float multiplier);
 OpCase SwiGluCase(RowsSpec spec, float limit = kInfinity, SwiGluForm form = SwiGluForm::kSilu);
+OpCase GatedNormCase(RowsSpec spec, int width);
+OpCase SigmoidGateCase(RowsSpec spec, bool weighted);
 // These two work in place when `out` is the input's type.
 OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, bool weighted = true);
 OpCase RopeCase(RowsSpec spec, int head_dim, int rotary_dim, bool fp32, DType out,

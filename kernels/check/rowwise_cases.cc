@@ -23,30 +23,6 @@ OpCase LayerNormCase(RowsSpec spec, bool in_place) {
   return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
 }
 
-OpCase GatedNormCase(RowsSpec spec, int width) {
-  const auto run = [=](Rig& rig, RowRange rows) {
-    const Matrix x = NoisyInput(rig, spec, rows, 90, 3);
-    const Matrix y = width < spec.cols ? x : rig.Output(rows.count, spec.cols, spec.dtype);
-    const float* weight = rig.Array({0, width}, [](int i) { return 1 + Noise(91, 0.3f)(0, i); });
-    rig.ops().GatedNorm({x, NoisyInput(rig, spec, rows, 92, 4), weight, width, 1e-6f, y});
-    rig.Collect(y);
-  };
-  const std::string name = absl::StrFormat("%s width %d", Describe("GatedNorm", spec), width);
-  return {name, spec.rows, run, {spec.cols, width}};
-}
-
-OpCase SigmoidGateCase(RowsSpec spec, bool weighted) {
-  const auto run = [=](Rig& rig, RowRange rows) {
-    const Matrix x = NoisyInput(rig, spec, rows, 93);
-    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, spec.cols, spec.dtype);
-    const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(94, 0.03f)(0, i)); };
-    rig.ops().SigmoidGate({x, NoisyInput(rig, spec, rows, 95, 3),
-                           weighted ? rig.Array({0, spec.cols}, weight) : nullptr, y});
-    rig.Collect(y);
-  };
-  return {Describe("SigmoidGate", spec) + (weighted ? " by row" : ""), spec.rows, run, {spec.cols}};
-}
-
 // Some rows of `up` are zero, as all are in a new adapter.
 OpCase MergeLoraCase(RowsSpec spec, int groups, int rank, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
@@ -192,6 +168,30 @@ OpCase SwiGluCase(RowsSpec spec, float limit, SwiGluForm form) {
   };
   const char* op = form == SwiGluForm::kOai ? "SwiGlu of gpt-oss" : "SwiGlu";
   return {absl::StrFormat("%s up to %g", Describe(op, spec), limit), spec.rows, run, {spec.cols}};
+}
+
+OpCase GatedNormCase(RowsSpec spec, int width) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const Matrix x = NoisyInput(rig, spec, rows, 90, 3);
+    const Matrix y = width < spec.cols ? x : rig.Output(rows.count, spec.cols, spec.dtype);
+    const float* weight = rig.Array({0, width}, [](int i) { return 1 + Noise(91, 0.3f)(0, i); });
+    rig.ops().GatedNorm({x, NoisyInput(rig, spec, rows, 92, 4), weight, width, 1e-6f, y});
+    rig.Collect(y);
+  };
+  const std::string name = absl::StrFormat("%s width %d", Describe("GatedNorm", spec), width);
+  return {name, spec.rows, run, {spec.cols, width}};
+}
+
+OpCase SigmoidGateCase(RowsSpec spec, bool weighted) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const Matrix x = NoisyInput(rig, spec, rows, 93);
+    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, spec.cols, spec.dtype);
+    const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(94, 0.03f)(0, i)); };
+    rig.ops().SigmoidGate({x, NoisyInput(rig, spec, rows, 95, 3),
+                           weighted ? rig.Array({0, spec.cols}, weight) : nullptr, y});
+    rig.Collect(y);
+  };
+  return {Describe("SigmoidGate", spec) + (weighted ? " by row" : ""), spec.rows, run, {spec.cols}};
 }
 
 OpCase RmsNormCase(RowsSpec spec, int width, bool high_precision, DType out, bool weighted) {

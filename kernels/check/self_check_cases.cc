@@ -1,9 +1,14 @@
 #include "kernels/check/self_check_cases.h"
 
+#include <utility>
+
 #include "kernels/check/cases.h"
 
 namespace lockstep::check {
 namespace {
+
+constexpr std::pair<int, int> kRowsAndInputsOfEachQkvTile[] = {
+    {3, 256}, {20, 16}, {40, 16}, {70, 16}};
 
 void AddQuantized(Quantization quantization, Scales scales, std::vector<OpCase>& cases) {
   GemmSpec spec{
@@ -44,6 +49,27 @@ void AddHybrid(DType dtype, std::vector<OpCase>& cases) {
                                  .group_biases = true,
                                  .form = SwiGluForm::kOai}),
                 BiasedRouterCase({3, 16, dtype}, 7, dtype)});
+  // CUDA has other kernels for each of these sizes.
+  const RecurrentLayout mixed{{{3, kNew}, {1, kStored}}};
+  const QkvSpec wide{
+      .kv_heads = 1, .head_dim = 144, .rotary_dim = 32, .norm = true, .rounds_once = true};
+  cases.insert(cases.end(),
+               {CausalConvCase(mixed, 16, 3, dtype), DeltaRuleCase({mixed, 1, 1, 48, 16, dtype}),
+                PrepareQkvCase({2, 144, dtype}, wide)});
+  if (dtype != DType::kBf16) return;
+  for (const int head_dim : {80, 144}) {
+    cases.push_back(AttentionCase({.sequences = {{1, 70}},
+                                   .heads = 1,
+                                   .kv_heads = 1,
+                                   .head_dim = head_dim,
+                                   .block_size = 16,
+                                   .planned = false,
+                                   .window = 20,
+                                   .sinks = true}));
+  }
+  for (const auto& [tokens, inputs] : kRowsAndInputsOfEachQkvTile) {
+    cases.push_back(ProjectQkvCase({tokens, 144}, wide, inputs, /*further=*/16));
+  }
 }
 
 }  // namespace
@@ -104,7 +130,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
   cases.insert(cases.begin(), rowwise.begin(), rowwise.end());
   AddHybrid(dtype, cases);
   if (dtype == DType::kBf16) {
-    for (const auto& [tokens, inputs] : {std::pair{3, 256}, {20, 16}, {40, 16}, {70, 16}}) {
+    for (const auto& [tokens, inputs] : kRowsAndInputsOfEachQkvTile) {
       cases.push_back(ProjectQkvCase({tokens, 32}, {1, 32, 16, true, true}, inputs));
     }
     AddQuantized({Encoding::kE4m3, 8, 64}, Scales::kArbitrary, cases);

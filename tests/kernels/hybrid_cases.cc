@@ -51,8 +51,10 @@ std::vector<OpCase> DeltaRuleCases() {
     cases.push_back(DeltaRuleCase({Layouts()[3], 1, 1, kSumChunk + 40, 3, dtype}));
   }
   // The released models' heads.
-  for (const int layout : {1, 2})
+  for (const int layout : {1, 2}) {
     cases.push_back(DeltaRuleCase({Layouts()[layout], 1, 2, 128, 128}));
+  }
+  cases.push_back(DeltaRuleCase({Layouts()[2], 1, 2, 48, 16, DType::kBf16, Flavor::kExtreme}));
   return cases;
 }
 
@@ -72,6 +74,18 @@ std::vector<OpCase> WindowAttentionCases() {
                                        .window = window,
                                        .sinks = block_size != 7}));
       }
+    }
+    // Several tiles of rows, whose windows begin in different tiles and spans.
+    for (const int head_dim : {16, 80, 144}) {
+      cases.push_back(AttentionCase({.sequences = {{70, 560}, {1, 540}},
+                                     .heads = 1,
+                                     .kv_heads = 1,
+                                     .head_dim = head_dim,
+                                     .block_size = 16,
+                                     .dtype = dtype,
+                                     .planned = false,
+                                     .window = 37,
+                                     .sinks = true}));
     }
     // gpt-oss's heads, in both kinds of layer.
     for (const int window : {0, 128}) {
@@ -136,6 +150,10 @@ std::vector<OpCase> BiasedExpertCases() {
          .outputs = 64,
          .inputs = 192,
          .quantization = {Encoding::kE2m1, 1, kMxBlock}});
+    add({.group_rows = rows,
+         .outputs = 40,
+         .inputs = 80,
+         .quantization = {Encoding::kE4m3, 8, 64}});
   }
   for (const DType dtype : kTypes) {
     for (const int rows : {1, 35}) {

@@ -212,15 +212,15 @@ TEST(Tuning, LeavesTheKvCacheItsSizeThoughATrainerTookMemoryDuringTheLoad) {
   EXPECT_EQ(blocks_with(32 << 20), blocks_with(1));
 }
 
-// The graphs are recorded and never run, so the 61 GB of weights are never touched.
-TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
+// The kernels of a decode on an H100, for each size up to 256 rows. The graphs are recorded and
+// never run, so the weights are never touched.
+std::vector<int> KernelsOfEachGraph(const ModelSpec& spec) {
   emulator::Trace trace;
   const auto backend =
       cuda::MakeBackend(
           emulator::MakeDevice({.gpu = {"H100", 9, 0, 132, size_t{80} << 30}, .trace = &trace}))
           .value();
   Device& gpu = backend->device();
-  const ModelSpec spec = ReadModelSpec(LOCKSTEP_QWEN3_FOLDER).value();
   const RoundingPlan rounding = ResolveRounding(spec, {.moe_gate_fp32 = true, .rope_fp32 = true});
   Decoder decoder(spec, rounding, {});
   Declaration declared;
@@ -235,16 +235,40 @@ TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
   const std::vector<int32_t> blocks = {0};
   std::vector<AttentionSequence> sequences;
   DeviceBatch batch{.block_size = 16, .max_queries = 1, .max_keys = spec.max_positions};
-  batch.groups.resize(1);
+  batch.groups.resize(declared.cache.groups.size());
   for (int rows = 1; rows <= 256; ++rows) {
     sequences.push_back({rows - 1, 1, 1, 0});
     batch.token_ids.size = batch.sequences.size = rows;
+    for (DeviceBatch::Group& group : batch.groups) group.recurrences.size = rows;
     batch.attention_plan =
         gpu.PlanAttention({sequences, blocks, 16, gqa.heads, gqa.kv_heads, gqa.head_dim});
     gpu.Record([&] { decoder.Run({backend->ops(), batch, cache}); });
   }
   EXPECT_EQ(backend->device().Synchronize(), absl::OkStatus());
-  EXPECT_EQ(trace.graphs, std::vector(256, 2 + 48 * 8));
+  return trace.graphs;
+}
+
+TEST(Graphs, OfQwen3_30B_A3BOnAnH100HaveEightKernelsALayerAtEverySize) {
+  EXPECT_EQ(KernelsOfEachGraph(ReadModelSpec(LOCKSTEP_QWEN3_FOLDER).value()),
+            std::vector(256, 2 + 48 * 8));
+}
+
+TEST(Graphs, OfGptOss20bHaveEightKernelsALayerToo) {
+  constexpr const char* kConfig = R"({
+    "model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "num_hidden_layers": 24,
+    "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
+    "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128})";
+  EXPECT_EQ(KernelsOfEachGraph(SpecOf(kConfig)), std::vector(256, 2 + 24 * 8));
+}
+
+TEST(Graphs, OfQwen3_5_35B_A3BHaveThirteenKernelsALinearLayerAndTwelveAFullOne) {
+  constexpr const char* kConfig = R"({
+    "model_type": "qwen3_5_moe_text", "vocab_size": 248320, "hidden_size": 2048,
+    "num_hidden_layers": 40, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "num_experts": 256, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})";
+  EXPECT_EQ(KernelsOfEachGraph(SpecOf(kConfig)), std::vector(256, 2 + 30 * 13 + 10 * 12));
 }
 
 TEST(SharedPrompts, EightSamplesOf2048TokensReadUnderAQuarterOfTheirKeysAndValues) {

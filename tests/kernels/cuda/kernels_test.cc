@@ -96,6 +96,107 @@ TEST(CudaKernels, WithoutAPlanEachDecodeReadsAllOfItsKeysAndValues) {
   EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * 513 * 2 * 16 * sizeof(Bf16));
 }
 
+TEST(CudaKernels, AWindowedDecodeReadsOnlyItsQueriesAndItsWindow) {
+  const AttentionSpec spec{.sequences = {{1, 5000}, {1, 131}},
+                           .heads = 8,
+                           .kv_heads = 1,
+                           .head_dim = 64,
+                           .block_size = 16,
+                           .planned = false,
+                           .window = 128};
+  Trace trace;
+  Emulate(AttentionCase(spec), {.trace = &trace});
+  EXPECT_EQ(trace.launches, 1);
+  EXPECT_EQ(trace.copied_bytes.at("WindowAttention/64"), 2 * (8 + 2 * 128) * 64 * sizeof(Bf16));
+}
+
+TEST(CudaKernels, AWindowedPrefillReadsOnlyWhatEachTileOfRowsSees) {
+  const AttentionSpec spec{.sequences = {{128, 5000}},
+                           .heads = 1,
+                           .kv_heads = 1,
+                           .head_dim = 16,
+                           .block_size = 16,
+                           .planned = false,
+                           .window = 20};
+  Trace trace;
+  Emulate(AttentionCase(spec), {.trace = &trace});
+  EXPECT_EQ(trace.launches, 1);
+  EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * (64 + 19) * 2 * 16 * sizeof(Bf16));
+}
+
+TEST(CudaKernels, WideHeadsGiveTheSameBitsInTheSmallestWorkspace) {
+  // The first two have the totals of one prefill block, and room for 0 and 3 of the decodes' 8
+  // spans.
+  const OpCase op = AttentionCase({{{1, 1030}, {12, 20}, {1, 1030}, {1, 513}},
+                                   12,
+                                   1,
+                                   144,
+                                   16,
+                                   DType::kBf16,
+                                   1,
+                                   {0, 0, 0, 512}});
+  const auto [small, large] = ExpectEqualOnGpusOf({8, 32, 1024}, op);
+  EXPECT_LT(large.copied_bytes.at("DecodeAttention/wide"),
+            small.copied_bytes.at("DecodeAttention/wide"));
+}
+
+TEST(CudaKernels, ARecurrenceTakesALaunchForEachWaveAndDecodesHaveTheirOwn) {
+  using enum RecurrentLayout::Start;
+  const auto launches = [](const RecurrentLayout& layout) {
+    Trace trace;
+    Emulate(DeltaRuleCase({layout, 1, 1, 16, 16}), {.trace = &trace});
+    return trace.launches;
+  };
+  EXPECT_EQ(launches({{{1, kInPlace}, {1, kNew}, {1, kPadding}}}), 1);
+  EXPECT_EQ(launches({{{9, kInPlace}}}), 1);
+  EXPECT_EQ(launches({{{9, kInPlace}, {1, kNew}}}), 2);
+  EXPECT_EQ(launches({{{9, kNew}, {1, kPrevious}, {1, kInPlace}}}), 3);
+}
+
+TEST(CudaKernels, RandomRecurrentBatchesGiveTheReferencesBits) {
+  using Start = RecurrentLayout::Start;
+  std::mt19937 random(2);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  for (int round = 0; round < 30; ++round) {
+    RecurrentLayout layout{.every = 1 + below(30)};
+    for (int count = 1 + below(5); count > 0; --count) {
+      const bool may_fork =
+          !layout.sequences.empty() && layout.sequences.back().start != Start::kPadding;
+      const auto start = static_cast<Start>(below(5));
+      layout.sequences.push_back(
+          {below(3) == 0 ? 1 : 1 + below(50),
+           start == Start::kPrevious && !may_fork ? Start::kInPlace : start});
+    }
+    const Options options{.seed = random()};
+    for (const OpCase& op : {CausalConvCase(layout, 16, 2 + below(kMaxConvTaps - 1), DType::kBf16),
+                             DeltaRuleCase({layout, 1, 1, 16 + 16 * below(8), 16})}) {
+      EXPECT_EQ(CheckEqual(op, Emulate(op, options), Expected(op)), absl::OkStatus());
+    }
+  }
+}
+
+TEST(CudaKernels, RandomWindowsGiveTheReferencesBits) {
+  std::mt19937 random(3);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  for (int round = 0; round < 30; ++round) {
+    AttentionSpec spec{.heads = 1 + below(5),
+                       .kv_heads = 1,
+                       .head_dim = round % 6 == 0 ? 144 : 16,
+                       .block_size = 1 + below(70),
+                       .planned = false,
+                       .window = 1 + below(140),
+                       .sinks = below(2) == 0};
+    for (int count = 1 + below(3); count > 0; --count) {
+      const int queries = below(2) == 0 ? 1 : 1 + below(40);
+      spec.sequences.push_back(
+          {queries, queries + (below(3) == 0 ? 0 : kKeySpan - 50) + below(200)});
+    }
+    const Options options{.seed = random(), .copies = static_cast<CopyTiming>(below(2))};
+    const OpCase op = AttentionCase(spec);
+    EXPECT_EQ(CheckEqual(op, Emulate(op, options), Expected(op)), absl::OkStatus());
+  }
+}
+
 TEST(CudaKernels, RandomTreesOfSharedPrefixesGiveTheReferencesBits) {
   std::mt19937 random(1);
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
@@ -207,7 +308,30 @@ TEST(RemovedBarrierOrWait, SpoilsAttention) {
 TEST(RemovedBarrierOrWait, SpoilsDecodeAttention) {
   // Blocks take several spans in turn.
   const AttentionSpec spec{{{1, 540}, {1, 3100}}, 16, 2, 64, 16};
-  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/5, /*copy_waits=*/2, /*for_other_blocks=*/3);
+  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/5, /*copy_waits=*/2, /*for_other_blocks=*/0);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsAttentionWithWideHeads) {
+  ExpectEachIsMissed(AttentionCase({{{70, 140}, {32, 32}, {32, 32}}, 2, 1, 144, 16}),
+                     /*barriers=*/4,
+                     /*copy_waits=*/2);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsAWindowedDecodeWithWideHeads) {
+  const AttentionSpec spec{.sequences = {{1, 200}},
+                           .heads = 2,
+                           .kv_heads = 1,
+                           .head_dim = 256,
+                           .block_size = 16,
+                           .planned = false,
+                           .window = 100};
+  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/4, /*copy_waits=*/2);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsTheDeltaRule) {
+  using enum RecurrentLayout::Start;
+  ExpectEachIsMissed(DeltaRuleCase({{{{20, kNew}, {1, kStored}}}, 1, 1, 32, 64}), /*barriers=*/2,
+                     /*copy_waits=*/0);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsTheQuantisedGemm) {

@@ -1,5 +1,7 @@
 #include "tests/kernels/cuda/path_cases.h"
 
+#include <utility>
+
 namespace lockstep::check {
 namespace {
 
@@ -31,6 +33,16 @@ std::vector<OpCase> Projections(int rows, int inputs) {
           ProjectQkvCase({rows, 144}, {1, 48, 48}, inputs)};
 }
 
+// Wide heads, with columns after v. In the second, a tile holds both the end of v and some of
+// those.
+std::vector<OpCase> WideProjections(int rows, int inputs) {
+  return {ProjectQkvCase(
+              {rows, 256},
+              {.kv_heads = 1, .head_dim = 256, .rotary_dim = 64, .norm = true, .rounds_once = true},
+              inputs, /*further=*/256),
+          ProjectQkvCase({rows, 144}, {1, 144, 144}, inputs, /*further=*/144)};
+}
+
 // The samples of one prompt, each a few tokens further than the one before.
 AttentionSpec Group(int samples, int prompt, int heads, int kv_heads, int head_dim) {
   AttentionSpec spec{{}, heads, kv_heads, head_dim, 16};
@@ -55,6 +67,31 @@ AttentionSpec Crowd() {
   for (int i = 0; i < 70; ++i) spec.sequences.push_back({1 + i % 3, i == 39 ? 700 : 3 + i});
   return spec;
 }
+
+OpCase Windowed(std::vector<Sequence> sequences, int heads, int head_dim, int window) {
+  return AttentionCase({.sequences = std::move(sequences),
+                        .heads = heads,
+                        .kv_heads = 1,
+                        .head_dim = head_dim,
+                        .block_size = 16,
+                        .planned = false,
+                        .window = window,
+                        .sinks = true});
+}
+
+using enum RecurrentLayout::Start;
+
+// More prefills than the delta rule's grid has room for, among more sequences than a warp has
+// lanes.
+RecurrentLayout RecurrentCrowd() {
+  RecurrentLayout layout;
+  for (int i = 0; i < 36; ++i)
+    layout.sequences.push_back({1 + i % 2, i == 20 ? kPrevious : kInPlace});
+  return layout;
+}
+
+// The first store overwrites the start, from several tiles of tokens away.
+RecurrentLayout Overwriting() { return {{{50, kInPlace}, {1, kInPlace}}, 41}; }
 
 }  // namespace
 
@@ -81,6 +118,15 @@ std::vector<Path> SmallPaths() {
       {"GemmQkv/32x64", 1, Projections(21, 32)},
       {"GemmQkv/16x64", 132, Projections(21, 32)},
       {"GemmQkv/16x16", 132, Projections(21, 256)},
+      {"GemmQkv/128x128/wide", 1, WideProjections(70, 16)},
+      {"GemmQkv/64x64/wide", 1, WideProjections(40, 16)},
+      {"GemmQkv/32x64/wide", 1, WideProjections(21, 16)},
+      {"GemmQkv/16x64/wide", 132, WideProjections(3, 32)},
+      {"GemmQkv/16x16/wide", 132, WideProjections(3, 256)},
+      {"PrepareQkv/wide",
+       4,
+       {PrepareQkvCase(
+           {9, 352}, {1, 176, 176, /*rope_fp32=*/false, /*norm=*/true, /*high_precision=*/true})}},
       {"PrepareQkv", 4, {ProjectQkvCase({513, 16}, {1, 16, 16}, 16)}},
       // The logits of hyper-connections, and a row with more chunks than a block has warps.
       {"RouterLogits/long",
@@ -111,6 +157,30 @@ std::vector<Path> SmallPaths() {
        4,
        {AttentionCase(Group(8, 600, 8, 1, 128)), AttentionCase(Group(6, 520, 24, 2, 32)),
         AttentionCase(Group(5, 513, 20, 1, 16)), AttentionCase(Group(70, 513, 1, 1, 16))}},
+      // Blocks take tiles of rows from the queue, and reuse their totals.
+      {"AttentionBf16/wide", 1, {AttentionCase({{{2, 513}, {70, 70}, {1, 9}}, 2, 2, 144, 16})}},
+      {"DecodeAttention/wide", 1, {AttentionCase(Group(6, 520, 8, 1, 160))}},
+      {"AttentionF32/wide", 4, {AttentionCase({{{2, 70}}, 2, 1, 208, 5, kF32})}},
+      // Two tiles of heads, and windows over three spans and over two.
+      {"WindowAttention/64", 4, {Windowed({{1, 1100}, {2, 9}, {1, 3}}, 20, 16, 700)}},
+      {"WindowAttention/128", 4, {Windowed({{1, 530}}, 3, 128, 128)}},
+      {"WindowAttention/256", 4, {Windowed({{1, 530}}, 3, 256, 128)}},
+      {"CausalConv/4",
+       4,
+       {CausalConvCase(RecurrentCrowd(), 16, 4, kBf16),
+        CausalConvCase(Overwriting(), 528, 4, kBf16)}},
+      {"CausalConv/any", 4, {CausalConvCase(Overwriting(), 16, 7, kF32)}},
+      // A head's last slice of columns is partly empty.
+      {"DeltaRule/prefill/128", 4, {DeltaRuleCase({Overwriting(), 1, 1, 128, 48})}},
+      {"DeltaRule/decode/128",
+       4,
+       {DeltaRuleCase({{{{1, kInPlace}, {1, kNew}}}, 2, 4, 128, 80, kF32})}},
+      {"DeltaRule/prefill/any", 4, {DeltaRuleCase({RecurrentCrowd(), 1, 1, 16, 16})}},
+      {"DeltaRule/decode/any",
+       4,
+       {DeltaRuleCase({{{{1, kStored}, {1, kPrevious}}}, 1, 1, 112, 80})}},
+      {"GatedNorm/warp", 4, {GatedNormCase({3, 640}, 128)}},
+      {"SigmoidGate/row", 4, {SigmoidGateCase({2, 2880}, /*weighted=*/true)}},
       // More spans than blocks, then more queries than a warp has lanes.
       {"MergeSparseSpans",
        1,
@@ -147,6 +217,63 @@ std::vector<OpCase> FullGpuCases() {
        {Gemms(520, 3088, 272), Gemms(40, 7696, 336), Gemms(21, 7696, 656), Gemms(9, 7696, 656),
         Gemms(130, 4112, 272, kFp8), Gemms(130, 4112, 288, kMxfp4)}) {
     cases.insert(cases.end(), gemms.begin(), gemms.end());
+  }
+  return cases;
+}
+
+std::vector<OpCase> RealRecurrenceCases() {
+  const RecurrentLayout prefill{{{150, kInPlace}, {1, kInPlace}, {20, kPrevious}}, 128};
+  RecurrentLayout decode;
+  decode.sequences.assign(12, {1, kInPlace});
+  std::vector<OpCase> cases = {GatedNormCase({70, 4096}, 128)};
+  for (const RecurrentLayout& layout : {prefill, decode}) {
+    cases.push_back(CausalConvCase(layout, 8192, 4, kBf16));
+    cases.push_back(DeltaRuleCase({layout, 16, 32, 128, 128}));
+  }
+  return cases;
+}
+
+std::vector<OpCase> RealAttentionCases() {
+  const QkvSpec qwen{.kv_heads = 2,
+                     .head_dim = 256,
+                     .rotary_dim = 64,
+                     .rope_fp32 = true,
+                     .norm = true,
+                     .rounds_once = true};
+  AttentionSpec full = Group(9, 600, 64, 8, 64);
+  full.sinks = true;
+  AttentionSpec sliding{.sequences = {{60, 660}},
+                        .heads = 64,
+                        .kv_heads = 8,
+                        .head_dim = 64,
+                        .block_size = 16,
+                        .planned = false,
+                        .window = 128,
+                        .sinks = true};
+  for (int i = 0; i < 20; ++i) sliding.sequences.push_back({1, 1 + 97 * i});
+  return {ProjectQkvCase({64, 4096}, qwen, 64, /*further=*/4096),
+          SigmoidGateCase({64, 4096}, /*weighted=*/false),
+          AttentionCase({{{20, 530}, {1, 3000}}, 16, 2, 256, 16}),
+          // More tiles of rows than an H100 runs at once.
+          AttentionCase({std::vector<Sequence>(140, {2, 5}), 16, 2, 256, 16}),
+          AttentionCase(Group(9, 1030, 16, 2, 256)), AttentionCase(full), AttentionCase(sliding)};
+}
+
+std::vector<OpCase> RealExpertCases() {
+  std::vector<OpCase> cases = {BiasedRouterCase({64, 2880}, 32, kBf16),
+                               SigmoidGateCase({64, 2048}, /*weighted=*/true),
+                               RouterDispatchCase({64, 2048}, 512, {Scoring::kSoftmax, 10, true})};
+  for (const auto& [rows, outputs] : {std::pair{1, 2880}, {30, 192}, {70, 192}}) {
+    const GemmSpec gpt_oss{.group_rows = {rows, rows + 1},
+                           .outputs = outputs,
+                           .inputs = 2880,
+                           .bias = true,
+                           .gather = true,
+                           .limit = 7,
+                           .quantization = kMxfp4,
+                           .group_biases = true,
+                           .form = SwiGluForm::kOai};
+    cases.push_back(GatedMatMulCase(gpt_oss));
   }
   return cases;
 }

@@ -21,4 +21,10 @@ std::vector<Path> SmallPaths();
 // Shapes that reach every tile on a GPU with 80 to 150 SMs.
 std::vector<OpCase> FullGpuCases();
 
+// The ops of Qwen3.5, Qwen3-Next and gpt-oss at their real widths, with as many rows as the
+// reference can compute whole.
+std::vector<OpCase> RealRecurrenceCases();
+std::vector<OpCase> RealAttentionCases();
+std::vector<OpCase> RealExpertCases();
+
 }  // namespace lockstep::check

@@ -36,19 +36,19 @@ class TunedGemm {
     std::vector<uint16_t> bits;
   };
 
-  explicit TunedGemm(emulator::Options options = {}) {
+  explicit TunedGemm(emulator::Options options = {}, int outputs = kOutputs) {
     options.trace = &trace_;
     backend_ = cuda::MakeBackend(emulator::MakeDevice(options)).value();
-    weight_ = Noise(kOutputs, kInputs);
+    weight_ = Noise(outputs, kInputs);
     x_ = Noise(kMaxRows, kInputs).Group(0);
-    out_ = Noise(kMaxRows, kOutputs).Group(0);
-    bias_ = static_cast<const float*>(Noise(1, kOutputs, DType::kF32).data);
+    out_ = Noise(kMaxRows, CeilDiv(outputs, 16) * 16).Group(0).Cols(0, outputs);
+    bias_ = static_cast<const float*>(Noise(1, outputs, DType::kF32).data);
   }
 
   Backend& backend() { return *backend_; }
   const emulator::Trace& trace() const { return trace_; }
 
-  void MakeItProjectQkv() { head_dim_ = 32; }
+  void MakeItProjectQkv(int head_dim = 32) { head_dim_ = head_dim; }
 
   // Returns the log, or the error.
   std::string Tune(const std::string& fixed = "", bool measure = true) {
@@ -65,7 +65,7 @@ class TunedGemm {
     trace_ = {};
     backend_->ops().MatMul(
         {x_.Rows(0, rows), weight_, bias ? bias_ : nullptr, {}, out_.Rows(0, rows)});
-    std::vector<uint16_t> bits(size_t{kOutputs} * rows);
+    std::vector<uint16_t> bits(out_.stride * rows);
     backend_->device().Download(bits.data(), out_.data, bits.size() * sizeof(Bf16));
     EXPECT_EQ(backend_->device().Synchronize(), absl::OkStatus());
     return {trace_.kernels, trace_.library_rows, bits};
@@ -142,6 +142,24 @@ TEST(Tuner, TheQkvGemmIsTimedAndComparedAsTheOneKernelThatItIs) {
   TunedGemm faulty(options);
   faulty.MakeItProjectQkv();
   EXPECT_THAT(faulty.Tune("pdl=off"), HasSubstr("the tiles 16x64 and 16x16 give different bits"));
+}
+
+TEST(Tuner, AQkvGemmWithWideHeadsAndAGateIsTimedAsItsOwnKernel) {
+  TunedGemm gemm({.clock = ClockWith({{"GemmQkv/16x16/wide", 0.5}})}, /*outputs=*/4 * 256);
+  gemm.MakeItProjectQkv(256);
+  EXPECT_THAT(gemm.Tune("pdl=off"), testing::EndsWith("1024x128@1-64=16x16"));
+}
+
+TEST(Tuner, AResultWithPaddedRowsTakesTheChosenTileAndNeverTheLibrary) {
+  constexpr int kOutputs = 102;  // as DeltaNet's projection has with three value heads
+  TunedGemm tuned(
+      {.library = {OrderedDot}, .clock = ClockWith({{"GemmBf16/16x16", 0.5}, {"library0", 0.1}})},
+      kOutputs);
+  EXPECT_THAT(tuned.Tune("pdl=off"), HasSubstr("102x128@8=cublaslt0"));
+  const TunedGemm::Result result = tuned.Run(8);
+  EXPECT_THAT(result.library_rows, IsEmpty());
+  EXPECT_THAT(result.kernels, ElementsAre("GemmBf16/16x16"));
+  EXPECT_EQ(result.bits, TunedGemm({}, kOutputs).Run(8).bits);
 }
 
 TEST(Tuner, WithoutMemoryForATrialItKeepsTheDefaults) {
