@@ -52,9 +52,10 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   const CacheSpec& cache = model.cache;
   SchedulingLimits limits = model.scheduling;
   const int block = limits.block_size;
-  // A model of sliding layers alone keeps nothing but routes for all its tokens.
-  const int64_t block_bytes = std::max(cache.groups[0].BlockBytes(block),
-                                       int64_t{2} * block * model.spec.routes().per_token());
+  // A model without full attention keeps nothing for all its tokens but their ids and routes.
+  const int64_t block_bytes =
+      std::max(cache.groups[0].BlockBytes(block),
+               int64_t{2} * block * std::max(model.spec.routes().per_token(), 2));
   const int64_t sequence_blocks = limits.BlocksFor(model.max_model_len);
   const int64_t needed_blocks = options.max_model_len ? sequence_blocks : 1;
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.e2e.checkpoints import edit_config, edit_tensors
-from tests.e2e.quantize import BLOCKS, MXFP4, fuse_experts, quantize
+from tests.e2e.quantize import BLOCKS, MXFP4, quantize
 from tests.families import FAMILIES, gpt_oss
 from tests.families.deepseek_v4 import V4_FLASH
 from tests.families.glm_moe_dsa import GLM_5
@@ -148,14 +148,12 @@ def test_gpt_oss_20b(tmp_path):
     assert number(text, "bytes a token") == 12 * 2 * 8 * 64 * 2
 
 
-# DeepSeek-V4 is listed under the names of its published files.
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "deepseek_v4"])
+# These three are listed under the names of their published files.
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {"deepseek_v4", "qwen3_5", "qwen3_5_moe"}))
 def test_the_list_is_what_transformers_writes(checkpoint, family):
     tensors = load_file(checkpoint(family) / "model.safetensors")
     text = report(checkpoint(family))
     assert f"The checkpoint's {len(tensors)} tensors fit" in text
-    if family == "qwen3_5_moe":  # Its releases have them fused.
-        fuse_experts(tensors)
     assert shapes(text) == {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 

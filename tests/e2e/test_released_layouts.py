@@ -11,7 +11,8 @@ from transformers import (
 )
 
 from tests.e2e import checkpoints
-from tests.e2e.checkpoints import edit_config, edit_tensors
+from tests.e2e.checkpoints import bits, edit_config, edit_tensors, random_tokens
+from tests.e2e.test_dry_run import report, shapes
 from tests.e2e.test_quantized import kept, results
 from tests.e2e.test_startup_errors import failure
 from tests.families.gpt_oss import MXFP4
@@ -20,9 +21,14 @@ VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 EXPERTS = "model.layers.0.mlp.experts."
 
 
+def outcome(client):
+    return bits(client.score(random_tokens(40)).logprobs), client.info().weight_hash
+
+
 def with_vision_tower(text_folder, family, **options):
     text = AutoModelForCausalLM.from_pretrained(text_folder, dtype=torch.bfloat16)
-    text_config = text.config.to_dict() | {"tie_word_embeddings": False}
+    text_config = text.config.to_dict()
+    del text_config["tie_word_embeddings"]  # A release has it outside.
     config = AutoConfig.for_model(family, text_config=text_config, vision_config=VISION, **options)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.model.language_model.load_state_dict(text.model.state_dict())
@@ -40,15 +46,23 @@ def test_a_multimodal_folder_serves_its_text_model(serve, tmp_path, family, tied
     names = load_file(folder / "model.safetensors")
     assert "model.language_model.norm.weight" in names
     assert any(name.startswith("model.visual.") for name in names)
+    served = {
+        n: list(t.shape) for n, t in names.items() if not n.startswith(("mtp", "model.visual"))
+    }
+    assert shapes(report(folder)) == served
 
     alone, released = serve(text, "--enable-rl"), serve(folder, "--enable-rl")
-    expected = results(alone)
-    assert results(released) == expected
+    expected = outcome(alone)
+    assert outcome(released) == expected
     assert released.info().numerics_fingerprint == alone.info().numerics_fingerprint
     assert (released.info().model_type, list(released.info().eos_token_ids)) == (family, [7])
-    released.update_weights_from_disk(text)
+    # What a trainer saves of it has a text model's config, and the release's names.
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "saved")
+    assert "model.language_model.norm.weight" in load_file(tmp_path / "saved/model.safetensors")
+    for source in (text, tmp_path / "saved"):
+        released.update_weights_from_disk(source)
     alone.update_weights(model.state_dict())
-    assert results(released) == results(alone) == expected
+    assert outcome(released) == outcome(alone) == expected
 
 
 @pytest.mark.parametrize("name", ["A_log", "dt_bias", "linear_attn.norm.weight"])
@@ -56,8 +70,8 @@ def test_deltanets_fp32_tensors_are_not_downcast(serve, checkpoint, tmp_path, na
     def nudge(tensors):  # by less than bf16 can hold
         tensors.update({n: t.float() * 1.001 for n, t in tensors.items() if n.endswith(name)})
 
-    folder = edit_tensors(checkpoint("qwen3_5"), tmp_path / "fp32", nudge)
-    assert results(serve(folder))[0] != results(serve(checkpoint("qwen3_5")))[0]
+    folder = edit_tensors(checkpoint("qwen3_next"), tmp_path / "fp32", nudge)
+    assert results(serve(folder))[0] != results(serve(checkpoint("qwen3_next")))[0]
 
 
 def in_mxfp4(source, target, seed=0):
@@ -119,9 +133,9 @@ def test_mxfp4_gives_the_bits_of_the_weights_that_transformers_dequantises(serve
     ],
 )
 def test_a_broken_mxfp4_tensor_is_named(oss, tmp_path, edit, message):
-    assert message in failure("--model", edit_tensors(oss[1], tmp_path / "broken", edit))
+    assert message in failure(edit_tensors(oss[1], tmp_path / "broken", edit))
 
 
 def test_mxfp4_tensors_need_their_config(oss, tmp_path):
     folder = edit_config(oss[1], tmp_path / "plain", quantization_config=...)
-    assert "config.json has no quantization_config" in failure("--model", folder)
+    assert "config.json has no quantization_config" in failure(folder)
