@@ -28,7 +28,6 @@ def outcome(client):
 def with_vision_tower(text_folder, family, **options):
     text = AutoModelForCausalLM.from_pretrained(text_folder, dtype=torch.bfloat16)
     text_config = text.config.to_dict()
-    del text_config["tie_word_embeddings"]  # A release has it outside.
     config = AutoConfig.for_model(family, text_config=text_config, vision_config=VISION, **options)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.model.language_model.load_state_dict(text.model.state_dict())
@@ -56,6 +55,9 @@ def test_a_multimodal_folder_serves_its_text_model(serve, tmp_path, family, tied
     assert outcome(released) == expected
     assert released.info().numerics_fingerprint == alone.info().numerics_fingerprint
     assert (released.info().model_type, list(released.info().eos_token_ids)) == (family, [7])
+    text_config = model.config.text_config.to_dict() | {"tie_word_embeddings": False}
+    outside = edit_config(folder, tmp_path / "outside", text_config=text_config)
+    assert outcome(serve(outside, "--enable-rl")) == expected
     # What a trainer saves of it has a text model's config, and the release's names.
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "saved")
     assert "model.language_model.norm.weight" in load_file(tmp_path / "saved/model.safetensors")
