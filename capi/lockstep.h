@@ -16,6 +16,7 @@ extern "C" {
 
 enum { LOCKSTEP_BF16 = 0, LOCKSTEP_F32 = 1 };
 enum { LOCKSTEP_SOFTMAX = 0, LOCKSTEP_SIGMOID = 1, LOCKSTEP_SQRT_SOFTPLUS = 2 };
+enum { LOCKSTEP_SWIGLU_SILU = 0, LOCKSTEP_SWIGLU_OAI = 1 };
 enum { LOCKSTEP_IPC_HANDLE_BYTES = 64, LOCKSTEP_NCCL_ID_BYTES = 128 };
 /* A GPU reads rows in vectors of this many bytes, so a matrix must start at a multiple of it. */
 enum { LOCKSTEP_ALIGNMENT = 16 };
@@ -45,6 +46,17 @@ typedef struct {
   const int32_t* first_keys;
   int32_t count, max_queries, max_keys;
 } lockstep_sequences;
+
+/* `sequences` is [count, 4]: first token, tokens, the row of `states` to start from or -1 for
+ * zeros, and 0. They cover the rows in order, and none starts from a row that another stores.
+ * `stores`, which may be null, has for each token the row that takes the state after it, or -1.
+ * `states` may have no rows. No sequence is longer than `max_tokens`. */
+typedef struct {
+  const int32_t* sequences;
+  int32_t count, max_tokens;
+  const int32_t* stores;
+  lockstep_matrix states;
+} lockstep_recurrences;
 
 /* `adjacent` is interleaved RoPE, and `narrow_table` downcasts the table. */
 typedef struct {
@@ -152,6 +164,11 @@ int lockstep_scale(lockstep_device* device, lockstep_matrix x, float multiplier,
 /* `weight` may be null. */
 int lockstep_rms_norm(lockstep_device* device, lockstep_matrix x, const float* weight,
                       int32_t width, float epsilon, int32_t high_precision, lockstep_matrix out);
+int lockstep_gated_norm(lockstep_device* device, lockstep_matrix x, lockstep_matrix gate,
+                        const float* weight, int32_t width, float epsilon, lockstep_matrix out);
+/* `weight` may be null. */
+int lockstep_sigmoid_gate(lockstep_device* device, lockstep_matrix x, lockstep_matrix gate,
+                          const float* weight, lockstep_matrix out);
 int lockstep_layer_norm(lockstep_device* device, lockstep_matrix x, const float* weight,
                         const float* bias, float epsilon, lockstep_matrix out);
 int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, int32_t rotary_dim,
@@ -161,6 +178,10 @@ int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, 
 int lockstep_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
                     const float* bias, const int32_t* offsets, const int32_t* sources,
                     lockstep_matrix out);
+/* The same, but `biases` is [groups, outputs], or null. */
+int lockstep_grouped_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
+                            const float* biases, const int32_t* offsets, const int32_t* sources,
+                            lockstep_matrix out);
 /* The groups' columns lie side by side, in x and in `out`. */
 int lockstep_block_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
                           lockstep_matrix out);
@@ -170,10 +191,24 @@ int lockstep_merge_lora(lockstep_device* device, int32_t groups, lockstep_matrix
 /* `limit` is rounded to the type of `out`, and may be infinite. */
 int lockstep_swiglu(lockstep_device* device, lockstep_matrix gate, lockstep_matrix up, float limit,
                     lockstep_matrix out);
+/* The same in any form. That of lockstep_swiglu is LOCKSTEP_SWIGLU_SILU. */
+int lockstep_swiglu_as(lockstep_device* device, int32_t form, lockstep_matrix gate,
+                       lockstep_matrix up, float limit, lockstep_matrix out);
 /* `log_sum_exp` may be null. */
 int lockstep_attention(lockstep_device* device, lockstep_matrix q, lockstep_matrix k,
                        lockstep_matrix v, int32_t head_dim, float scale, lockstep_sequences batch,
                        lockstep_matrix out, float* log_sum_exp);
+/* The same over a sliding window, unless that is 0, and with `sinks`, unless that is null. */
+int lockstep_windowed_attention(lockstep_device* device, lockstep_matrix q, lockstep_matrix k,
+                                lockstep_matrix v, int32_t head_dim, float scale, int32_t window,
+                                const float* sinks, lockstep_sequences batch, lockstep_matrix out,
+                                float* log_sum_exp);
+int lockstep_causal_conv(lockstep_device* device, lockstep_matrix x, const float* weight,
+                         int32_t taps, lockstep_recurrences batch, lockstep_matrix out);
+int lockstep_delta_rule(lockstep_device* device, lockstep_matrix q, lockstep_matrix k,
+                        lockstep_matrix v, lockstep_matrix b, lockstep_matrix a, const float* a_log,
+                        const float* dt_bias, int32_t key_dim, lockstep_recurrences batch,
+                        lockstep_matrix out);
 /* `places` has a token for each row of `out`, and values.ratio is the length of a run. Unlike other
  * entries, the values and gates have a row a token: that of sequence s from row starts[s] on. */
 int lockstep_pool(lockstep_device* device, lockstep_entries values, lockstep_matrix gates,
@@ -193,6 +228,9 @@ int lockstep_write_streams(lockstep_device* device, lockstep_matrix x, lockstep_
                            lockstep_matrix coefficients);
 int lockstep_gate(lockstep_device* device, lockstep_matrix x, const float* weight,
                   lockstep_matrix out);
+/* The same with a bias on the logits, which may be null. */
+int lockstep_biased_gate(lockstep_device* device, lockstep_matrix x, const float* weight,
+                         const float* bias, lockstep_matrix out);
 /* `table` and `token_ids` may be null. */
 int lockstep_route(lockstep_device* device, lockstep_matrix logits, const float* bias,
                    lockstep_routing_rule rule, int32_t weight_dtype, const int32_t* table,

@@ -16,6 +16,20 @@ bool IsValid(const lockstep_routing_rule& rule, int experts) {
          rule.top_k <= experts / rule.num_groups * rule.top_groups;
 }
 
+int MatMul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight, const float* bias,
+           RowGroups groups, lockstep_matrix out) {
+  Call call(device, "matmul");
+  call.Require(x.dtype == weight.dtype && (out.dtype == x.dtype || out.dtype == LOCKSTEP_F32),
+               "x and the weight must have one type, and out that or fp32");
+  call.Require(x.cols == weight.cols && out.cols == weight.rows,
+               "the widths do not fit the weight");
+  call.Require(groups.sources != nullptr || x.rows == out.rows, "x and out differ in rows");
+  call.Require(groups.offsets != nullptr ? weight.groups > 0 : weight.groups == 1,
+               "groups need offsets");
+  return call.Run(&Ops::MatMul,
+                  {call.Activation(x), call.Plain(weight), bias, groups, call.Logits(out)});
+}
+
 }  // namespace
 
 extern "C" {
@@ -35,6 +49,34 @@ int lockstep_rms_norm(lockstep_device* device, lockstep_matrix x, const float* w
   call.Require(width > 0 && x.cols % width == 0, "the width does not divide the rows");
   call.Require(out.dtype == x.dtype || out.dtype == LOCKSTEP_F32, "out is bf16 and x is fp32");
   return call.Run(&Ops::RmsNorm, args);
+}
+
+int lockstep_gated_norm(lockstep_device* device, lockstep_matrix x, lockstep_matrix gate,
+                        const float* weight, int32_t width, float epsilon, lockstep_matrix out) {
+  Call call(device, "gated_norm");
+  const GatedNormArgs args{.x = call.Activation(x),
+                           .gate = call.Activation(gate),
+                           .weight = weight,
+                           .width = width,
+                           .epsilon = epsilon,
+                           .out = call.Activation(out)};
+  call.RequireAlike(args.x, args.out);
+  call.RequireAlike(args.gate, args.out);
+  call.Require(weight != nullptr, "it needs a weight");
+  call.RequireVectors(weight, width, width);
+  call.Require(width > 0 && x.cols % width == 0, "the width does not divide the rows");
+  return call.Run(&Ops::GatedNorm, args);
+}
+
+int lockstep_sigmoid_gate(lockstep_device* device, lockstep_matrix x, lockstep_matrix gate,
+                          const float* weight, lockstep_matrix out) {
+  Call call(device, "sigmoid_gate");
+  const SigmoidGateArgs args{call.Activation(x), call.Activation(gate), weight,
+                             call.Activation(out)};
+  call.RequireAlike(args.x, args.out);
+  call.RequireAlike(args.gate, args.out);
+  call.RequireVectors(weight, gate.cols, gate.cols);
+  return call.Run(&Ops::SigmoidGate, args);
 }
 
 int lockstep_layer_norm(lockstep_device* device, lockstep_matrix x, const float* weight,
@@ -74,16 +116,15 @@ int lockstep_rope(lockstep_device* device, lockstep_matrix x, int32_t head_dim, 
 int lockstep_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
                     const float* bias, const int32_t* offsets, const int32_t* sources,
                     lockstep_matrix out) {
-  Call call(device, "matmul");
-  call.Require(x.dtype == weight.dtype && (out.dtype == x.dtype || out.dtype == LOCKSTEP_F32),
-               "x and the weight must have one type, and out that or fp32");
-  call.Require(x.cols == weight.cols && out.cols == weight.rows,
-               "the widths do not fit the weight");
-  call.Require(sources != nullptr || x.rows == out.rows, "x and out differ in rows");
-  call.Require(offsets != nullptr ? weight.groups > 0 : weight.groups == 1, "groups need offsets");
-  return call.Run(
-      &Ops::MatMul,
-      {call.Activation(x), call.Plain(weight), bias, {offsets, sources}, call.Logits(out)});
+  return MatMul(device, x, weight, bias, {.offsets = offsets, .sources = sources}, out);
+}
+
+int lockstep_grouped_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
+                            const float* biases, const int32_t* offsets, const int32_t* sources,
+                            lockstep_matrix out) {
+  const int stride = biases != nullptr ? weight.rows : 0;
+  return MatMul(device, x, weight, biases,
+                {.offsets = offsets, .sources = sources, .bias_stride = stride}, out);
 }
 
 int lockstep_block_matmul(lockstep_device* device, lockstep_matrix x, lockstep_weight weight,
@@ -115,9 +156,17 @@ int lockstep_merge_lora(lockstep_device* device, int32_t groups, lockstep_matrix
 
 int lockstep_swiglu(lockstep_device* device, lockstep_matrix gate, lockstep_matrix up, float limit,
                     lockstep_matrix out) {
+  return lockstep_swiglu_as(device, LOCKSTEP_SWIGLU_SILU, gate, up, limit, out);
+}
+
+int lockstep_swiglu_as(lockstep_device* device, int32_t form, lockstep_matrix gate,
+                       lockstep_matrix up, float limit, lockstep_matrix out) {
+  static_assert(static_cast<int>(SwiGluForm::kSilu) == LOCKSTEP_SWIGLU_SILU &&
+                static_cast<int>(SwiGluForm::kOai) == LOCKSTEP_SWIGLU_OAI);
   Call call(device, "swiglu");
+  call.Require(form == LOCKSTEP_SWIGLU_SILU || form == LOCKSTEP_SWIGLU_OAI, "the form is unknown");
   const SwiGluArgs args{call.Activation(gate), call.Activation(up), call.Activation(out),
-                        RoundTo(call.Type(out.dtype), limit)};
+                        RoundTo(call.Type(out.dtype), limit), static_cast<SwiGluForm>(form)};
   call.Require(limit > 0, "the limit must be positive");
   call.RequireAlike(args.gate, args.out);
   call.RequireAlike(args.up, args.out);
@@ -128,6 +177,14 @@ int lockstep_swiglu(lockstep_device* device, lockstep_matrix gate, lockstep_matr
 int lockstep_attention(lockstep_device* device, lockstep_matrix q, lockstep_matrix k,
                        lockstep_matrix v, int32_t head_dim, float scale, lockstep_sequences batch,
                        lockstep_matrix out, float* log_sum_exp) {
+  return lockstep_windowed_attention(device, q, k, v, head_dim, scale, /*window=*/0,
+                                     /*sinks=*/nullptr, batch, out, log_sum_exp);
+}
+
+int lockstep_windowed_attention(lockstep_device* device, lockstep_matrix q, lockstep_matrix k,
+                                lockstep_matrix v, int32_t head_dim, float scale, int32_t window,
+                                const float* sinks, lockstep_sequences batch, lockstep_matrix out,
+                                float* log_sum_exp) {
   static_assert(sizeof(AttentionSequence) == 4 * sizeof(int32_t));
   Call call(device, "attention");
   const AttentionArgs args{
@@ -139,7 +196,9 @@ int lockstep_attention(lockstep_device* device, lockstep_matrix q, lockstep_matr
       .batch = {reinterpret_cast<const AttentionSequence*>(batch.sequences), batch.count,
                 batch.first_keys, std::max(batch.max_keys, 1), batch.max_queries, batch.max_keys},
       .out = call.Activation(out),
-      .log_sum_exp = log_sum_exp};
+      .log_sum_exp = log_sum_exp,
+      .window = window,
+      .sinks = sinks};
   call.RequireAlike(args.q, args.out);
   call.RequireAlike(args.k, args.v);
   call.RequireHeads(args.k, head_dim);
@@ -148,15 +207,21 @@ int lockstep_attention(lockstep_device* device, lockstep_matrix q, lockstep_matr
   call.Require(q.dtype == k.dtype && k.cols > 0 && q.cols % k.cols == 0,
                "q must have k's type, and a multiple of its heads");
   call.Require(scale > 0, "the scale must be positive");
+  call.Require(window >= 0, "the window is negative");
   return call.Run(&Ops::Attention, args);
 }
 
 int lockstep_gate(lockstep_device* device, lockstep_matrix x, const float* weight,
                   lockstep_matrix out) {
+  return lockstep_biased_gate(device, x, weight, /*bias=*/nullptr, out);
+}
+
+int lockstep_biased_gate(lockstep_device* device, lockstep_matrix x, const float* weight,
+                         const float* bias, lockstep_matrix out) {
   Call call(device, "gate");
   call.Require(x.rows == out.rows, "x and out differ in rows");
   call.RequireVectors(weight, x.cols, x.cols);
-  return call.Run(&Ops::RouterLogits, {call.Activation(x), weight, call.Logits(out)});
+  return call.Run(&Ops::RouterLogits, {call.Activation(x), weight, call.Logits(out), bias});
 }
 
 int lockstep_route(lockstep_device* device, lockstep_matrix logits, const float* bias,
