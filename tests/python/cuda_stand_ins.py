@@ -55,16 +55,29 @@ def flash_forward(q, k, v, *arguments, scale):
     return flash_result(outs), torch.cat(lses, 2)[0].contiguous(), *torch.empty(3, 0)
 
 
-def flash_backward(grad, q, k, v, out, lse, *arguments, scale):
-    """As mha_varlen_bwd."""
+def flash_backward(grad, q, k, v, out, lse, *arguments, scale, **window):
+    """As mha_varlen_bwd. A query sees `window_size_left` keys before its own."""
     require_deterministic_mode()
     *sequences, causal, _, _ = arguments
+    assert window.get("window_size_right", 0) == 0
+
+    def mask(rows):
+        if window:
+            length = rows.stop - rows.start
+            return torch.full((length, length), -torch.inf).tril(-window["window_size_left"] - 1)
+
     tokens, heads, _ = q.shape
     assert (lse.dtype, lse.numel()) == (torch.float32, heads * tokens)
     lse = lse.as_strided((heads, tokens), (tokens, 1)).T  # It takes the address, and no strides.
     results = [
         aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            of_out, *inputs, lse[None, rows].contiguous().mT, 0.0, causal, scale=scale
+            of_out,
+            *inputs,
+            lse[None, rows].contiguous().mT,
+            0.0,
+            causal,
+            attn_mask=mask(rows),
+            scale=scale,
         )
         for rows, (*inputs, of_out) in flash_sequences((q, k, v, out, grad), *sequences)
     ]

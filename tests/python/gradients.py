@@ -17,10 +17,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from lockstep._native import constants
 from lockstep.torch._attention import AsAttention, attend
-from lockstep.torch._experts import Experts
+from lockstep.torch._experts import Activation, Experts
 from lockstep.torch._functions import Embedding
 from lockstep.torch._layout import KeySets, Layout
+from lockstep.torch._recurrent import CausalConv, DeltaRule
 from lockstep.torch._sparse_attention import SparseAttention, select
 from tests.python.cuda_stand_ins import cuda_stand_ins
 from tests.python.equality import emulated_kernels
@@ -70,7 +72,7 @@ def experts(lengths, _, limit):
         return (rows.take_along_dim(chosen[..., None], 1) * weights[..., None]).sum(1)
 
     def ours(x, weights, gate_up, down):
-        return Experts.apply(x, chosen, weights, gate_up, down, limit)
+        return Experts.apply(x, chosen, weights, gate_up, down, None, None, Activation(limit))
 
     inputs = {"x": noise(tokens, hidden), "weights": noise(tokens, 3)}
     inputs["gate_up"] = noise(count, 2 * width, hidden, scale=hidden**-0.5)
@@ -78,25 +80,107 @@ def experts(lengths, _, limit):
     return Case(inputs, ours, formula)
 
 
-def gqa(lengths, _, heads, kv_heads, dim, value_dim=0):
+def biased_experts(lengths, _):
+    """As gpt-oss has them. The first and the last get no token."""
+    tokens, count, hidden, width, limit = sum(lengths), 6, 64, 48, 1.5
+    chosen = 1 + torch.rand(tokens, 4).argsort()[:, :3]
+    activation = Activation(limit, constants.LOCKSTEP_SWIGLU_OAI, interleaved=True)
+
+    def formula(x, weights, gate_up, down, gate_up_bias, down_bias):
+        both = torch.baddbmm(gate_up_bias[:, None], x.expand(count, -1, -1), gate_up)
+        gate, up = both[..., ::2].clamp(max=limit), both[..., 1::2].clamp(-limit, limit)
+        rows = torch.baddbmm(down_bias[:, None], (up + 1) * gate * (1.702 * gate).sigmoid(), down)
+        return (rows.transpose(0, 1).take_along_dim(chosen[..., None], 1) * weights[..., None]).sum(
+            1
+        )
+
+    def ours(x, weights, gate_up, down, **biases):
+        return Experts.apply(x, chosen, weights, gate_up.mT, down.mT, *biases.values(), activation)
+
+    inputs = {"x": noise(tokens, hidden), "weights": noise(tokens, 3)}
+    inputs["gate_up"] = noise(count, hidden, 2 * width, scale=hidden**-0.5)
+    inputs["down"] = noise(count, width, hidden, scale=width**-0.5)
+    inputs |= {"gate_up_bias": noise(count, 2 * width), "down_bias": noise(count, hidden)}
+    return Case(inputs, ours, formula)
+
+
+def convolution(lengths, _):
+    layout, channels, taps = packed(lengths)[0], 48, 4
+
+    def formula(x, weight):
+        padded = (functional.pad(each.T, (taps - 1, 0)) for each in x.split(lengths))
+        sums = [functional.conv1d(each, weight[:, None], groups=channels).T for each in padded]
+        return functional.silu(torch.cat(sums))
+
+    inputs = {"x": noise(sum(lengths), channels), "weight": noise(channels, taps, scale=0.5)}
+    return Case(inputs, lambda x, weight: CausalConv.apply(x, weight, layout), formula)
+
+
+def delta_rule(lengths, _):
+    """The heads range from one that forgets at once to one that remembers hundreds of tokens."""
+    layout, tokens, key_heads, heads, key_dim, value_dim = (
+        packed(lengths)[0],
+        sum(lengths),
+        2,
+        4,
+        32,
+        16,
+    )
+    firsts = set(itertools.accumulate(lengths, initial=0))
+
+    def formula(**inputs):
+        dtype = inputs["q"].dtype
+        q, k, v, b, a, a_log, dt_bias = (
+            each.to(torch.promote_types(dtype, torch.float32)) for each in inputs.values()
+        )
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        q, k = (
+            x.repeat_interleave(heads // key_heads, 1)[..., None] for x in (q / key_dim**0.5, k)
+        )
+        decays = (-a_log.exp() * functional.softplus(a + dt_bias)).exp()
+        by_token = q, k, v[:, :, None], b.sigmoid()[..., None, None], decays[..., None, None]
+        outputs = []
+        for token, (query, key, value, beta, decay) in enumerate(zip(*by_token, strict=True)):
+            if token in firsts:
+                state = v.new_zeros(heads, key_dim, value_dim)
+            state = state * decay
+            state = state + key * (beta * (value - key.mT @ state))
+            outputs.append((query.mT @ state)[:, 0])
+        return torch.stack(outputs).to(dtype)
+
+    inputs = {name: noise(tokens, key_heads, key_dim) for name in "qk"}
+    inputs |= {
+        "v": noise(tokens, heads, value_dim),
+        "b": noise(tokens, heads),
+        "a": noise(tokens, heads),
+    }
+    inputs |= {"a_log": torch.linspace(-6, 3, heads).bfloat16(), "dt_bias": noise(heads, scale=0.3)}
+    return Case(inputs, lambda **each: DeltaRule.apply(layout, 1e-6, *each.values()), formula)
+
+
+def gqa(lengths, _, heads, kv_heads, dim, value_dim=0, window=0, sinks=False):
     """With a `value_dim` it is MLA after the keys and values have been expanded."""
     layout, sequences, positions = packed(lengths)
     seen = (sequences[:, None] == sequences) & (positions[:, None] >= positions)
+    if window:
+        seen &= positions[:, None] - positions < window
     scale = 0.8 * dim**-0.5
 
-    def formula(q, k, v):
+    def formula(q, k, v, sinks=None):
         k, v = (each.repeat_interleave(heads // kv_heads, 1) for each in (k, v))
         scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~seen, -math.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(k)], v)
 
-    def ours(q, k, v):
+    def ours(q, k, v, sinks=None):
         if value_dim:
             return AsAttention.apply(torch.empty_like(v), q, k, v, scale, layout)
-        return attend(q, k, v, scale, layout)
+        return attend(q, k, v, scale, layout, window, sinks)
 
     shapes = {"q": (heads, dim), "k": (kv_heads, dim), "v": (kv_heads, value_dim or dim)}
     inputs = {name: noise(sum(lengths), *shape) for name, shape in shapes.items()}
-    return Case(inputs, ours, formula)
+    return Case(inputs | ({"sinks": noise(heads)} if sinks else {}), ours, formula)
 
 
 def shared_keys(lengths, dtype, ratio=0, top_k=0, window=0, value_dim=48):
@@ -136,7 +220,15 @@ CASES = {
     "embedding": embedding,
     "experts": functools.partial(experts, limit=math.inf),
     "clamped experts": functools.partial(experts, limit=1.5),
+    "biased experts": biased_experts,
+    "causal convolution": convolution,
+    "delta rule": delta_rule,
     "GQA": functools.partial(gqa, heads=8, kv_heads=2, dim=128),
+    "GQA with wide heads": functools.partial(gqa, heads=2, kv_heads=1, dim=256),
+    "GQA with sinks": functools.partial(gqa, heads=16, kv_heads=2, dim=64, sinks=True),
+    "sliding GQA with sinks": functools.partial(
+        gqa, heads=16, kv_heads=2, dim=64, window=19, sinks=True
+    ),
     "MHA": functools.partial(gqa, heads=3, kv_heads=3, dim=80),
     "MLA": functools.partial(gqa, heads=4, kv_heads=4, dim=192, value_dim=128),
     "MLA with wide values": functools.partial(gqa, heads=4, kv_heads=4, dim=48, value_dim=256),

@@ -17,7 +17,7 @@ def everything(model):
         f"{name}.{key}"
         for name, module in model.named_modules()
         for key, tensor in module.named_parameters(recurse=False)
-        if tensor.dim() > 1 and type(module) not in (nn.Linear, nn.Embedding)
+        if tensor.dim() > 1 and type(module) not in (nn.Linear, nn.Embedding, nn.Conv1d)
         if not name.endswith(
             ("compressor", "indexer")
         )  # PEFT cannot wrap these and their children.

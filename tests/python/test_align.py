@@ -124,15 +124,18 @@ def test_a_cast_after_align_is_noticed(checkpoint):
         align(load(checkpoint("qwen3_moe"))).bfloat16()(IDS)
 
 
-@pytest.mark.parametrize("hub_names", [True, False])
-def test_all_that_the_daemon_keeps_in_fp32_is_read_again(serve, tmp_path, hub_names):
-    original = make_model("deepseek_v4")
+@pytest.mark.parametrize(
+    ("family", "hub_names"),
+    [("deepseek_v4", True), ("deepseek_v4", False), ("qwen3_next", True), ("gpt_oss", True)],
+)
+def test_all_that_the_daemon_keeps_in_fp32_is_read_again(serve, tmp_path, family, hub_names):
+    original = make_model(family)
     for tensor in original.state_dict().values():
         if tensor.is_floating_point():
             tensor *= 1.001  # bf16 holds none of them now.
     original.save_pretrained(tmp_path, save_original_format=hub_names)
-    client = serve(tmp_path, "--enable-rl", "--high-precision-norm")
-    for model in (load(tmp_path), load(tmp_path).bfloat16()):
+    client = serve(tmp_path, "--enable-rl", f"--high-precision-norm={FAMILIES[family].has_qk_norm}")
+    for model in (load(tmp_path), load(tmp_path).bfloat16(), load(tmp_path, torch.float32)):
         assert_equal_bits(align(model, client), client)
         assert weight_hash(model) == client.info().weight_hash
 
@@ -156,6 +159,15 @@ def test_any_of_those_that_is_downcast_or_cut_after_align_is_noticed(name):
         model(IDS)
     parameter.data = whole[..., 1:]
     with pytest.raises(ValueError, match="shape"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("name", ["A_log", "dt_bias", "norm.weight"])
+def test_so_is_one_of_gated_delta_net(name):
+    model = align(make_model("qwen3_5"), dtype=torch.bfloat16)
+    parameter = model.model.layers[0].linear_attn.get_parameter(name)
+    parameter.data = parameter.data.bfloat16()
+    with pytest.raises(TypeError, match=f"{name} has been downcast from fp32"):
         model(IDS)
 
 
@@ -233,7 +245,7 @@ def test_a_call_that_cannot_be_exact_is_an_error(use, message):
         use(align(make_model("llama")))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", *SHARED_KEY_FAMILIES])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss", *SHARED_KEY_FAMILIES])
 def test_rows_of_nothing_but_padding_are_harmless(family):
     model = align(make_model(family))
     for mask in (torch.tensor([[1], [0]]).expand(2, 9), torch.zeros(2, 9)):

@@ -24,6 +24,8 @@ INPUTS, _ = arrange([random_tokens(length, seed=length) for length in (40, 5, 23
 # A family, and the change to its config that gives it so many layers of one attention type.
 ATTENTION_TYPES = {
     "GQA": ("qwen3_moe", lambda _: {"mlp_only_layers": []}),
+    "sliding GQA": ("gpt_oss", lambda _: {}),
+    "Gated DeltaNet": ("qwen3_next", lambda n: {"layer_types": ["linear_attention"] * n}),
     "MLA": ("deepseek_v3", lambda _: {}),
     "DSA": ("deepseek_v32", lambda _: {}),
     "shared DSA": ("glm_moe_dsa", lambda layers: {"index_topk_pattern": "FS" * (layers // 2)}),
@@ -170,7 +172,12 @@ def test_a_gpu_takes_32k_tokens_in_large_blocks_of_bounded_size(
 @pytest.mark.filterwarnings("ignore:::peft.*")
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [*((family, False) for family in FAMILIES), ("qwen3_moe", True), ("deepseek_v3", True)],
+    [
+        *((family, False) for family in FAMILIES),
+        ("qwen3_moe", True),
+        ("deepseek_v3", True),
+        ("gpt_oss", True),
+    ],
 )
 def test_on_a_gpus_path_no_sum_is_left_to_atomics(checkpoint, family, lora):
     model = load(checkpoint(family, cuda_sizes=True))
@@ -181,7 +188,7 @@ def test_on_a_gpus_path_no_sum_is_left_to_atomics(checkpoint, family, lora):
     assert mode.calls[aten.embedding_dense_backward.default] == 1
     assert mode.collisions == []
     fused = not (FAMILIES[family].has_indexer or FAMILIES[family].has_compressed_attention)
-    layers = model.config.num_hidden_layers
+    layers = sum(name.endswith("self_attn") for name, _ in model.named_modules())
     assert mode.calls[aten._flash_attention_backward.default] == fused * layers
     assert all(each.grad.isfinite().all() for each in model.parameters() if each.requires_grad)
 

@@ -58,7 +58,7 @@ def no_compiled_code():
 
 
 @pytest.mark.parametrize("compile_it", [whole, in_place, by_layer, by_forward])
-@pytest.mark.parametrize("family", ["granitemoe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "glm4_moe", "qwen3_next"])
 def test_a_compiled_model_gives_the_eager_logits_and_gradients(family, compile_it):
     def step(run):
         model.zero_grad()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 import lockstep
 from lockstep.torch import align, token_logprobs, weight_hash
@@ -84,7 +85,7 @@ def test_with_fp32_master_weights_under_autocast(checkpoint, serve, family):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("family", ["qwen3_moe", *INDEXER_FAMILIES])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss", *INDEXER_FAMILIES])
 def test_with_gradient_checkpointing_which_changes_no_gradient(
     checkpoint, serve, family, reentrant
 ):
@@ -97,7 +98,7 @@ def test_with_gradient_checkpointing_which_changes_no_gradient(
         assert not first.requires_grad or torch.equal(first.grad, second.grad)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4", "qwen3_5", "gpt_oss"])
 def test_a_hole_in_the_mask_is_as_if_its_tokens_were_not_there(checkpoint, serve, family):
     client = serve(checkpoint(family), "--enable-rl")
     model = align(load(checkpoint(family)), client)
@@ -105,6 +106,15 @@ def test_a_hole_in_the_mask_is_as_if_its_tokens_were_not_there(checkpoint, serve
     mask = (torch.arange(20) % 7 != 3)[None]
     logprobs = token_logprobs(model(ids, mask).logits[mask][:-1], ids[mask][1:])
     assert bits(logprobs.tolist()) == bits(client.score(ids[mask]).logprobs)
+
+
+def test_experts_that_stay_in_mxfp4_have_the_bits_and_the_hash_of_their_values(serve, tmp_path):
+    FAMILIES["gpt_oss"].golden["gpt_oss_mxfp4"].write(tmp_path)
+    client = serve(tmp_path, "--enable-rl")
+    options = {"dtype": torch.bfloat16, "quantization_config": Mxfp4Config(dequantize=True)}
+    model = align(AutoModelForCausalLM.from_pretrained(tmp_path, **options), client)
+    assert weight_hash(model) == client.info().weight_hash
+    assert_equal_bits(model, client)
 
 
 def test_the_check_fails_for_a_stock_model_and_for_another_precision(checkpoint, client):

@@ -168,6 +168,14 @@ def test_sparse_attention_never_holds_a_square_of_scores(monkeypatch, family):
     assert 1 << 17 < largest.size <= length * 4 * model.config.hidden_size < length**2 / 3
 
 
+def test_transposed_experts_are_not_kept_a_second_time(checkpoint):
+    model, saved = align(load(checkpoint("gpt_oss"))), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model(torch.tensor([SEQUENCES[1]]))
+    stacks = {each.data_ptr(): each.numel() for each in model.parameters() if each.dim() == 3}
+    assert {each.data_ptr() for each in saved if each.numel() in stacks.values()} == stacks.keys()
+
+
 def test_an_unused_expert_gets_zeros_and_a_frozen_one_nothing(checkpoint):
     model = align(load(checkpoint("granitemoe")))
     first, second, _ = (layer.block_sparse_moe.experts for layer in model.model.layers)

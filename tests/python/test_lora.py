@@ -18,7 +18,7 @@ from tests.python.lora import factors, randomize, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft.*")
 
-FAMILIES = ["qwen3_moe", "granitemoe", "glm_moe_dsa", "deepseek_v4"]
+FAMILIES = ["qwen3_moe", "granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next", "gpt_oss"]
 FP32 = lockstep.Precision(dtype="float32")
 IDS = torch.tensor([random_tokens(21, seed) for seed in (1, 2)])
 ADVANTAGES = torch.arange(40).cos().view(2, 20)
@@ -142,10 +142,14 @@ class Shapes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_training_keeps_no_merged_weight_and_makes_no_gradient_of_its_size(checkpoint, family):
     stock = load(checkpoint(family), torch.float32)
-    large = {each.shape for name, each in stock.named_parameters() if "_proj" in name}
+    large = {
+        each.shape
+        for name, each in stock.named_parameters()
+        if "_proj" in name and "bias" not in name
+    }
     large.add(stock.lm_head.weight.shape)
     model = align(with_lora(stock))
     own = {each.untyped_storage().data_ptr() for each in model.parameters()}

@@ -16,6 +16,7 @@ from tests.e2e import checkpoints
 from tests.e2e.checkpoints import load_in_transformers, random_tokens
 from tests.families import MOE_FAMILIES, SHARED_KEY_FAMILIES
 from tests.python.equality import arrange
+from tests.python.multimodal import write_multimodal
 
 SEQUENCES = [random_tokens(length, seed=length) for length in (12, 5)]
 
@@ -128,6 +129,12 @@ def test_check_runs_the_families_whose_heads_share_a_key(tmp_path, serve, run_ch
     folder = checkpoints.write(tmp_path, family, **sizes)
     address = serve(folder, "--enable-rl", "--high-precision-norm").daemon.address
     status, text = run_check(folder, address, "--high-precision-norm", "-n1")
+    assert (status, "Differs" in text, "replayed" in text) == (0, False, True), text
+
+
+def test_check_runs_a_folder_with_a_vision_tower(tmp_path, serve, run_check):
+    folder = write_multimodal(tmp_path, "qwen3_5_moe", **checkpoints.cuda_sizes("qwen3_5_moe"))
+    status, text = run_check(folder, serve(folder, "--enable-rl").daemon.address, "-n1")
     assert (status, "Differs" in text, "replayed" in text) == (0, False, True), text
 
 

@@ -80,20 +80,19 @@ def test_floats_are_shown_as_they_were_written_and_a_field_of_one_side_is_named(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_and_what_changes_no_result_do_not_count(family):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    base = as_written(family)
+    if mxfp4 := family == "gpt_oss":  # It takes no other, and that needs whole blocks.
+        base |= {"hidden_size": 96, "intermediate_size": 32}
     unrelated = {
         "max_position_embeddings": 999,
         "eos_token_id": [1, 2],
         "num_nextn_predict_layers": 1,
-        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "quantization_config": {"quant_method": "mxfp4"} if mxfp4 else fp8,
         "dtype": "float16",
         "router_aux_loss_coef": 0.5,
     }
-    expected = numerics(as_written(family))
-    assert (
-        numerics(as_saved(as_written(family)))
-        == numerics(as_written(family) | unrelated)
-        == expected
-    )
+    assert numerics(as_saved(base)) == numerics(base | unrelated) == numerics(base)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -24,7 +24,7 @@ MARKERS = {
 }
 
 
-@pytest.fixture(scope="module", params=["granitemoe", "deepseek_v4"])
+@pytest.fixture(scope="module", params=["granitemoe", "deepseek_v4", "qwen3_5_moe", "gpt_oss"])
 def model(request):
     return align(make_model(request.param), dtype=torch.bfloat16)
 
@@ -40,6 +40,21 @@ def test_any_marker_keeps_sequences_apart(model, alone, names):
         logits = model(IDS, **{name: MARKERS[name] for name in names}).logits
     assert torch.equal(logits[0], alone)
     assert [len(each) + 1 for each in routes] == LENGTHS
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+def test_so_do_the_positions_of_mrope(model, alone, axes):
+    assert torch.equal(model(IDS, position_ids=POSITIONS.expand(axes, 1, -1)).logits[0], alone)
+
+
+def test_no_gradient_reaches_padding_or_another_sequence(model):
+    """The second sequence has padding before it, inside it and after it."""
+    numbers = torch.tensor([[1] * 5 + [0, 2, 2, 0, 0] + [2] * 8 + [0, 3, 3]])
+    ids, embedded = torch.tensor([random_tokens(numbers.shape[1])]), []
+    with model.get_input_embeddings().register_forward_hook(lambda *call: embedded.append(call[2])):
+        logits = model(ids, numbers).logits
+    [gradient] = torch.autograd.grad(logits[numbers == 2].float().square().sum(), embedded)
+    assert torch.equal(gradient.any(2), numbers == 2)
 
 
 @pytest.mark.parametrize("positions", [True, False])
@@ -81,7 +96,8 @@ def test_markers_go_with_padding_and_several_rows(model, alone, markers):
         ({"attention_mask": torch.where(NUMBERS > 0, 0, -torch.inf)}, "additive"),
         ({"attention_mask": (NUMBERS == NUMBERS.T).tril()[None, None]}, r"is \[1, 1, 18, 18\]"),
         ({"attention_mask": {"full_attention": None}}, "is a dict"),
-        ({"position_ids": POSITIONS.expand(3, 1, 18)}, "position_ids has the shape"),
+        ({"position_ids": POSITIONS.expand(2, 1, 18)}, "position_ids has the shape"),
+        ({"position_ids": POSITIONS * torch.tensor([[[1]], [[1]], [[0]]])}, "axes of position_ids"),
         ({"position_ids": torch.arange(18, 36)[None]}, "begin a sequence at 18"),
         ({"position_ids": torch.tensor([[*range(10), *range(4, 12)]])}, "begin a sequence at 4"),
         ({"cu_seqlens": OFFSETS}, "does not know the argument cu_seqlens"),

@@ -11,6 +11,7 @@ from lockstep.torch import align, record_routes, replay_routes, sequence_logprob
 from tests.e2e.checkpoints import bits, load_in_transformers, make_model, random_tokens, write
 from tests.families import FAMILIES, MOE_FAMILIES
 from tests.python.equality import assert_equal_bits, load
+from tests.python.multimodal import MULTIMODAL_FAMILIES, load_multimodal, write_multimodal
 
 TOKENS = random_tokens(21)
 IDS = torch.tensor([TOKENS])
@@ -44,6 +45,24 @@ def test_through_training_with_checkpointing_and_a_reload(checkpoint, serve, tmp
     assert client.update_weights(model.state_dict()).hash == weight_hash(model) != first
     assert_equal_bits(model, client)
     assert_equal_bits(align(load(tmp_path), client), serve(tmp_path, "--enable-rl"))
+
+
+@pytest.mark.parametrize("family", MULTIMODAL_FAMILIES)
+def test_a_folder_with_a_vision_tower_trains_as_either_class(serve, tmp_path, family):
+    tied = not FAMILIES[family].has_moe
+    folder = write_multimodal(tmp_path / "release", family, tie_word_embeddings=tied)
+    client = serve(folder, "--enable-rl")
+    text, model = align(load(folder), client), align(load_multimodal(folder), client)
+    assert weight_hash(text) == weight_hash(model) == (first := client.info().weight_hash)
+    assert_equal_bits(text, client, layouts=["packed"])
+
+    model.gradient_checkpointing_enable()
+    assert_equal_bits(model, client, layouts=["left"]).backward()
+    torch.optim.AdamW(model.parameters(), lr=1e-2).step()
+    assert client.update_weights(model.state_dict()).hash == weight_hash(model) != first
+    model.save_pretrained(saved := tmp_path / "saved")
+    assert client.update_weights_from_disk(saved).hash == weight_hash(model)
+    assert_equal_bits(align(load_multimodal(saved), client), client, layouts=["packed"])
 
 
 @pytest.mark.parametrize("family", [name for name in MOE_FAMILIES if name in FAMILIES_HERE])

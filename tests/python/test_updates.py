@@ -51,8 +51,8 @@ def over(*families):
 
 @over(*FAMILIES)
 def test_a_a_b_a_by_every_path_with_a_warm_cache(checkpoint, family, start, tmp_path):
-    # With a sliding window, only whole blocks are reused.
-    cached = 16 if FAMILIES[family].has_compressed_attention else len(PROMPT) - 1
+    # With a sliding window or a recurrent state, only whole blocks are reused.
+    cached = 16 if FAMILIES[family].reuses_whole_blocks else len(PROMPT) - 1
     a = checkpoint(family, cuda_sizes=True)
     b = retrained(a, tmp_path / "b")
     client = start(a)

@@ -31,11 +31,11 @@ CONFIG = {
 }
 
 
-def write_model(folder, family="qwen3_moe", **config):
+def write_model(folder, family="qwen3_moe", write=checkpoints.write, **config):
     """A checkpoint with a tokenizer."""
     tokenizer = checkpoints.byte_tokenizer()
     tokenizer.add_special_tokens(["<end>"])
-    checkpoints.write(folder, family, eos_token_id=256, **config)
+    write(folder, family, eos_token_id=256, **config)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>"
     ).save_pretrained(folder)

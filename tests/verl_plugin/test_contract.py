@@ -33,6 +33,7 @@ from tests.e2e import checkpoints
 from tests.families import FAMILIES
 from tests.harness.daemon import wait_until
 from tests.python.equality import load
+from tests.python.multimodal import MULTIMODAL_FAMILIES, write_multimodal
 from tests.verl_plugin import loops  # noqa: F401
 from tests.verl_plugin.in_process import (
     KWARGS,
@@ -142,9 +143,12 @@ def test_old_current_and_reference_logprobs_have_the_rollouts_bits(start, overri
     assert trained_bits(batch, batch["ref_log_prob"]) != trained_bits(batch, batch["old_log_probs"])
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", "deepseek_v3", "granitemoe", "qwen3_5_moe", "gpt_oss"]
+)
 def test_other_families_keep_their_fp32_tensors_through_verls_cast(start, model, tmp_path, family):
-    folder = checkpoints.write(tmp_path, family, **FAMILIES[family].spelt_out)
+    write = write_multimodal if family in MULTIMODAL_FAMILIES else checkpoints.write
+    folder = write(tmp_path, family, **FAMILIES[family].spelt_out)
     run = start(
         f"actor_rollout_ref.model.path={folder}",
         f"actor_rollout_ref.model.tokenizer_path={model}",

@@ -141,11 +141,11 @@ def check(client: Client, args: argparse.Namespace) -> bool:
     samples = roll_out(client, info, args)
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
     model.to(args.device)
+    plan = Plan.make(model.config, precision, info.arithmetic, args.arithmetic)
     for name in ("model_type", "vocab_size"):
-        if (own := getattr(model.config, name)) != getattr(info, name):
+        if (own := getattr(plan.spec, name)) != getattr(info, name):
             raise ValueError(f"{name} is {own} in --model and {getattr(info, name)} on the server")
 
-    plan = Plan.make(model.config, precision, info.arithmetic, args.arithmetic)
     for name, norm in model.named_modules():
         if name.endswith("norm"):  # Stock DeepSeek-V4 loads them in fp32, and then cannot run.
             norm.to(DTYPES[args.dtype])

@@ -31,7 +31,7 @@ def numerics_difference(
 def check_config(binding: Binding) -> None:
     """The numerics are read from the config, which may not describe a model that was edited."""
     model: Any = binding.model
-    if not getattr(model.config, "is_causal", True):
+    if not getattr(model.config.get_text_config(), "is_causal", True):
         raise ValueError("is_causal is False in the model's config, and the daemon is causal")
     if change := binding.plan.change_since(model.config):
         raise ValueError(f"the model's config has changed: {change}; call align again")

@@ -1,5 +1,6 @@
 """The router and the experts, as autograd functions."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +38,19 @@ def are_experts(ids: Tensor, count: int) -> bool:
 
 class RouterLogits(Op):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _kernels.router_logits(x, weight, dtype)
+        return _kernels.router_logits(x, weight, dtype, bias)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        return grad.float() @ weight.float(), grad.float().T @ x.float(), None
+        grad = grad.float()
+        of_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad @ weight.float(), grad.T @ x.float(), of_bias, None
 
 
 class Route(Op):
@@ -74,6 +79,25 @@ class Route(Op):
         return *torch.autograd.grad(weights, logits, grad * ctx.rule.scale), None, None, None, None
 
 
+class Activation(NamedTuple):
+    """The experts' SwiGLU, of rows that hold both the gate and up."""
+
+    limit: float = math.inf
+    form: int = constants.LOCKSTEP_SWIGLU_SILU
+    interleaved: bool = False  # The gate is in the even columns, and not in the first half.
+
+    def __call__(self, both: Tensor) -> Tensor:
+        return _kernels.swiglu(*self._split(both), self.limit, self.form)
+
+    def gradient(self, grad: Tensor, both: Tensor) -> Tensor:
+        parts = swiglu_gradients(grad, *self._split(both), self.limit, self.form)
+        return torch.stack(parts, 2 if self.interleaved else 1).flatten(1)
+
+    def _split(self, both: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = both.unflatten(1, (-1, 2)).unbind(2) if self.interleaved else both.chunk(2, 1)
+        return gate, up
+
+
 class Experts(Op):
     """Of the activations it keeps only gate and up, which are the smallest."""
 
@@ -85,50 +109,62 @@ class Experts(Op):
         weights: Tensor,
         gate_up: Tensor,
         down: Tensor,
-        limit: float,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        activation: Activation,
         *lora: Any,
     ) -> Tensor:
         """`lora` is the LowRank of each of the two weights."""
         first, second = LowRank(*lora[:4]), LowRank(*lora[4:])
         experts, weights = experts.int().contiguous(), weights.float().contiguous()
         offsets, sources, slot_rows = _kernels.dispatch(experts, len(down))
-        both = _kernels.grouped_linear(x, first.weight(gate_up, x.dtype), offsets, sources)
-        gate, up = both.chunk(2, 1)
-        inner = _kernels.swiglu(gate, up, limit)
-        rows = _kernels.grouped_linear(inner, second.weight(down, x.dtype), offsets, None)
-        ctx.limit, ctx.scales = limit, (first.scale, second.scale)
+        both = _kernels.grouped_linear(
+            x, first.weight(gate_up, x.dtype), offsets, sources, gate_up_bias
+        )
+        rows = _kernels.grouped_linear(
+            activation(both), second.weight(down, x.dtype), offsets, None, down_bias
+        )
+        ctx.activation, ctx.scales = activation, (first.scale, second.scale)
         routes = experts, weights, offsets, sources, slot_rows
         matrices = gate_up, first.up, first.down, down, second.up, second.down
-        ctx.save_for_backward(x, both, *routes, *matrices)
+        ctx.save_for_backward(x, both, down_bias, *routes, *matrices)
         return _kernels.combine(rows, experts, weights, slot_rows)
 
     @staticmethod
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, both, experts, weights, offsets, sources, slot_rows, *matrices = ctx.saved_tensors
-        trains_x, _, _, trains_gate_up, trains_down, *_ = ctx.needs_input_grad
-        dtype, (gate, up) = x.dtype, both.chunk(2, 1)
+        x, both, down_bias, experts, weights, offsets, sources, slot_rows, *matrices = (
+            ctx.saved_tensors
+        )
+        trains_x, _, _, trains_gate_up, trains_down, *trains_biases = ctx.needs_input_grad[:7]
+        dtype, of_gate_up_bias, of_down_bias = x.dtype, None, None
         first = _Projection(matrices[:3], ctx.scales[0], trains_gate_up, offsets, dtype)
         second = _Projection(matrices[3:], ctx.scales[1], trains_down, offsets, dtype)
 
         # The routing weights multiply the narrow side of the down projection.
         row_weights = weights.new_empty(len(both), 1).index_put_((slot_rows,), weights[..., None])
         of_rows = operand(grad, dtype).index_select(0, sources)
-        inner = _kernels.swiglu(gate, up, ctx.limit).float()
+        inner = ctx.activation(both).float()
         rows = operand(inner * row_weights, dtype) if second.needs_rows else None
         of_inner, of_down, of_second = second.gradients(of_rows, rows, True)
         of_weights = (of_inner * inner).sum(1)[slot_rows]
+        if down_bias is not None:
+            of_weights += (grad.float() @ down_bias.to(dtype).float().T).gather(1, experts.long())
+        if trains_biases[1]:
+            of_down_bias = second.bias_gradient(of_rows, row_weights)
         del of_rows, inner, rows
 
-        of_both = torch.cat(swiglu_gradients(of_inner.mul_(row_weights), gate, up, ctx.limit), 1)
-        of_both = operand(of_both, dtype)
+        of_both = operand(ctx.activation.gradient(of_inner.mul_(row_weights), both), dtype)
         del of_inner
+        if trains_biases[0]:
+            of_gate_up_bias = first.bias_gradient(of_both, torch.ones_like(row_weights))
         rows = operand(x, dtype).index_select(0, sources) if first.needs_rows else None
         of_x, of_gate_up, of_first = first.gradients(of_both, rows, trains_x)
         if trains_x:
             # Each token gathers its rows in ascending expert id, so no atomics are needed.
             of_x = _kernels.combine(of_x, experts, torch.ones_like(weights), slot_rows)
-        return of_x, None, of_weights, of_gate_up, of_down, None, *of_first, *of_second
+        of_parameters = of_gate_up, of_down, of_gate_up_bias, of_down_bias
+        return of_x, None, of_weights, *of_parameters, None, *of_first, *of_second
 
 
 class _Projection(NamedTuple):
@@ -143,6 +179,11 @@ class _Projection(NamedTuple):
     @property
     def needs_rows(self) -> bool:
         return self.trains_weight or self.matrices[1] is not None
+
+    def bias_gradient(self, grad: Tensor, factors: Tensor) -> Tensor:
+        """A bias is the weight of one more input, which is `factors`."""
+        column = operand(factors, self.dtype)
+        return grouped_weight_gradient(grad, column, self.offsets, torch.float32).squeeze(2)
 
     def gradients(self, grad: Tensor, rows: Any, trains_rows: bool) -> tuple[Any, Any, Any]:
         """Of its input rows, its weight, and the fields of its LowRank."""

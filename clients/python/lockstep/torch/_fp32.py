@@ -131,7 +131,8 @@ def _spellings(names: Any, name: str) -> set[str]:
     """The names that a decoder's tensor may have in a file, without "model."."""
     renames = dict(names.renames)
     longest_first = "|".join(map(re.escape, sorted(renames, key=len, reverse=True)))
-    found = {name, re.sub(longest_first, lambda old: renames.get(old[0], ""), name)}
+    renamed = re.sub(longest_first, lambda old: renames.get(old[0], ""), f"model.{name}")
+    found = {name, renamed.removeprefix("model.")}
     for router in filter(name.endswith, names.router):
         found |= {name.removesuffix(router) + each for each in names.router}
     return found

@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from lockstep._native import RopeForm
+from lockstep._native import RopeForm, constants
 from lockstep.torch import _kernels
 from lockstep.torch._deterministic import deterministic
 from lockstep.torch._gemm import low_rank_gradients, operand
+
+_OAI_ALPHA = 1.702
 
 
 class Op(torch.autograd.Function):
@@ -36,12 +38,17 @@ def differentiates(backward: Callable[..., Any]) -> Callable[..., Any]:
     return once_differentiable(without_autocast)
 
 
-def swiglu_gradients(grad: Tensor, gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+def swiglu_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor, limit: float, form: int = constants.LOCKSTEP_SWIGLU_SILU
+) -> tuple[Tensor, Tensor]:
     if limit < math.inf:
         held_gate, held_up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        of_gate, of_up = swiglu_gradients(grad, held_gate, held_up, math.inf)
+        of_gate, of_up = swiglu_gradients(grad, held_gate, held_up, math.inf, form)
         return of_gate * (held_gate == gate), of_up * (held_up == up)
     gate = gate.to(grad.dtype)
+    if form == constants.LOCKSTEP_SWIGLU_OAI:  # (up + 1) * silu(alpha * gate) / alpha
+        of_gate, of_up = swiglu_gradients(grad, _OAI_ALPHA * gate, up.to(grad.dtype) + 1, math.inf)
+        return of_gate, of_up.div_(_OAI_ALPHA)
     return torch.ops.aten.silu_backward(grad * up, gate), grad * functional.silu(gate)
 
 
@@ -63,6 +70,26 @@ class Formula(Op):
             inputs = [each.detach().float().requires_grad_() for each in ctx.saved_tensors]
             outputs = ctx.formula(*inputs)
         return None, None, *torch.autograd.grad(outputs, inputs, [each.float() for each in grads])
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor, *weight: Tensor) -> Any:
+    """x * sigmoid(gate), or with a weight of [1, width], x * sigmoid(gate @ weight.T)."""
+
+    def formula(x: Tensor, gate: Tensor, weight: Tensor | None = None) -> Tensor:
+        return x * (gate if weight is None else gate @ weight.T).sigmoid()
+
+    return Formula.apply(_kernels.sigmoid_gate, formula, x, gate, *weight)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Any:
+    """x and the gate are [tokens, heads, width]."""
+
+    def formula(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        inverse = (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return x * inverse * weight * functional.silu(gate)
+
+    kernel = functools.partial(_kernels.gated_norm, epsilon=epsilon)
+    return Formula.apply(kernel, formula, x, gate, weight)
 
 
 class Embedding(Op):
@@ -155,7 +182,10 @@ def _gradients(
 
 
 class RmsNorm(Op):
-    """The weight, if there is one, is rounded to `dtype`, and the result to `out_dtype`."""
+    """The weight, if there is one, is rounded to `dtype`, and the result to `out_dtype`.
+
+    A weight that is `zero_centered` then has 1 added to it, in fp32.
+    """
 
     @staticmethod
     def forward(
@@ -166,10 +196,13 @@ class RmsNorm(Op):
         high_precision: bool,
         dtype: torch.dtype,
         out_dtype: torch.dtype,
+        zero_centered: bool = False,
     ) -> Tensor:
+        rounded = None if weight is None else weight.to(dtype)
+        if rounded is not None and zero_centered:
+            weight = rounded = 1 + rounded.float()
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
-        rounded = None if weight is None else weight.to(dtype)
         return _kernels.rms_norm(x, rounded, epsilon, high_precision, out_dtype)
 
     @staticmethod
@@ -181,7 +214,7 @@ class RmsNorm(Op):
         unit, of_unit = x * inverse, grad if weight is None else grad * weight
         of_x = (of_unit - unit * (of_unit * unit).mean(-1, keepdim=True)) * inverse
         of_weight = None if weight is None else (grad * unit).reshape(-1, len(weight)).sum(0)
-        return of_x, of_weight, None, None, None, None
+        return of_x, of_weight, None, None, None, None, None
 
 
 class Rope(Op):

@@ -28,11 +28,15 @@ def weight_hash(model: Any, precision: Precision = Precision()) -> str:  # noqa:
 def _canonical(names: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Under the names that the hash has for every family. Each expert's projection is a tensor."""
     canonical = names.canonical
-    for router in filter(name.endswith, names.router):
-        yield name.removesuffix(router) + canonical.router, tensor
+    module, _, attribute = name.rpartition(".")
+    for router in filter(f"{module}.weight".endswith, names.router):
+        renamed = f"{module}.weight".removesuffix(router) + canonical.router
+        yield renamed.removesuffix("weight") + attribute, tensor
         return
     for spellings, parts in (names.gate_up, canonical.gate_up), (names.down, canonical.down):
         for fused in filter(name.endswith, spellings):
+            if names.transposed_experts:  # The gate and up stay interleaved, in one tensor.
+                tensor, parts = tensor.mT, [f"{attribute}.weight"]
             for expert, matrices in enumerate(tensor):
                 for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
                     yield f"{name.removesuffix(fused)}{canonical.experts}{expert}.{part}", matrix

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep import _native, _tensors
 from lockstep._native import constants, ffi, pointer
 from lockstep.torch import _devices
-from lockstep.torch._layout import KeySets, Runs
+from lockstep.torch._layout import KeySets, Layout, Runs
 
 _DTYPES: dict[torch.dtype, int] = {
     torch.bfloat16: constants.LOCKSTEP_BF16,
@@ -63,6 +63,12 @@ def _address(tensor: Tensor) -> Any:
 def _places(runs: Runs) -> Any:
     """Of the runs' last tokens."""
     return _native.Places(_address(runs.positions), _address(runs.sequences), runs.longest)
+
+
+def _recurrences(layout: Layout) -> Any:
+    """Each sequence starts from zeros, and stores nothing."""
+    count, longest = len(layout.lengths), max(layout.lengths, default=0)
+    return _native.Recurrences(_address(layout.recurrences), count, longest)
 
 
 def dtype_code(dtype: torch.dtype) -> int:
@@ -142,6 +148,21 @@ def rms_norm(
     return out
 
 
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    out, scale = _empty(x), _floats(weight, torch.float32)
+    x, gate, rows = (each.flatten(1) for each in (x, gate, out))
+    _run("gated_norm", _Rows(x), _Rows(gate), scale, len(weight), epsilon, _Rows(rows))
+    return out
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor, weight: Tensor | None = None) -> Tensor:
+    """With a weight, each row has one gate: its product with that row of `gate`."""
+    _require_shapes("sigmoid_gate", (weight, (1, gate.shape[-1])))
+    out = _empty(x)
+    _run("sigmoid_gate", _Rows(x), _Rows(gate), _floats(weight, x.dtype), _Rows(out))
+    return out
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     _require_shapes("layer_norm", (weight, x.shape[-1:]), (bias, x.shape[-1:]))
     out = _empty(x)
@@ -172,9 +193,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
     return out
 
 
-def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor, sources: Tensor | None) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: Tensor, offsets: Tensor, sources: Tensor | None, biases: Tensor | None = None
+) -> Tensor:
+    """A weight that is a transposed view is copied, for as long as the kernel needs it."""
+    _require_shapes("grouped_matmul", (biases, weight.shape[:2]))
     out = _empty(x, len(x if sources is None else sources), weight.shape[1])
-    _run("matmul", _Rows(x), _Weight(weight.to(x.dtype)), None, offsets, sources, _Rows(out))
+    factor = _Weight(weight.to(x.dtype, memory_format=torch.contiguous_format))
+    _run("grouped_matmul", _Rows(x), factor, _floats(biases, x.dtype), offsets, sources, _Rows(out))
     return out
 
 
@@ -198,22 +224,59 @@ def merge_lora(
     return out
 
 
-def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+def swiglu(
+    gate: Tensor, up: Tensor, limit: float, form: int = constants.LOCKSTEP_SWIGLU_SILU
+) -> Tensor:
     out = _empty(gate)
-    _run("swiglu", _Rows(gate), _Rows(up), limit, _Rows(out))
+    _run("swiglu_as", form, _Rows(gate), _Rows(up), limit, _Rows(out))
     return out
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, spans: Tensor, longest: int
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scale: float, window: int, layout: Layout
 ) -> tuple[Tensor, Tensor]:
-    """The three are [tokens, heads, head_dim], and `spans` is lockstep_sequences.sequences."""
+    """The three are [tokens, heads, head_dim]. A window of 0 is the whole past."""
+    _require_shapes("attention", (sinks, q.shape[1:2]))
+    spans, longest = layout.spans, max(layout.lengths, default=0)
     out, log_sum_exp = _empty(q), _empty(q, *q.shape[:2], dtype=torch.float32)
     first_keys = spans[:, 0].contiguous()
     batch = _native.Sequences(_address(spans), _address(first_keys), len(spans), longest, longest)
     inputs = [_Rows(each.flatten(1)) for each in (q, k, v)]
-    _run("attention", *inputs, q.shape[2], scale, batch, _Rows(out.flatten(1)), log_sum_exp)
+    options = q.shape[2], scale, window, _floats(sinks, q.dtype)
+    _run("windowed_attention", *inputs, *options, batch, _Rows(out.flatten(1)), log_sum_exp)
     return out, log_sum_exp
+
+
+def causal_conv(x: Tensor, weight: Tensor, layout: Layout) -> Tensor:
+    """x is [tokens, channels], and the weight [channels, taps]."""
+    out, taps = _empty(x), weight.shape[-1]
+    _require_shapes("causal_conv", (weight, (x.shape[1], taps)))
+    _run("causal_conv", _Rows(x), _floats(weight, x.dtype), taps, _recurrences(layout), _Rows(out))
+    return out
+
+
+def delta_rule(
+    inputs: Sequence[Tensor], layout: Layout, states_every: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Of q, k and v as [tokens, heads, width], b, a, A_log and dt_bias.
+
+    Also gives the state after 0 packed tokens, after `states_every` of them, and so on, short of
+    the last token: [any, value heads, key width, value width].
+    """
+    q, k, v, b, a, *decay = inputs
+    _require_shapes("delta_rule", *((each, b.shape[1:]) for each in decay))
+    count = -(-len(q) // states_every) if states_every else 0
+    out, states = _empty(v), _empty(v, count, v.shape[1], k.shape[2], v.shape[2], dtype=torch.float)
+    states[:1].zero_()
+    batch = _recurrences(layout)
+    if count > 1:
+        ends = torch.arange(1, len(q) + 1, dtype=torch.int32, device=q.device)
+        stores = torch.where((ends % states_every == 0) & (ends < len(q)), ends // states_every, -1)
+        batch = batch._replace(stores=_address(stores), states=_Rows(states.flatten(1)).convert())
+    matrices = [_Rows(each.flatten(1)) for each in (q, k, v, b, a)]
+    vectors = [_floats(each, torch.float32) for each in decay]
+    _run("delta_rule", *matrices, *vectors, k.shape[2], batch, _Rows(out.flatten(1)))
+    return out, states
 
 
 def pool(values: Tensor, gates: Tensor, bias: Tensor, runs: Runs, width: int) -> Tensor:
@@ -295,11 +358,14 @@ def write_streams(x: Tensor, delta: Tensor, coefficients: Tensor) -> Tensor:
     return out
 
 
-def router_logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def router_logits(
+    x: Tensor, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
     if weight.shape[1] != x.shape[1]:
         raise ValueError(f"a router weight of shape {list(weight.shape)} got rows of {x.shape[1]}")
+    _require_shapes("gate", (bias, weight.shape[:1]))
     out = _empty(x, len(x), len(weight), dtype=dtype)
-    _run("gate", _Rows(x), _floats(weight, dtype), _Rows(out))
+    _run("biased_gate", _Rows(x), _floats(weight, dtype), _floats(bias, dtype), _Rows(out))
     return out
 
 

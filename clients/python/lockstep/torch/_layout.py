@@ -27,10 +27,12 @@ class Layout:
         real, begins = find_sequences(self._shape, inputs)
         starts = begins.nonzero()[:, 0].tolist()
         self.lengths = [end - start for start, end in itertools.pairwise([*starts, len(real)])]
-        spans = [
-            (start, n, n, i) for i, (start, n) in enumerate(zip(starts, self.lengths, strict=True))
-        ]
-        self.spans = _upload(torch.tensor(spans, dtype=torch.int32).view(-1, 4), tokens.device)
+        sequences = list(enumerate(zip(starts, self.lengths, strict=True)))
+        spans = [(start, n, n, i) for i, (start, n) in sequences]
+        recurrences = [(start, n, -1, 0) for _, (start, n) in sequences]
+        tables = torch.tensor([spans, recurrences], dtype=torch.int32).view(2, -1, 4)
+        # The `sequences` of a lockstep_sequences, and of a lockstep_recurrences.
+        self.spans, self.recurrences = _upload(tables, tokens.device)
         # Where each sequence begins among the packed tokens, and where the last ends: cu_seqlens.
         self.offsets = _upload(torch.tensor([*starts, len(real)], dtype=torch.int32), tokens.device)
 

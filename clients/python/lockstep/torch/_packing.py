@@ -15,6 +15,7 @@ _KNOWN = {
     *("attention_mask", "position_ids", "seq_idx", *_OFFSETS, "max_length_q", "max_length_k"),
     *("input_ids", "inputs_embeds", "token_type_ids", "cache_position", "past_key_values"),
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "output_hidden_states"),
+    "mm_token_type_ids",
 }
 
 
@@ -39,9 +40,8 @@ def find_sequences(shape: torch.Size, inputs: Mapping[str, Any]) -> tuple[Tensor
             if (rows & ~marked[name]).any():
                 raise ValueError(f"{name} has a sequence that runs on into the batch's next row")
     if (positions := inputs.get("position_ids")) is not None:
-        marked["position_ids"] = _by_position(
-            _by_token("position_ids", positions, shape)[real], real % shape[1], rows
-        )
+        positions = _text_positions(positions, shape, real)
+        marked["position_ids"] = _by_position(positions, real % shape[1], rows)
 
     first, begins = next(iter(marked.items()), ("", rows))
     for name, others in marked.items():
@@ -90,6 +90,19 @@ def _by_token(name: str, values: Any, shape: torch.Size) -> Tensor:
             f"{name} has the shape {list(tensor.shape)}, and the tokens have {list(shape)}"
         )
     return tensor.expand(shape).flatten()
+
+
+def _text_positions(values: Any, shape: torch.Size, real: Tensor) -> Tensor:
+    """Of the real tokens. mRoPE has three axes, which may follow a row of plain positions."""
+    tensor = torch.as_tensor(values).cpu()
+    axes = tensor if tensor.dim() == 3 and len(tensor) in (3, 4) else [tensor]
+    first, *others = (_by_token("position_ids", axis, shape)[real] for axis in axes)
+    if not all(torch.equal(first, other) for other in others):
+        raise ValueError(
+            "the axes of position_ids differ, as they do for an image; the daemon serves text "
+            "only, which has the same position on each"
+        )
+    return first
 
 
 def _changes(values: Tensor) -> Tensor:

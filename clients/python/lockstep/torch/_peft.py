@@ -28,16 +28,15 @@ class Factors(NamedTuple):
     b: Tensor
     scale: float
     experts: int | None  # how many matrices the weight is a stack of
-    transposed: bool  # whether the weight is an embedding's [inputs, outputs]
+    transposed: bool  # whether each is [inputs, outputs], as an embedding is
 
     def adapter(self) -> Adapter:
         """Views. Expert e has rows e * rank + j of A, and columns j * experts + e of B."""
+        a, b = self.a, self.b
         if self.experts:
-            up = self.b.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
-            return Adapter(up, self.a.unflatten(0, (self.experts, -1)), self.scale)
-        if self.transposed:
-            return Adapter(self.a.T, self.b.T, self.scale)
-        return Adapter(self.b, self.a, self.scale)
+            a = a.unflatten(0, (self.experts, -1))
+            b = b.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return Adapter(a.mT, b.mT, self.scale) if self.transposed else Adapter(b, a, self.scale)
 
 
 def is_peft(module: nn.Module) -> bool:
@@ -113,7 +112,7 @@ def require_mergeable(path: str, wrapper: Any) -> None:
         )
     for name in filter(wrapper.lora_bias.get, wrapper.lora_bias):
         raise ValueError(f"the adapter {name!r} of {path} has a bias; set lora_bias=False")
-    if _experts(wrapper) and not getattr(wrapper, "_did_swap_in_out_features", False):
+    if _transposes(wrapper) and not getattr(wrapper.get_base_layer(), "is_transposed", False):
         raise ValueError(
             f"the adapters of {path} take each expert for [inputs, outputs], as old releases of "
             "PEFT did; upgrade peft"
@@ -148,8 +147,8 @@ def require_plain_call(wrappers: list[tuple[str, Any]]) -> None:
 
 def _factors(wrapper: Any) -> Iterator[tuple[str, Factors]]:
     for name, a in wrapper.lora_A.items():
-        b = wrapper.lora_B[name]
-        yield name, Factors(a.weight, b.weight, wrapper.scaling[name], _experts(wrapper), False)
+        b, layout = wrapper.lora_B[name], (_experts(wrapper), _transposes(wrapper))
+        yield name, Factors(a.weight, b.weight, wrapper.scaling[name], *layout)
     for name, a in wrapper.lora_embedding_A.items():
         yield name, Factors(a, wrapper.lora_embedding_B[name], wrapper.scaling[name], None, True)
 
@@ -157,6 +156,11 @@ def _factors(wrapper: Any) -> Iterator[tuple[str, Factors]]:
 def _experts(wrapper: Any) -> int | None:
     is_stack = "parameter_name" in vars(wrapper) and wrapper.get_param().dim() == 3
     return wrapper.num_experts if is_stack else None
+
+
+def _transposes(wrapper: Any) -> bool:
+    """Whether it takes each of a stack of experts for [inputs, outputs]."""
+    return bool(_experts(wrapper)) and not getattr(wrapper, "_did_swap_in_out_features", False)
 
 
 def _class_name(module: nn.Module) -> str:

@@ -19,7 +19,6 @@ _NOT_STRUCTURE = (
     "attention_bias",
     "hidden_act",
     "quantization_config",
-    "rope_parameters",
     "use_sliding_window",
 )
 
@@ -75,7 +74,11 @@ class Plan:
     @classmethod
     def of_structure(cls, config: Any) -> "Plan":
         """Only for finding the routers of a model that may not be aligned."""
-        return cls(_config_without(config, *_NOT_STRUCTURE), Precision(), None)
+        fields = json.loads(_config_without(config, *_NOT_STRUCTURE))
+        rope = fields.get("rope_parameters") or {}
+        unscaled = {key: rope[key] for key in rope.keys() & {"partial_rotary_factor"}}
+        fields["rope_parameters"] = unscaled | {"rope_type": "default"}
+        return cls(json.dumps(fields).encode(), Precision(), None)
 
     def numerics(self, dtype: torch.dtype | None = None) -> bytes:
         """What a daemon with this config and precision would report. It needs a dtype."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lockstep.torch._experts import are_experts, routing_weights
 from lockstep.torch._layout import Layout
 from lockstep.torch._routers import Routing, routings
-from lockstep.torch._transformers import model_in
+from lockstep.torch._transformers import model_in, text_decoder
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def record_routes(model: nn.Module) -> Iterator[list[NDArray[np.int32]]]:
 
 def _parts(model: nn.Module, caller: str) -> tuple[Any, list[Routing]]:
     """The decoder, and the routing of each MoE layer."""
-    decoder = model_in(model, caller).base_model
+    decoder = text_decoder(model_in(model, caller))
     if not (routers := routings(decoder)):
         raise TypeError(f"{type(model).__name__} holds no MoE model that Lockstep serves")
     return decoder, routers

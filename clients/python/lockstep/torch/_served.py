@@ -48,14 +48,14 @@ class Served(_tensors.Derived):
 def served_tensors(
     wrapped: nn.Module, precision: Precision, caller: str
 ) -> tuple[Plan, dict[str, Served]]:
-    """By the names of a state_dict without wrappers, and without a tied head."""
+    """By the names of a text model's state_dict without wrappers, and without a tied head."""
     model = model_in(wrapped, caller)
     reshard(wrapped)
     plan = Plan.make(model.config, precision)
-    slots = bind(model, plan, other_heads=True).slots.values()
+    slots = bind(model, plan, other_heads=True).slots.items()
     check_tied_head(model, gather=True)
     dtype = DTYPES[precision.dtype]
-    return plan, {slot.name: Served(slot, dtype) for slot in slots if not slot.tied}
+    return plan, {name: Served(slot, dtype) for name, slot in slots if not slot.tied}
 
 
 def reshard(model: nn.Module) -> bool:

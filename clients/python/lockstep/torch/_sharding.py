@@ -46,6 +46,9 @@ def fully_shard(model: Model, **options: Any) -> Model:
         fp32 = any(slot.fp32 for slot in own)
         for child in site.children:
             visit(child, usual, fp32)
+        for path in filter(site.binding.modules.__contains__, site.idle):
+            # In a group of its own it is never gathered.
+            fsdp.fully_shard(site.binding.modules[path], mp_policy=policy, **options)
         unusual = {slot.tensor.dtype for slot in own} - usual
         if site.binding.wrappers:  # What trains beside adapters must be fp32, as they are.
             trained = (slot.tensor for slot in own if slot.tensor.requires_grad)

@@ -16,6 +16,11 @@ from lockstep.torch._plan import Plan
 from lockstep.torch.layers import Batch, Binding, Decoder, Head, Targets
 from lockstep.torch.layers.binding import Part, Site, binding_of
 from lockstep.torch.layers.moe import load_balancing_loss
+from lockstep.torch.layers.tree import join
+
+# Where a model with a vision tower keeps its text model, and the arguments that feed the tower.
+_TEXT_PART = "language_model"
+_VISUAL_INPUTS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
 
 
 class Evaluation(NamedTuple):
@@ -47,10 +52,15 @@ def model_in(wrapped: nn.Module, caller: str) -> Any:
     return served[0]
 
 
+def text_decoder(model: Any) -> Any:
+    """The module that holds a served model's layers."""
+    return getattr(model.base_model, _TEXT_PART, model.base_model)
+
+
 def bind(model: nn.Module, plan: Plan, *, other_heads: bool = False) -> Binding:
     """Of a causal LM, or of its decoder alone. It raises if their tensors are not the plan's."""
     binding = Binding(model, plan)
-    (CausalLm if "model" in binding.modules else BaseModel)(binding.root)
+    (CausalLm if "model" in binding.modules else _body)(binding.root)
     binding.finish(other_heads=other_heads)
     return binding
 
@@ -105,10 +115,36 @@ class BaseModel(Part):
         return out if _option(module, kwargs, "return_dict") else out.to_tuple()
 
 
+class Multimodal(Part):
+    """A text model beside a vision tower, which never runs, and which the daemon does not have."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._text = BaseModel(site.child(_TEXT_PART, is_text_part=True))
+        for name in self.plan.spec.names.unused:
+            site.leave_unused(name.removeprefix("model."))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        self.site.binding.require_installed(self._text.site)
+        return self._text(
+            input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs
+        )
+
+
+def _body(site: Site) -> Part:
+    return (Multimodal if join(site.path, _TEXT_PART) in site.binding.modules else BaseModel)(site)
+
+
 class CausalLm(Part):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._body = BaseModel(site.child("model"))
+        self._body = _body(site.child("model"))
         self._head = Head(site.child("lm_head"))
 
     def forward(
@@ -139,7 +175,7 @@ class CausalLm(Part):
         x = body.last_hidden_state
         aux_loss: Any = None
         # The families that balance their experts with a bias have no such loss.
-        aux_weight: Any = getattr(module.config, "router_aux_loss_coef", None)
+        aux_weight: Any = getattr(module.config.get_text_config(), "router_aux_loss_coef", None)
         if body.router_logits and aux_weight is not None:
             layers = self.plan.spec.layers
             top_k = next(each.ffn.rule.top_k for each in layers if each.ffn.type == "moe")
@@ -170,6 +206,14 @@ def _option(module: Any, kwargs: dict[str, Any], name: str) -> bool:
 
 
 def _refuse_what_the_daemon_lacks(module: Any, kwargs: dict[str, Any]) -> None:
+    visual = [name for name in _VISUAL_INPUTS if kwargs.get(name) is not None]
+    if (kinds := kwargs.get("mm_token_type_ids")) is not None and torch.as_tensor(kinds).any():
+        visual.append("mm_token_type_ids")
+    if visual:
+        raise ValueError(
+            f"{visual[0]} describes an image or a video; an aligned model takes text only, as the "
+            "daemon does"
+        )
     if _option(module, kwargs, "output_attentions"):
         raise ValueError("an aligned model cannot output its attention probabilities")
     if kwargs.get("is_causal") is False:

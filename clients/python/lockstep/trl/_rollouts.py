@@ -83,7 +83,9 @@ class RolloutTrainer(GRPOTrainer):
         with (
             mock.patch.object(self, "_in_tool_loop", True),
             # TRL drops a tool's result that would fill the context, whose length it reads here.
-            mock.patch.object(self.model.config, "max_position_embeddings", self._max_model_len),
+            mock.patch.object(
+                self.model.config, "max_position_embeddings", self._max_model_len, create=True
+            ),
         ):
             return self._daemons.sampling(loop)
 

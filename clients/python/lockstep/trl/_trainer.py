@@ -51,8 +51,12 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
         if config is not None and _options.stop_strings(config) and not self._server.has_tokenizer:
             raise ValueError("stop strings need a tokenizer in the folder of the daemon's --model")
 
-        # TRL gives each model a head with its own arithmetic, and then shards or wraps it.
-        with mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt):
+        with (
+            # TRL gives each model a head with its own arithmetic, and then shards or wraps it.
+            mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt),
+            # It would load a processor, and not a tokenizer, for a model with a vision tower.
+            mock.patch.object(grpo_trainer, "model_accepts_images", return_value=False),
+        ):
             super().__init__(*args, **kwargs)
         self._start_rollouts(daemons, self._server)
         self._latest: Tensor | None = None

@@ -51,11 +51,13 @@ def _is_ours(forward: Any) -> bool:
 class Site:
     """A place in the model's tree of modules."""
 
-    def __init__(self, binding: "Binding", path: str) -> None:
-        self.binding, self.path = binding, path
+    def __init__(self, binding: "Binding", path: str, text_path: str) -> None:
+        """`text_path` is the same place in a model that has nothing but its text part."""
+        self.binding, self.path, self._text_path = binding, path, text_path
         self.children: list[Site] = []
         self.slots: list[Slot] = []  # that are read while this module runs
         self.part: Part | None = None  # that runs there
+        self.idle: list[str] = []  # the paths of modules below it that never run
 
     @property
     def module(self) -> Any:
@@ -67,8 +69,9 @@ class Site:
         parent, _, name = self.path.rpartition(".")
         return self.binding.modules[parent]._modules[name]
 
-    def child(self, name: str) -> "Site":
-        self.children.append(Site(self.binding, join(self.path, name)))
+    def child(self, name: str, *, is_text_part: bool = False) -> "Site":
+        text_path = self._text_path if is_text_part else join(self._text_path, name)
+        self.children.append(Site(self.binding, join(self.path, name), text_path))
         return self.children[-1]
 
     def spelling(self, names: list[str]) -> str:
@@ -77,7 +80,7 @@ class Site:
         return next(held, names[-1])
 
     def tensor(self, name: str, *shape: int, fp32: bool = False, tied: bool = False) -> Slot:
-        name = join(self.path, name)
+        name, text_name = join(self.path, name), join(self._text_path, name)
         if name not in self.binding.owners:
             raise _not_described(name, "absent", list(shape))
         wrappers = self.binding.wrappers.get(name.rpartition(".")[0], [])
@@ -85,12 +88,13 @@ class Site:
         if slot.shape != shape:
             raise _not_described(name, list(slot.shape), list(shape))
         self.slots.append(slot)
-        self.binding.slots[name] = slot
+        self.binding.slots[text_name] = slot
         return slot
 
     def leave_unused(self, name: str) -> None:
         """For a module that the model may have, although nothing ever calls it."""
-        prefix = join(self.path, name) + "."
+        self.idle.append(path := join(self.path, name))
+        prefix = path + "."
         self.binding.unused |= {each for each in self.binding.owners if each.startswith(prefix)}
 
     def freeze(self) -> None:
@@ -134,10 +138,10 @@ class Binding:
         self.model, self.plan = model, plan
         self.modules, self.wrappers = contents_of(model)
         self.owners = dict(_owners(self.modules))  # by the name of each tensor
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, Slot] = {}  # by the names that they have in a text model
         self.unused: set[str] = set()
         self.frozen: list[str] = []
-        self.root = Site(self, "")
+        self.root = Site(self, "", "")
 
     def finish(self, *, other_heads: bool) -> None:
         """Every tensor must be accounted for, or the daemon would compute without it.
@@ -145,9 +149,10 @@ class Binding:
         With `other_heads` the root may have modules beside ours, such as a value head.
         """
         ours = {site.path.partition(".")[0] for site in self.root.children}
+        known = self.unused | {slot.name for slot in self.slots.values()}
         for name, owner in self.owners.items():
             beside = other_heads and name.partition(".")[0] not in ours
-            if not (name in self.slots or name in self.unused or beside):
+            if not (name in known or beside):
                 shape = getattr(owner, name.rpartition(".")[2]).shape
                 raise _not_described(name, list(shape), "absent")
         check_adapters(self.slots)

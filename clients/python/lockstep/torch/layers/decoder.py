@@ -12,6 +12,7 @@ from torch import Tensor
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
 from lockstep.torch.layers.compressed_attention import CompressedAttention
+from lockstep.torch.layers.gated_delta_net import GatedDeltaNet
 from lockstep.torch.layers.gqa import Gqa
 from lockstep.torch.layers.hyper_connections import HyperConnection, write_streams
 from lockstep.torch.layers.linear import Embedding
@@ -20,7 +21,13 @@ from lockstep.torch.layers.mlp import Mlp
 from lockstep.torch.layers.moe import Moe, Router, check_hashed_experts
 from lockstep.torch.layers.norm import RmsNorm
 
-_MIXERS = {"gqa": Gqa, "mla": Mla, "compressed": CompressedAttention}
+# By the spec's type: the name of its module, and its part.
+_MIXERS = {
+    "gqa": ("self_attn", Gqa),
+    "mla": ("self_attn", Mla),
+    "compressed": ("self_attn", CompressedAttention),
+    "gated_delta_net": ("linear_attn", GatedDeltaNet),
+}
 
 
 class Decoded(NamedTuple):
@@ -94,7 +101,8 @@ class Layer(Part):
         super().__init__(site)
         self._passes_selection, ffn, epsilon = passes_selection, layer.ffn, layer.norm_epsilon
         self._before_mixer = Residual(site, "input_layernorm", "attn_hc", epsilon)
-        self._mixer = _MIXERS[layer.mixer.type](site.child("self_attn"), layer)
+        name, mixer = _MIXERS[layer.mixer.type]
+        self._mixer = mixer(site.child(name), layer)
         self._before_ffn = Residual(site, "post_attention_layernorm", "ffn_hc", epsilon)
         self._ffn = (
             Moe(site, ffn)

@@ -30,7 +30,9 @@ class HyperConnection(Part):
         projection, scale, base = (each.value(streams.dtype) for each in self._parameters)
         # The view adds this module's two gradients first, as FSDP would: sharding moves no bit.
         streams = streams.view_as(streams)
-        logits = RouterLogits.apply(streams.flatten(2).flatten(0, 1), projection, torch.float32)
+        logits = RouterLogits.apply(
+            streams.flatten(2).flatten(0, 1), projection, None, torch.float32
+        )
         rule = StreamRule(**vars(self.plan.spec.hyper_connections))
         kernel, formula = (
             functools.partial(each, norm_epsilon=self._norm_epsilon, rule=rule)

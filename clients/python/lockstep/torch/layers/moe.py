@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep._native import RoutingRule
 from lockstep.torch import _experts
+from lockstep.torch._functions import sigmoid_gate
 from lockstep.torch._layout import Layout
 from lockstep.torch.layers.batch import Batch
 from lockstep.torch.layers.binding import Part, Site
@@ -32,9 +33,12 @@ class Moe(Part):
             self._experts = ExpertsModule(site.child(module), name, down.split(".", 1)[1], moe)
         else:
             self._experts = Experts(site, gate_up, down, moe)
-        self._shared = None
+        self._shared = self._shared_gate = None
         if moe.shared_width:
-            self._shared = Mlp(site.child("shared_experts"), moe.shared_width, moe.swiglu_limit)
+            module = names.shared_expert.split(".")[1]
+            self._shared = Mlp(site.child(module), moe.shared_width, moe.swiglu_limit)
+        if moe.shared_gate:
+            self._shared_gate = SharedGate(site.child("shared_expert_gate"))
 
     def forward(self, x: Tensor, *, batch: Batch | None = None) -> Any:
         batch = batch or Batch(Layout(x, {}), None)
@@ -49,8 +53,23 @@ class Moe(Part):
         if self._shared is None:
             return out
         shared = self._shared(x, batch=batch, scope="shared_experts.")
+        if self._shared_gate:
+            shared = self._shared_gate(x, shared)
         batch.trace("shared_experts.out", shared)
         return out + shared
+
+
+class SharedGate(Part):
+    """Scales the shared expert's result by a sigmoid of the input."""
+
+    LIKE = nn.Linear
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._weight = site.tensor("weight", 1, self.plan.spec.hidden_size)
+
+    def forward(self, x: Tensor, shared: Tensor) -> Any:
+        return sigmoid_gate(shared, x, self._weight.value(x.dtype))
 
 
 class Router(Part):
@@ -60,6 +79,7 @@ class Router(Part):
         super().__init__(site)
         self.moe, spec, fp32 = moe, self.plan.spec, self.plan.router_weight_is_fp32
         self._weight = site.tensor(weight, moe.experts, spec.hidden_size, fp32=fp32)
+        self._logit_bias = site.tensor("bias", moe.experts, fp32=fp32) if moe.bias else None
         self._bias = self.table = None
         if moe.router_bias:
             self._bias = site.tensor("e_score_correction_bias", moe.experts, fp32=True)
@@ -70,8 +90,8 @@ class Router(Part):
         rounding, rule = self.plan.rounding(x.dtype), RoutingRule(**vars(self.moe.rule))
         bias = self._bias and self._bias.value(x.dtype)
         given = self.hashed_experts(token_ids) if self.table else None
-        weight = self._weight.value(x.dtype)
-        logits = _experts.RouterLogits.apply(x.flatten(0, -2), weight, rounding.router_logits)
+        linear = self._weight.value(x.dtype), self._logit_bias and self._logit_bias.value(x.dtype)
+        logits = _experts.RouterLogits.apply(x.flatten(0, -2), *linear, rounding.router_logits)
         return logits, *_experts.Route.apply(logits, bias, given, rule, rounding.routing_weights)
 
     def hashed_experts(self, token_ids: Tensor | None) -> Tensor:
@@ -84,18 +104,32 @@ class Router(Part):
 
 
 class Experts:
-    """A layer's routed experts, in two fused tensors."""
+    """A layer's routed experts, in two fused tensors, and any biases."""
 
     def __init__(self, site: Site, gate_up: str, down: str, moe: Any) -> None:
-        self._limit, hidden = moe.swiglu_limit or math.inf, site.binding.plan.spec.hidden_size
-        self._gate_up = site.tensor(gate_up, moe.experts, 2 * moe.width, hidden)
-        self._down = site.tensor(down, moe.experts, hidden, moe.width)
+        spec = site.binding.plan.spec
+        self._transposed = spec.names.transposed_experts
+        self._activation = _experts.Activation(
+            moe.swiglu_limit or math.inf, moe.swiglu_form, interleaved=self._transposed
+        )
+        shapes = {gate_up: (2 * moe.width, spec.hidden_size), down: (spec.hidden_size, moe.width)}
+        self._weights = [
+            site.tensor(name, moe.experts, *(shape[::-1] if self._transposed else shape))
+            for name, shape in shapes.items()
+        ]
+        self._biases = [
+            site.tensor(f"{name}_bias", moe.experts, outputs) if moe.bias else None
+            for name, (outputs, _) in shapes.items()
+        ]
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-        gate_up, down = self._gate_up.adapted(x.dtype), self._down.adapted(x.dtype)
+        gate_up, down = (each.adapted(x.dtype) for each in self._weights)
+        if self._transposed:
+            gate_up, down = gate_up.transposed(), down.transposed()
+        biases = (each and each.value(x.dtype) for each in self._biases)
         lora = *gate_up.low_rank(), *down.low_rank()
         return _experts.Experts.apply(
-            x, chosen, weights, gate_up.base, down.base, self._limit, *lora
+            x, chosen, weights, gate_up.base, down.base, *biases, self._activation, *lora
         )
 
 
