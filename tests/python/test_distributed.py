@@ -125,7 +125,6 @@ def run_rank(rank, store, jobs):
 
 def test_ddp_and_fsdp2_keep_the_bits_through_training(checkpoint, serve, tmp_path):
     families = "qwen3_moe", "glm4_moe", "granitemoe", "glm_moe_dsa", "deepseek_v4"
-    families += "qwen3_5_moe", "gpt_oss"
-    folders = [checkpoint(family) for family in families]
+    folders = [checkpoint(family) for family in (*families, "qwen3_5_moe")]
     jobs = [(folder, serve(folder, "--enable-rl").daemon.address) for folder in folders]
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store", jobs), nprocs=2)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -11,7 +12,7 @@ from lockstep.torch import align, weight_hash
 from tests.families import FAMILIES
 from tests.python.equality import load
 from tests.python.multimodal import write_multimodal
-from tests.python.trl_ranks import Job, assert_served, on_two_ranks
+from tests.python.trl_ranks import Job, assert_served, is_sharded, on_two_ranks
 from tests.python.trl_runs import (
     EACH_STEP,
     EQUAL_BITS,
@@ -80,12 +81,20 @@ def test_beside_a_vision_tower_tools_work_and_an_image_is_an_error(serve, tmp_pa
 
 
 def train_on_a_rank(_rank, job):
-    for options in {}, {"fsdp": True}:
-        assert_served(job.train(**options), "2")
+    lora = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}
+    for own in {}, lora:
+        assert_served(trainer := job.train(own=own), "1")
+    model, seen = trainer.model.get_base_model(), []
+    parts = model.lm_head, model.model.visual
+    with model.lm_head.register_forward_hook(lambda *_: seen.extend(map(is_sharded, parts))):
+        trainer.model(input_ids=torch.zeros(1, 1, dtype=torch.long))
+    assert seen == [False, True]
 
 
-def test_a_vision_tower_keeps_no_rank_waiting(serve, tmp_path):
+def test_fsdp2_never_gathers_a_vision_tower(serve, tmp_path):
     folder = write_model(tmp_path / "model", "qwen3_5_moe", write_multimodal)
     address = serve(folder, "--enable-rl").daemon.address
-    job = Job(folder, tmp_path / "out", [address] * 2, bf16=True, **RUN)
+    job = Job(
+        folder, tmp_path / "out", [address] * 2, bf16=True, fsdp=True, **RUN | {"max_steps": 1}
+    )
     on_two_ranks(train_on_a_rank, tmp_path, job)
