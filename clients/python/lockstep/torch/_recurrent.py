@@ -179,4 +179,4 @@ def _chunk_gradients(
 def _in_chunks(x: Tensor) -> Tensor:
     """From [tokens, heads, width] to [chunks, heads, CHUNK, width], filled up with zeros."""
     padded = functional.pad(x, (0, 0, 0, 0, 0, -len(x) % CHUNK))
-    return padded.unflatten(0, (-1, CHUNK)).transpose(1, 2).contiguous()
+    return padded.reshape(-1, CHUNK, *x.shape[1:]).transpose(1, 2).contiguous()
