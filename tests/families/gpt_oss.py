@@ -90,7 +90,7 @@ def moe(name: str, config: Config, _layer: int) -> Layout:
 FAMILY = Family(
     config=CONFIG,
     cuda_sizes=CUDA_SIZES,
-    fingerprint="4de1ca2f92a1128b01dac12a036992b5",
+    fingerprint="a90d9aae215a2c3d67037c319dbc6404",
     numerics_changes=[
         *same_key(attention_bias=False, num_experts_per_tok=4, rms_norm_eps=1e-6),
         *in_rope(CONFIG, truncate=True, factor=8.0),

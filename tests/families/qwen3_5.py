@@ -19,7 +19,7 @@ DENSE_27B = {
 FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
-    fingerprint="7f7396343b783e14b360c729350cbbcb",
+    fingerprint="712e787d46e524b0d2fc66b2af1c00fa",
     numerics_changes=[*hybrid.NUMERICS_CHANGES, *same_key(intermediate_size=54)],
     golden={"qwen3_5": models.Model(GOLDEN, models.decoder(hybrid.mixer(False)))},
     variants=[

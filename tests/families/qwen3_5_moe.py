@@ -30,7 +30,7 @@ A3B = hybrid.multimodal(
 FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
-    fingerprint="d288730edec05d2638fa008e15ba0725",
+    fingerprint="14d70554d67030831121cfc977523ce7",
     numerics_changes=[*hybrid.NUMERICS_CHANGES, *same_key(shared_expert_intermediate_size=32)],
     golden={"qwen3_5_moe": models.Model(GOLDEN, LAYOUT)},
     ignored=[{"norm_topk_prob": False, "mlp_only_layers": [1]}],

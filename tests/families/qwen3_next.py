@@ -23,7 +23,7 @@ NEXT_80B = hybrid.RELEASED | {
 FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
-    fingerprint="88cb4ba2af591fe209050ab635702892",
+    fingerprint="da85a9f4ae3cb85eee4866ce1c99b857",
     numerics_changes=[
         *hybrid.NUMERICS_CHANGES,
         *same_key(norm_topk_prob=False),
