@@ -24,6 +24,7 @@ from tests.python.trl_runs import (
 )
 
 RUN = {"max_steps": 2, "model_init_kwargs": {"dtype": "bfloat16"}, "beta": 0.1}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 
 
 def write_mxfp4(folder, family, **_):
@@ -50,7 +51,7 @@ def test_it_trains_resumes_and_saves_what_both_sides_load(
 
     def train(checkpoint=None):
         own = {"model": load(folder)} if text_only else {}
-        trainer = make_trainer(folder, client, out, own=own, **RUN | EACH_STEP)
+        trainer = make_trainer(folder, client, out, own=own, **RUN | EACH_STEP | SYNCED)
         trainer.train(checkpoint)
         return trainer
 

@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from trl.trainer import grpo_trainer
+from transformers import AutoModelForCausalLM
+from trl.trainer import grpo_trainer, utils
 
 from lockstep import Client, _ranks
 from lockstep.torch import align, sequence_logprobs, update_weights
@@ -56,6 +57,7 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
             mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt),
             # It would load a processor, and not a tokenizer, for a model with a vision tower.
             mock.patch.object(grpo_trainer, "model_accepts_images", return_value=False),
+            mock.patch.object(grpo_trainer, "create_model_from_path", self._load),
         ):
             super().__init__(*args, **kwargs)
         self._start_rollouts(daemons, self._server)
@@ -72,6 +74,13 @@ class GRPOTrainer(RolloutTrainer, ReproducibleTrainer):
                 "FSDP is asked for, but accelerate would run without it: it shards only on GPUs, "
                 "in processes that `accelerate launch` or torchrun has started"
             )
+
+    def _load(self, path: str, **options: Any) -> Any:
+        """The reference model has a vision tower only if the policy has, since TRL pairs them."""
+        policy = getattr(self, "model", None)
+        if policy is not None and policy.config.get_text_config() is policy.config:
+            options.setdefault("architecture", AutoModelForCausalLM)
+        return utils.create_model_from_path(path, **options)
 
     def _adopt(self, inner: Any, **_: Any) -> None:
         """Aligns and shards the reference model, or the policy of which `inner` is the base."""
