@@ -143,20 +143,6 @@ std::string ExplainClass(const fs::path& settings_path, const std::string& name)
       Quoted(name), kGeneric, ShownPath(settings_path));
 }
 
-// Qwen3.5's releases name Qwen2Tokenizer, and give their own pattern under a key that nothing
-// reads.
-std::string ExplainLostMarks(const fs::path& settings_path, const json& settings,
-                             const std::string& name, RegisteredClass registered) {
-  const bool has_marks = std::string_view(registered.name) == kQwen35 ||
-                         TextOrEmpty(settings, "pretokenize_regex") == kQwen35Pattern;
-  if (name != kQwen2 || !has_marks) return "";
-  return absl::StrFormat(
-      "the tokenizer_class %s splits words at combining marks, as in Hindi and Thai, here and in "
-      "transformers 5.17, but this model's own pattern does not; to use that pattern in both, set "
-      "it to \"%s\" in %s",
-      Quoted(name), kQwen35, ShownPath(settings_path));
-}
-
 }  // namespace
 
 absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
@@ -203,9 +189,7 @@ absl::StatusOr<AutoTokenizer> AutoTokenizer::Load(const fs::path& folder,
 
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Tokenizer::Make(*std::move(spec));
   LS_RETURN_IF_ERROR(WithContext(tokenizer.status(), shown));
-  return AutoTokenizer{*std::move(tokenizer), eos,
-                       ExplainLostMarks(settings_path, settings, name, registered),
-                       declared.roles()};
+  return AutoTokenizer{*std::move(tokenizer), eos, "", declared.roles()};
 }
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ struct AutoTokenizer {
 
   std::unique_ptr<Tokenizer> tokenizer;  // null if the folder has none in a form that can be read
   std::optional<int32_t> eos_token_id;   // which may be known even then
-  std::string warning;                   // why there is none, or why it may not suit the model
+  std::string warning;                   // why there is none, if the folder seems to have one
   std::map<std::string, std::string> special_tokens;  // by role, such as "bos_token"
 };
 

@@ -11,9 +11,8 @@
 namespace lockstep {
 
 absl::StatusOr<AutoTokenizer> LoadTokenizer(const std::filesystem::path& folder, ModelSpec& spec) {
-  LS_ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json"));
   LS_ASSIGN_OR_RETURN(AutoTokenizer loaded,
-                      AutoTokenizer::Load(folder, TokenizerClassOf(config.Text("model_type"))));
+                      AutoTokenizer::Load(folder, TokenizerClassOf(spec.model_type)));
   if (!loaded.warning.empty()) LogWarning("%s", loaded.warning);
   const std::optional<int32_t> eos = loaded.eos_token_id;
   if (eos && *eos < spec.vocab_size && std::ranges::count(spec.eos_token_ids, *eos) == 0) {

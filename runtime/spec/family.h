@@ -19,7 +19,6 @@ struct Family {
   // The class of a release with a vision tower, if the family has those. Its `text_config` is what
   // `read` takes, and MODEL_TYPE_text names the text model by itself.
   const char* multimodal_architecture = nullptr;
-  RegisteredClass text_tokenizer;  // that of MODEL_TYPE_text
 };
 
 }  // namespace lockstep

@@ -170,8 +170,7 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder) {
 
 RegisteredClass TokenizerClassOf(const std::string& model_type) {
   const NamedFamily* found = FamilyOf(model_type);
-  if (found == nullptr) return {};
-  return model_type == found->name ? found->family->tokenizer : found->family->text_tokenizer;
+  return found != nullptr ? found->family->tokenizer : RegisteredClass();
 }
 
 }  // namespace lockstep

@@ -21,7 +21,7 @@ absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json);
 // Reads config.json, and the end-of-sequence ids of generation_config.json if there is one.
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder);
 
-// For model_type as config.json spells it. None for a model that is not served.
+// Family::tokenizer, or none for a model that is not served.
 RegisteredClass TokenizerClassOf(const std::string& model_type);
 
 }  // namespace lockstep

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer
-from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from tests.e2e import checkpoints
 from tests.families import FAMILIES
@@ -63,12 +62,15 @@ def write(tmp_path_factory):
     return folder
 
 
-def describe(folder, question="eos"):
-    return subprocess.run([DRIVER, folder], input=question, capture_output=True, text=True)
+QWEN3_5 = ["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"]
 
 
-def assert_is_transformers(folder):
-    oracle = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def describe(folder):
+    return subprocess.run([DRIVER, folder], input="eos\n", capture_output=True, text=True)
+
+
+def assert_is_transformers(folder, loader=AutoTokenizer):
+    oracle = loader.from_pretrained(folder, trust_remote_code=False)
     assert describe(folder).stdout.split() == [str(len(oracle)), str(oracle.eos_token_id)]
     cases = [(text, special) for text in TEXTS + MARKED for special in (False, True)]
     expected = [oracle.encode(text, add_special_tokens=special) for text, special in cases]
@@ -78,7 +80,7 @@ def assert_is_transformers(folder):
     assert our_texts(folder, "decode", cases) == expected
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("model_type", sorted({*FAMILIES} - {*QWEN3_5}))
 def test_the_class_is_chosen_as_in_transformers(write, model_type):
     assert_is_transformers(write(model_type))
     assert_is_transformers(write(model_type, config={"tokenizer_class": "GPT2Tokenizer"}))
@@ -166,24 +168,14 @@ def test_the_settings_act_as_in_transformers(write, case):
             )
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_5_moe_text"])
-def test_qwen3_5_as_released_and_saved_warns_until_it_names_its_own_class(
-    write, tmp_path, model_type
-):
-    ids = []
-    for name in ["Qwen2Tokenizer", "Qwen3_5Tokenizer"]:
-        settings = {"tokenizer_class": name, "pretokenize_regex": PRETOKENIZE_REGEX}
-        settings |= {"added_tokens_decoder": DECODER, "eos_token": TURN, "unk_token": None}
-        settings |= {"extra_special_tokens": {"image_token": NEW}}
-        released, saved = write(model_type, tokenizer_config=settings), tmp_path / name
-        AutoTokenizer.from_pretrained(released).save_pretrained(saved)
-        shutil.copy(released / "config.json", saved)
-        for folder in (released, saved):
-            assert_is_transformers(folder)
-            warned = 'set it to "Qwen3_5Tokenizer"' in describe(folder, "warning").stdout
-            assert warned == (name == "Qwen2Tokenizer")
-        ids.append(our_ids(saved, [(text, False) for text in TEXTS]))
-    assert ids[0] != ids[1]
+@pytest.mark.parametrize("model_type", QWEN3_5)
+def test_qwen3_5_keeps_its_combining_marks_though_its_folder_names_qwen2s_class(write, model_type):
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": DECODER}
+    settings |= {"eos_token": TURN, "unk_token": None, "extra_special_tokens": {"image_token": NEW}}
+    released = write(model_type, tokenizer_config=settings)
+    assert_is_transformers(released, Qwen3_5Tokenizer)
+    cases = [(text, False) for text in TEXTS]
+    assert our_ids(released, cases) != our_ids(write("qwen3", tokenizer_config=settings), cases)
 
 
 @pytest.mark.downloads

@@ -31,7 +31,6 @@ std::string Hex(const std::string& text) { return absl::StrCat("x", absl::BytesT
 
 absl::StatusOr<std::string> Answer(const AutoTokenizer& loaded, const std::string& line) {
   if (line == "eos") return loaded.eos_token_id ? absl::StrCat(*loaded.eos_token_id) : "None";
-  if (line == "warning") return loaded.warning;
   const Tokenizer& tokenizer = *loaded.tokenizer;
   std::istringstream words(line);
   std::string command;

@@ -17,8 +17,7 @@ ModelSpec Read(const Config& json) {
 
 extern const Family kFamily = {"Qwen3_5ForCausalLM",
                                Read,
-                               {"Qwen3_5Tokenizer"},
-                               "Qwen3_5ForConditionalGeneration",
-                               {"Qwen3_5Tokenizer"}};
+                               {"Qwen3_5Tokenizer", /*overrides=*/true},
+                               "Qwen3_5ForConditionalGeneration"};
 
 }  // namespace lockstep::families::qwen3_5

@@ -16,7 +16,9 @@ ModelSpec Read(const Config& json) {
 
 }  // namespace
 
-extern const Family kFamily = {
-    "Qwen3_5MoeForCausalLM", Read, {"Qwen3_5Tokenizer"}, "Qwen3_5MoeForConditionalGeneration"};
+extern const Family kFamily = {"Qwen3_5MoeForCausalLM",
+                               Read,
+                               {"Qwen3_5Tokenizer", /*overrides=*/true},
+                               "Qwen3_5MoeForConditionalGeneration"};
 
 }  // namespace lockstep::families::qwen3_5_moe
