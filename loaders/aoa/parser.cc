@@ -324,9 +324,9 @@ Settings ModelSettings(const std::filesystem::path& folder, int tp_degree) {
   const auto variable = [config = Config::Read(folder / "config.json")](
                             const std::string& key) -> absl::StatusOr<int> {
     LS_RETURN_IF_ERROR(config.status());
-    const int value = config->Size(
-        key == "num_experts" ? config->Spelling({key, "num_local_experts", "n_routed_experts"})
-                             : key);
+    const Config text = config->Has("text_config") ? config->Section("text_config") : *config;
+    const int value = text.Size(
+        key == "num_experts" ? text.Spelling({key, "num_local_experts", "n_routed_experts"}) : key);
     LS_RETURN_IF_ERROR(config->status());
     return value;
   };

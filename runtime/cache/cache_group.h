@@ -34,9 +34,9 @@ struct CachedSequence {
   // The rest is the cache's, and is empty unless the sequence is running.
   std::vector<BlockTable> tables;  // by group
   std::vector<PrefixId> prefixes;  // of the tokens up to the end of each full block
-  // Block boundaries at which other sequences are likely to begin: where its prompt ends, and where
-  // it leaves the prompts seen before.
-  std::array<int, 2> branch_points{};
+  // Block boundaries at which other sequences are likely to begin: where its prompt ends, where it
+  // ends without a chat template's last tokens, and where it leaves the prompts seen before.
+  std::array<int, 3> branch_points{};
 
   bool has_blocks() const { return !tables.empty(); }
 };

@@ -8,6 +8,10 @@
 namespace lockstep {
 namespace {
 
+// A prompt's last tokens that the next turn may lack. Qwen3.5's template opens a reply with an
+// empty think block of this many, and drops it from the history.
+constexpr int kRewrittenTokens = 4;
+
 std::unique_ptr<CacheGroup> MakeGroup(int /*index*/, FullAttention /*kind*/,
                                       const SchedulingLimits& limits) {
   return std::make_unique<FullAttentionGroup>(limits);
@@ -65,7 +69,9 @@ std::optional<int> CacheManager::Admit(CachedSequence& sequence) {
   }
   recomputed_tokens_ += (std::ssize(hits_) - usable) * block_size_;
   sequence.tables.resize(groups_.size());
-  sequence.branch_points = {sequence.reusable / block_size_, static_cast<int>(hits_.size())};
+  sequence.branch_points = {(length - 1) / block_size_,
+                            std::max(length - kRewrittenTokens, 0) / block_size_,
+                            static_cast<int>(hits_.size())};
   for (const auto& group : groups_) group->Begin(sequence, hits);
   const int cached = usable * block_size_;
   Reserve(sequence, cached);  // First, so that holding a copy's source never keeps it waiting.

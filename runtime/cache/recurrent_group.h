@@ -6,7 +6,7 @@
 namespace lockstep {
 
 // A state cannot be rewound, so a cached prefix can be continued only where it has a snapshot. A
-// sequence leaves one at each of its two branch points, and one at its latest block boundary, which
+// sequence leaves one at each of its branch points, and one at its latest block boundary, which
 // the next replaces. A snapshot is found by the PrefixId of its tokens.
 //
 // No snapshot is a copy. A sequence updates its state in place, and at a boundary that is to be

@@ -6,7 +6,7 @@
 namespace lockstep {
 
 // A block that the window has left is freed. A cached prefix can be continued only where the window
-// before its end has been kept, and that is in three places: at a sequence's two branch points, and
+// before its end has been kept, and that is at a sequence's branch points, and
 // where it stopped. Such a block is found by the PrefixId of the same tokens.
 class SlidingWindowGroup final : public CacheGroup {
  public:

@@ -59,7 +59,7 @@ absl::StatusOr<Footprint> MeasureFootprint(const ModelSpec& spec, const ModelOpt
   if (!options.num_kv_blocks) {
     sized.num_kv_blocks = model.scheduling.BlocksFor(model.max_model_len);
     sized.cached_windows = options.cached_windows.value_or(0);
-    sized.state_snapshots = options.state_snapshots.value_or(0);
+    sized.state_snapshots = options.state_snapshots.value_or(options.max_num_seqs.value_or(1));
   }
   LS_ASSIGN_OR_RETURN(const SchedulingLimits limits, PlanCache(model, sized, std::nullopt, 0));
   return Footprint{.weights = static_cast<int64_t>(weights.size()),

@@ -42,10 +42,6 @@ void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model) {
                       options.block_size};
 }
 
-const char* CachedPrefixesFlag(const CacheSpec& cache) {
-  return cache.StateBytes() > 0 ? "--num-state-snapshots" : "--num-cached-windows";
-}
-
 absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOptions& options,
                                            std::optional<DeviceMemory> memory,
                                            int64_t weight_bytes) {
@@ -59,24 +55,35 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   const int64_t sequence_blocks = limits.BlocksFor(model.max_model_len);
   const int64_t needed_blocks = options.max_model_len ? sequence_blocks : 1;
 
+  const int64_t state_bytes = cache.StateBytes();
+  const char* flag = state_bytes > 0 ? "--num-state-snapshots" : "--num-cached-windows";
   const auto room_beside = [&](int64_t reserved) -> absl::StatusOr<int64_t> {
     if (!memory) return HostCacheBytes(model.layout.dp, weight_bytes);
-    return GpuCacheBytes(*memory, options.gpu_memory_utilization, reserved, block_bytes);
+    absl::StatusOr<int64_t> room =
+        GpuCacheBytes(*memory, options.gpu_memory_utilization, reserved, block_bytes);
+    if (room.ok() || reserved == 0) return room;
+    return Invalid("%s; %.1f GB of it is for --max-num-seqs and %s", room.status().message(),
+                   static_cast<double>(reserved) * 1e-9, flag);
   };
 
-  // Unless their number is given, running sequences' recurrent states take a quarter at most.
-  const int64_t state_bytes = cache.StateBytes();
-  if (state_bytes > 0 && !options.max_num_seqs) {
-    LS_ASSIGN_OR_RETURN(const int64_t room, room_beside(0));
-    limits.max_sequences =
-        static_cast<int>(std::clamp<int64_t>(room / 4 / state_bytes, 1, limits.max_sequences));
-  }
-
-  // Unless theirs is, cached windows or snapshots take a third of the rest.
   const std::optional<int> given =
       state_bytes > 0 ? options.state_snapshots : options.cached_windows;
-  const char* flag = CachedPrefixesFlag(cache);
   limits.cached_prefixes = given.value_or(0);
+  if (state_bytes > 0) {
+    // Running sequences' states take a third at most, or two if --max-num-seqs asks for more. That
+    // is only a limit: frameworks pass one that suits models without such states.
+    const bool asked = options.max_num_seqs.has_value();
+    if (!asked || (memory && !options.num_kv_blocks)) {
+      LS_ASSIGN_OR_RETURN(const int64_t room, room_beside(limits.cached_prefixes * state_bytes));
+      const int64_t each = (memory && !given ? 2 : 1) * state_bytes;
+      const int64_t most = std::max<int64_t>(room / 3 * (asked ? 2 : 1) / each, 1);
+      limits.max_sequences = static_cast<int>(std::min<int64_t>(limits.max_sequences, most));
+    }
+    // Each one's latest snapshot would otherwise evict those that are meant to last.
+    limits.cached_prefixes = given.value_or(limits.max_sequences);
+  }
+
+  // Unless their number is given, further windows or snapshots take a third of the rest.
   SchedulingLimits one_more = limits;
   one_more.cached_prefixes += given ? 0 : 1;
   const int64_t reserved = cache.BoundedBytes(limits);
@@ -85,12 +92,7 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   int64_t blocks = options.num_kv_blocks.value_or(0);
   int64_t prefixes = prefixes_in(blocks * block_bytes / 2);
   if (!options.num_kv_blocks) {
-    const absl::StatusOr<int64_t> room = room_beside(reserved);
-    if (!room.ok() && reserved > 0) {
-      return Invalid("%s; %.1f GB of it is for --max-num-seqs and %s", room.status().message(),
-                     static_cast<double>(reserved) * 1e-9, flag);
-    }
-    LS_ASSIGN_OR_RETURN(const int64_t budget, room);
+    LS_ASSIGN_OR_RETURN(const int64_t budget, room_beside(reserved));
     prefixes =
         prefixes_in(std::clamp<int64_t>(budget - needed_blocks * block_bytes, 0, budget / 3));
     blocks = (budget - prefixes * prefix_bytes) / block_bytes;

@@ -12,9 +12,6 @@ namespace lockstep {
 // Sets `max_model_len` and `scheduling`, but for the cache's size.
 void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model);
 
-// The flag that sets SchedulingLimits::cached_prefixes.
-const char* CachedPrefixesFlag(const CacheSpec& cache);
-
 // The model's scheduling limits with that size, and perhaps with fewer sequences. Call it once
 // everything else has been allocated. It refuses a cache that is too small for the options.
 // `memory` is nothing on a CPU.

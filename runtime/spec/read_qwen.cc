@@ -17,6 +17,10 @@ GatedDeltaNet ReadDeltaNet(const Config& json) {
   if (net.value_heads % net.key_heads != 0) {
     json.Refuse("linear_num_key_heads", "it must divide linear_num_value_heads");
   }
+  if (const std::string gate = json.Text("output_gate_type", "silu");
+      gate != "silu" && gate != "swish") {
+    json.Refuse("output_gate_type", "only \"silu\" is supported");
+  }
   if (net.conv_taps < 2 || net.conv_taps > kMaxConvTaps) {
     json.Refuse("linear_conv_kernel_dim", absl::StrCat("it must be from 2 to ", kMaxConvTaps));
   }

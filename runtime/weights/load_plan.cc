@@ -29,8 +29,7 @@ class Planner {
     const std::string plain = WithoutWrappers(name);
     const auto entry = table_.entries.find(plain);
     if (entry == table_.entries.end()) {
-      const auto holds = [&](const std::string& prefix) { return plain.starts_with(prefix); };
-      if (std::ranges::any_of(table_.unused, holds)) return absl::OkStatus();
+      if (table_.IsUnused(plain)) return absl::OkStatus();
       if (IsPastTheLastLayer(plain, table_.layers)) {
         ++plan_.skipped;
       } else if (const std::optional<std::string> owner = OwnerOfScales(name, table_)) {

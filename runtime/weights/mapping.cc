@@ -10,6 +10,7 @@
 #include "loaders/aoa/parser.h"
 #include "loaders/checkpoint.h"
 #include "loaders/input_file.h"
+#include "runtime/spec/tensor_names.h"
 
 namespace lockstep {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 TensorMap TensorsOf(const TensorTable& table) {
   TensorMap tensors;
   for (const auto& [name, entry] : table.entries) {
+    if (name.ends_with(TensorNames::kBlocks)) continue;  // The entry has the shape of its values.
     for (const Extent& extent : entry.shape) tensors[name].shape.push_back(extent.size);
   }
   return tensors;
@@ -36,7 +38,7 @@ class Fitting {
       return plan;
     }
     const auto unserved = [&](const std::string& name) {
-      return IsPastTheLastLayer(name, table_.layers);
+      return IsPastTheLastLayer(name, table_.layers) || table_.IsUnused(name);
     };
     LS_ASSIGN_OR_RETURN(const aoa::Plan forward, aoa::PlanForward(program_, model_,
                                                                   {.destination = &given_,
@@ -91,13 +93,15 @@ class Fitting {
 
 // A head that is made from the embedding it is tied to would keep a stream's copy of it waiting.
 void DropTiedHead(aoa::Plan& plan, const TensorTable& table) {
-  const auto embedding = plan.outputs.find("model.embed_tokens.weight");
   const auto head = plan.outputs.find("lm_head.weight");
-  if (embedding != plan.outputs.end() && head != plan.outputs.end() &&
-      head->second.view == embedding->second.view &&
-      table.entries.at(head->first).slots == table.entries.at(embedding->first).slots) {
-    plan.outputs.erase(head);
-  }
+  if (head == plan.outputs.end()) return;
+  const auto is_its_embedding = [&](const auto& output) {
+    const auto entry = table.entries.find(output.first);
+    return output.first != head->first && entry != table.entries.end() &&
+           entry->second.slots == table.entries.at(head->first).slots &&
+           output.second.view == head->second.view;
+  };
+  if (std::ranges::any_of(plan.outputs, is_its_embedding)) plan.outputs.erase(head);
 }
 
 // The note's degree is not adopted, since later updates, which have no note, would not get it.

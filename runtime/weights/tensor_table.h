@@ -1,6 +1,7 @@
 // Where each tensor that a checkpoint may hold belongs on the device.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -83,6 +84,11 @@ struct TensorTable {
   std::string scale_suffix;         // as in QuantizationConfig
   int layers = 0;
   int experts = 0;  // of an MoE layer
+
+  bool IsUnused(const std::string& name) const {
+    return std::ranges::any_of(unused,
+                               [&](const auto& prefix) { return name.starts_with(prefix); });
+  }
 };
 
 }  // namespace lockstep

@@ -183,7 +183,7 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--max-model-len", Integer(loading.max_model_len, 2, 1 << 24),
                "The longest sequence (the model's, or what the KV cache holds)");
   settings.Add("--max-num-seqs", Integer(loading.max_num_seqs, 1, 1 << 16),
-               "Sequences that run at once (256, or fewer to fit their recurrent states)");
+               "Sequences that run at once, if their recurrent states fit (256)");
   settings.Add("--max-num-batched-tokens", Integer(loading.max_num_batched_tokens, 1, 1 << 18),
                "Tokens in a step (2048 on a CPU, 8192 on a GPU, shared out among ranks)");
   settings.Add("--block-size", Integer(loading.block_size, 1, 1 << 16),
@@ -193,7 +193,7 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--num-cached-windows", Integer(loading.cached_windows, 0, 1 << 26),
                "Sliding windows that the prefix cache can keep (a third of the KV memory)");
   settings.Add("--num-state-snapshots", Integer(loading.state_snapshots, 0, 1 << 26),
-               "Recurrent states that the prefix cache can keep (a third of the KV memory)");
+               "States that the prefix cache can keep (one a sequence, and a third of the rest)");
   settings.Add("--gpu-memory-utilization", Fraction(loading.gpu_memory_utilization),
                "The share of the GPU's memory that may be in use (0.9)");
   settings.Add("--enable-prefix-caching", Switch(options.engine.prefix_caching),

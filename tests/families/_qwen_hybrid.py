@@ -43,6 +43,7 @@ REFUSED: list[Change] = [
     ({"linear_conv_kernel_dim": 9}, "it must be from 2 to 8"),
     ({"linear_key_head_dim": 4096, "linear_value_head_dim": 4096}, "state is too large"),
     ({"layer_types": [LINEAR, FULL, "sliding_attention"]}, "linear_attention, full_attention"),
+    ({"output_gate_type": "sigmoid"}, 'only "silu" is supported'),
     ({"attn_output_gate": False}, "always has its gate"),
 ]
 

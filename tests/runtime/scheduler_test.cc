@@ -79,8 +79,10 @@ TEST(Scheduler, AGroupPrefillsOnceInOneStepAndSharesItsFullBlocks) {
 }
 
 // Runs a sequence until it has `length` tokens, and returns how many came from the cache.
-int Reused(Scheduler& scheduler, std::vector<int32_t> prompt, int length = 0) {
+int Reused(Scheduler& scheduler, std::vector<int32_t> prompt, int length = 0,
+           bool scores_prompt = false) {
   Client client(std::move(prompt));
+  if (scores_prompt) client.reusable = 0;
   scheduler.Add(client);
   for (bool done = false; !done;) {
     const int end = scheduler.Plan().at(0).end();
@@ -98,7 +100,7 @@ constexpr SchedulingLimits kRoomy{
 
 TEST(Scheduler, BlocksBehindAWindowAreFreed) {
   Scheduler scheduler(WithWindows({7}), kRoomy);
-  Reused(scheduler, Counting(0, 1001), 10000);
+  Reused(scheduler, Counting(0, 1004), 10000);
   EXPECT_EQ(scheduler.cache().pool(0).cached(), 2500);
   EXPECT_EQ(scheduler.cache().pool(1).cached(), 4);  // two at the prompt's end, and two at its own
   EXPECT_EQ(scheduler.cache().pool(1).evictions(), 0);
@@ -122,7 +124,7 @@ TEST(Scheduler, APrefixIsReusedWhereItsWindowWasKept) {
 TEST(Scheduler, APrefixIsReusedWhereItsStateWasKept) {
   Scheduler scheduler(WithStates(), kRoomy);
   EXPECT_EQ(Reused(scheduler, Counting(0, 102), 203), 0);
-  EXPECT_EQ(scheduler.cache().pool(1).cached(), 2) << "at the prompt's end, and at its own";
+  EXPECT_EQ(scheduler.cache().pool(1).cached(), 3) << "two at the prompt's end, and one at its own";
   EXPECT_EQ(Reused(scheduler, Counting(0, 102)), 100) << "another sample of the prompt";
   EXPECT_EQ(Reused(scheduler, Counting(0, 250)), 200) << "the next turn";
   EXPECT_EQ(scheduler.cache().usage().recomputed_tokens, 0);
@@ -138,10 +140,23 @@ TEST(Scheduler, APrefixIsReusedWhereItsStateWasKept) {
   EXPECT_EQ(scheduler.cache().usage().state_evictions, 0);
 }
 
+TEST(Scheduler, ThePromptsSnapshotOutlivesItsReplyThoughTheNextTurnLacksItsLastTokens) {
+  for (int length = 100; length < 104; ++length) {
+    for (const bool scores_prompt : {false, true}) {
+      Scheduler scheduler(WithStates(), kRoomy);
+      Reused(scheduler, Counting(0, length), 150, scores_prompt);
+      std::vector<int32_t> next_turn = Counting(0, length - 4);
+      next_turn.resize(130, 0);
+      EXPECT_EQ(Reused(scheduler, next_turn), 96) << length;
+      EXPECT_EQ(Reused(scheduler, Counting(0, length)), (length - 1) / 4 * 4);
+    }
+  }
+}
+
 TEST(Scheduler, ManyGroupsWithRecurrentStatesPrefillOnceInOneStep) {
   Scheduler scheduler(
       WithStates(),
-      {.max_sequences = 6, .max_tokens = 99, .block_size = 4, .blocks = 99, .cached_prefixes = 2});
+      {.max_sequences = 6, .max_tokens = 99, .block_size = 4, .blocks = 99, .cached_prefixes = 4});
   std::deque<Client> samples;
   for (int i = 0; i < 6; ++i) scheduler.Add(samples.emplace_back(Counting(i / 3, 11)));
   Batch batch;
