@@ -13,7 +13,9 @@ absl::StatusOr<KvCache> KvCache::Make(Device& device, const CacheSpec& spec,
         const int tokens_per_row = column.TokensPerRow(limits.block_size);
         const int64_t in_blocks =
             group.Blocks(limits) * group.RowsPerBlock(column, limits.block_size);
-        const int rows = static_cast<int>(in_blocks) + 1;  // and the spare one
+        // The spare row follows, except where a stand-in stores nothing.
+        const int rows =
+            static_cast<int>(in_blocks) + (std::holds_alternative<Recurrent>(group.kind) ? 0 : 1);
         columns.push_back(
             {arena.Rows(rows, column.width, column.dtype), column.ratio, tokens_per_row});
       }

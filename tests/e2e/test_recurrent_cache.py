@@ -113,7 +113,7 @@ def test_the_default_number_of_sequences_leaves_room_for_their_states(folder, tm
     large = edit_config(folder, tmp_path / "large", **sizes)
     with Daemon(large, "--load-format=dummy") as daemon:
         running, snapshots = re.findall(r"of (\d+) sequences .* and (\d+) snapshots", daemon.log)[0]
-        assert 1 <= daemon.call("GetServerInfo").max_num_seqs == int(running) <= 21
-        assert int(snapshots) <= 28
+        assert 1 <= daemon.call("GetServerInfo").max_num_seqs == int(running) <= 28
+        assert int(running) < int(snapshots) <= 56
     with Daemon(large, "--load-format=dummy", "--max-num-seqs=30") as daemon:
         assert daemon.call("GetServerInfo").max_num_seqs == 30
