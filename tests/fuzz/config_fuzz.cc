@@ -27,7 +27,10 @@ bool Run(const Input& input) {
     const int rotary_dim = spec->ropes.at(layer.rope_index).rotary_dim();
     LS_CHECK(rotary_dim > 0);
     check_positive(layer.norm.epsilon);
-    std::visit([&](const auto& mixer) { check_positive(mixer.scale); }, layer.mixer);
+    const auto check_scale = [&](const auto& mixer) {
+      if constexpr (requires { mixer.scale; }) check_positive(mixer.scale);
+    };
+    std::visit(check_scale, layer.mixer);
     std::visit([](const auto& ffn) { LS_CHECK(ffn.width > 0); }, layer.ffn);
     if (const auto* gqa = layer.Find<Gqa>()) {
       LS_CHECK(gqa->kv_heads > 0 && gqa->heads % gqa->kv_heads == 0 && rotary_dim <= gqa->head_dim);
@@ -35,6 +38,9 @@ bool Run(const Input& input) {
     if (const auto* mla = layer.Find<Mla>()) LS_CHECK(rotary_dim == mla->qk_rope_head_dim);
     if (const auto* mixer = layer.Find<CompressedAttention>()) {
       LS_CHECK(rotary_dim <= mixer->head_dim);
+    }
+    if (const auto* net = layer.Find<GatedDeltaNet>()) {
+      LS_CHECK(net->value_heads % net->key_heads == 0 && net->conv_taps <= kMaxConvTaps);
     }
     if (const auto* moe = layer.Find<Moe>()) {
       LS_CHECK(moe->rule.top_k > 0 && moe->rule.top_k <= moe->experts);

@@ -42,7 +42,11 @@ def config():
     mla = ranks | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
     indexer = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
     compressed = {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8, "sliding_window": 8}
+    hybrid = {"shared_expert_intermediate_size": 16, "full_attention_interval": 2}
     families = {
+        "qwen3_next": hybrid | {"linear_num_key_heads": 2, "linear_conv_kernel_dim": 4},
+        "qwen3_5_moe": {"text_config": common | hybrid, "tie_word_embeddings": True},
+        "gpt_oss": {"sliding_window": 8, "quantization_config": {"quant_method": "mxfp4"}},
         "deepseek_v3": mla | {"n_group": 2, "topk_group": 1, "rope_interleave": False},
         "glm_moe_dsa": mla | indexer | {"index_topk_pattern": "FSF"},
         "deepseek_v4": mla | indexer | compressed | {"compress_ratios": [0, 4, 128], "hc_mult": 2},

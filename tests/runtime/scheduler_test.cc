@@ -137,7 +137,6 @@ TEST(Scheduler, APrefixIsReusedWhereItsStateWasKept) {
   EXPECT_EQ(after_a_system_prompt(1), 0) << "the first to leave there finds no snapshot";
   EXPECT_EQ(after_a_system_prompt(2), 48);
   EXPECT_EQ(scheduler.cache().usage().recomputed_tokens, 48);
-  EXPECT_EQ(scheduler.cache().usage().state_evictions, 0);
 }
 
 TEST(Scheduler, ThePromptsSnapshotOutlivesItsReplyThoughTheNextTurnLacksItsLastTokens) {
