@@ -1,7 +1,6 @@
 // The gated delta rule. Each column of a state goes its own way, so columns lie across the lanes,
 // and a strip of them stays in the L1 cache through a tile of tokens. The strips of a key head
-// share the tile's normalised q and k. A state in main memory is read once, and written once for a
-// store.
+// share the tile's normalised q and k. A state in memory is read once, and written once a store.
 //
 // Order: every sum is a warp sum of fused multiply-adds. Down a column, each of the warp's lanes is
 // an accumulator of its own.
@@ -22,6 +21,8 @@ namespace {
 constexpr int kStripVectors = 2;
 constexpr int kStripCols = kStripVectors * kLanes;
 constexpr int kTileTokens = 16;
+// A strip's part of a token is too short for the hardware to foresee the next one.
+constexpr int kTokensAhead = 2;
 // So many lanes of a warp sum are in registers at once: those that its first two steps add up.
 constexpr int kLanesAtOnce = 4;
 constexpr int kLaneStep = kSumLanes / kLanesAtOnce;
@@ -30,11 +31,10 @@ static_assert(kTileTokens % kLanes == 0);
 
 using StripRow = std::array<Vec, kStripVectors>;
 
-// Replaces vector v of each row of a strip by update(vector, row, v), and returns the warp sum of
-// weights[row] times the new elements, down each column.
-template <typename Update>
-LS_INLINE StripRow UpdateAndSum(float* strip, int rows, const float* weights,
-                                const Update& update) {
+// The warp sum of weights[row] * row_of(row) down each column. It asks for every row once.
+// Unless they are ragged, the rows are a multiple of kSumLanes.
+template <bool kRagged, typename RowOf>
+LS_INLINE StripRow SumRows(int rows, const float* weights, const RowOf& row_of) {
   StripRow total;
   total.fill(Splat(0));
   for (int chunk = 0; chunk < rows; chunk += kSumChunk) {
@@ -43,26 +43,15 @@ LS_INLINE StripRow UpdateAndSum(float* strip, int rows, const float* weights,
     for (int lane = 0; lane < kLaneStep; ++lane) {
       StripRow sums[kLanesAtOnce];
       for (StripRow& sum : sums) sum.fill(Splat(0));
-      const auto add = [&](int64_t row, StripRow& sum) __attribute__((always_inline)) {
-        const Vec weight = Splat(weights[row]);
-        float* const data = strip + row * kStripCols;
-        StripRow values;
+      for (int64_t first = chunk; first < end; first += kSumLanes) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kStripVectors; ++v) values[v] = update(Load(data + v * kLanes), row, v);
-#pragma GCC unroll 4
-        for (int v = 0; v < kStripVectors; ++v) {
-          Store(values[v], data + v * kLanes);
-          sum[v] = MulAdd(values[v], weight, sum[v]);
+        for (int i = 0; i < kLanesAtOnce; ++i) {
+          const int64_t row = first + lane + i * kLaneStep;
+          if (kRagged && row >= end) continue;
+          const StripRow terms = row_of(row);
+          const Vec weight = Splat(weights[row]);
+          for (int v = 0; v < kStripVectors; ++v) sums[i][v] = MulAdd(terms[v], weight, sums[i][v]);
         }
-      };
-      int64_t row = chunk + lane;
-      for (; row + kSumLanes - kLaneStep < end; row += kSumLanes) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kLanesAtOnce; ++i) add(row + i * kLaneStep, sums[i]);
-      }
-#pragma GCC unroll 4
-      for (int i = 0; i < kLanesAtOnce - 1; ++i) {
-        if (row + i * kLaneStep < end) add(row + i * kLaneStep, sums[i]);
       }
       for (int v = 0; v < kStripVectors; ++v) {
         partial[lane][v] = (sums[0][v] + sums[2][v]) + (sums[1][v] + sums[3][v]);
@@ -76,6 +65,41 @@ LS_INLINE StripRow UpdateAndSum(float* strip, int rows, const float* weights,
     }
   }
   return total;
+}
+
+struct Token {
+  const float* q;  // normalised, as is k
+  const float* k;
+  float decay;
+  float beta;
+};
+
+// Takes a strip through one token and returns its output. Decaying an element twice costs less than
+// storing it twice. Meanwhile as much memory as the strip has is requested from `upcoming` on.
+template <bool kRagged>
+StripRow Step(const Token& token, const StripRow& values, float* strip, int rows,
+              const float* upcoming) {
+  const float* const k = token.k;
+  const Vec decay = Splat(token.decay);
+  StripRow error = SumRows<kRagged>(rows, k, [=](int64_t row) {
+    Prefetch(upcoming + row * kStripCols, sizeof(StripRow));
+    StripRow decayed;
+    for (int v = 0; v < kStripVectors; ++v) {
+      decayed[v] = Load(strip + row * kStripCols + v * kLanes) * decay;
+    }
+    return decayed;
+  });
+  for (int v = 0; v < kStripVectors; ++v) error[v] = (values[v] - error[v]) * Splat(token.beta);
+  return SumRows<kRagged>(rows, token.q, [=](int64_t row) {
+    const Vec key = Splat(k[row]);
+    StripRow updated;
+    for (int v = 0; v < kStripVectors; ++v) {
+      float* const elements = strip + row * kStripCols + v * kLanes;
+      updated[v] = MulAdd(key, error[v], Load(elements) * decay);
+      Store(updated[v], elements);
+    }
+    return updated;
+  });
 }
 
 // How the columns that share a key head are cut into strips. No strip lies across two value heads.
@@ -132,8 +156,9 @@ class Recurrence {
       for (int index = first_strip; index < end_strip; ++index) {
         // One tile needs no strip again, so they all take the same place in the cache.
         const Strip strip = StripAt(index, sequence_.tokens > kTileTokens ? index : 0);
-        if (index == first_strip || strip.first_col == 0)
+        if (index == first_strip || strip.first_col == 0) {
           gates = GatesOf(strip.head, first, tokens);
+        }
         if (done == 0) Start(strip);
         RunTile(strip, gates, first, tokens);
       }
@@ -159,6 +184,13 @@ class Recurrence {
   float* StateOf(const Strip& strip, int row) const {
     return static_cast<float*>(args_.states.Address(
         row, strip.head * shape_.key_dim * shape_.value_dim + strip.first_col));
+  }
+
+  // The strips of one head bring the next head's state into the cache, each a consecutive part.
+  const float* Upcoming(const Strip& strip) const {
+    const int first = ((strip.head + 1) * shape_.value_dim + strip.first_col) * shape_.key_dim;
+    if (first + shape_.strip_size() > args_.states.cols) return strip.data;
+    return static_cast<const float*>(args_.states.Address(sequence_.start, first));
   }
 
   void NormalizeTile(int first, int tokens) const {
@@ -218,20 +250,23 @@ class Recurrence {
     const int dim = shape_.key_dim;
     const int col = strip.head * shape_.value_dim + strip.first_col;
     const int32_t* stores = args_.batch.stores;
+    const auto step = dim % kSumLanes != 0 ? Step<true> : Step<false>;
     const auto lanes = [&](int v) { return std::clamp(strip.cols - v * kLanes, 0, kLanes); };
     for (int t = 0; t < tokens; ++t) {
       const int token = first + t;
-      const float* k = workspace_.k + t * dim;
-      const Vec decay = Splat(gates.decay[t]);
-      StripRow error =
-          UpdateAndSum(strip.data, dim, k, [=](Vec state, int64_t, int) { return state * decay; });
+      const int ahead = std::min(token + kTokensAhead, args_.v.rows - 1);
+      __builtin_prefetch(args_.v.Address(ahead, col));
+      __builtin_prefetch(args_.out.Address(ahead, col));
+      StripRow values;
       for (int v = 0; v < kStripVectors; ++v) {
-        const Vec value = Row(args_.v, token, col).Get(v * kLanes, lanes(v));
-        error[v] = (value - error[v]) * Splat(gates.beta[t]);
+        values[v] = Row(args_.v, token, col).Get(v * kLanes, lanes(v));
       }
-      const StripRow out = UpdateAndSum(
-          strip.data, dim, workspace_.q + t * dim,
-          [=](Vec state, int64_t row, int v) { return MulAdd(Splat(k[row]), error[v], state); });
+      const bool starts = token == sequence_.first_token && sequence_.start != kNoRow;
+      const StripRow out = step({.q = workspace_.q + t * dim,
+                                 .k = workspace_.k + t * dim,
+                                 .decay = gates.decay[t],
+                                 .beta = gates.beta[t]},
+                                values, strip.data, dim, starts ? Upcoming(strip) : strip.data);
       for (int v = 0; v < kStripVectors; ++v) {
         Row(args_.out, token, col).Set(v * kLanes, lanes(v), out[v]);
       }
@@ -263,7 +298,6 @@ void DeltaRule(Context& context, const DeltaRuleArgs& args) {
                        int64_t{args.out.rows / batch.num_sequences} * shape.key_dim * 8);
   // A task is a whole key head, if one sequence has enough of them to share out.
   if (key_heads >= 2 * context.pool.threads()) loop.min_chunk = RoundUp(loop.min_chunk, strips);
-  loop.max_chunk = std::max(loop.min_chunk, strips);
   for (int wave = 0; wave < batch.waves; ++wave) {
     context.pool.Run(loop, [&](int begin, int end, int thread) {
       const Workspace workspace = context.per_thread.Get(layout, thread);

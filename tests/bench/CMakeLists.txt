@@ -1,6 +1,6 @@
 find_package(hwy CONFIG REQUIRED)
 
-add_executable(kernel_bench kernel_bench.cc)
+add_executable(kernel_bench kernel_bench.cc recurrent_bench.cc)
 target_link_libraries(kernel_bench PRIVATE lockstep_cpu benchmark::benchmark)
 target_compile_options(kernel_bench PRIVATE -O1)  # The time is spent in the library.
 

@@ -8,135 +8,31 @@
 // Compare `bytes` and `flops` with machine_limits. Weights and keys rotate through more memory than
 // a cache holds, as they do in a forward pass. The conformance suite checks the results.
 
+#include "tests/bench/kernel_bench.h"
+
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <numeric>
-#include <random>
-#include <string_view>
-#include <thread>
 #include <vector>
-
-#include "kernels/cpu/cpu_backend.h"
 
 namespace lockstep {
 namespace {
 
 struct Model {
   int hidden, heads, kv_heads, head_dim, experts, top_k, expert_width, vocabulary;
+  SwiGluForm form = SwiGluForm::kSilu;  // kOai comes with biases
 };
 
-constexpr Model kQwen{2048, 32, 4, 128, 128, 8, 768, 151936};  // Qwen3-30B-A3B
-constexpr Model kGranite{1024, 16, 8, 64, 32, 8, 512, 49155};  // granite-3.1-1b-a400m
-
-constexpr int64_t kBeyondCache = int64_t{512} << 20;
-constexpr DType kBf16 = DType::kBf16;
-constexpr int kBlockSize = 16;
+constexpr Model kQwen{2048, 32, 4, 128, 128, 8, 768, 151936};    // Qwen3-30B-A3B
+constexpr Model kGranite{1024, 16, 8, 64, 32, 8, 512, 49155};    // granite-3.1-1b-a400m
+constexpr Model kQwen35{2048, 16, 2, 256, 256, 8, 512, 248320};  // Qwen3.5-35B-A3B
+constexpr Model kGptOss{2880, 64, 8, 64, 32, 4, 2880, 201088, SwiGluForm::kOai};  // gpt-oss-20b
 
 constexpr Quantization kFp8Blocks{Encoding::kE4m3, 128, 128};
 constexpr Quantization kFp8Channels{Encoding::kE4m3, 1, 1 << 20};
 constexpr Quantization kMxfp4{Encoding::kE2m1, 1, kMxBlock};
-
-CpuOptions Options() {
-  const char* threads = std::getenv("LOCKSTEP_THREADS");
-  const char* target = std::getenv("LOCKSTEP_CPU_TARGET");
-  const char* arithmetic = std::getenv("LOCKSTEP_ARITHMETIC");
-  CpuOptions options{threads != nullptr ? std::stoi(threads)
-                                        : static_cast<int>(std::thread::hardware_concurrency()),
-                     target != nullptr ? target : ""};
-  if (arithmetic == nullptr) return options;
-  options.arithmetic = Arithmetic::kUnknown;  // which the backend refuses
-  for (const Arithmetic each : {Arithmetic::kFma, Arithmetic::kHopper, Arithmetic::kAmpere}) {
-    if (std::string_view(arithmetic) == NameOf(each)) options.arithmetic = each;
-  }
-  return options;
-}
-
-// A backend, and random data in its memory.
-class Bench {
- public:
-  explicit Bench(benchmark::State& state)
-      : state_(state), backend_(MakeCpuBackend(Options()).value()) {
-    state.SetLabel(backend_->device().Description());
-  }
-
-  Backend* operator->() { return backend_.get(); }
-  std::mt19937& random() { return random_; }
-
-  // Normal values. They repeat, since generating them all would take longer than the benchmark.
-  Matrix Noise(int rows, int cols, DType dtype = kBf16, float deviation = 1) {
-    const int64_t count = int64_t{rows} * cols;
-    const Matrix flat = Matrix::Dense(Allocate(count, dtype), dtype, 1, 0);
-    const int64_t period = std::min<int64_t>(count, 200'003);
-    std::normal_distribution<float> normal(0, deviation);
-    for (int i = 0; i < period; ++i) flat.Set(0, i, normal(random_));
-    for (int64_t i = period; i < count; i += period) {
-      std::memcpy(flat.Address(0, i), flat.data, std::min(period, count - i) * SizeOf(dtype));
-    }
-    return Matrix::Dense(flat.data, dtype, rows, cols);
-  }
-
-  Weight Weights(int groups, int rows, int cols, bool packed = true) {
-    const int64_t size = packed ? backend_->packer().PackedSize(rows, cols) : int64_t{rows} * cols;
-    const Matrix host = Noise(packed ? rows : groups * rows, cols, kBf16, 0.02f);
-    if (!packed) return {host.data, kBf16, groups, rows, cols, size, false};
-    const Weight weight{Allocate(groups * size, kBf16), kBf16, groups, rows, cols, size, true};
-    for (int group = 0; group < groups; ++group) {
-      backend_->packer().WriteWeight(weight, group, 0, host);
-    }
-    return weight;
-  }
-
-  // Every code but NaN is as likely as another, so subnormal ones are far from rare.
-  Weight Quantized(int groups, int rows, int cols, Quantization blocks) {
-    if (!blocks.enabled()) return Weights(groups, rows, cols);
-    blocks.block_cols = std::min(blocks.block_cols, cols);
-    const bool fp8 = blocks.encoding == Encoding::kE4m3;
-    std::vector<uint8_t> codes(rows * blocks.CodeBytes(cols));
-    for (uint8_t& code : codes) code = random_() % (fp8 ? 0x7f : 0x80) | (random_() & 0x80);
-    std::vector<float> scales(blocks.ScaleRows(rows) * blocks.ScaleCols(cols));
-    std::uniform_real_distribution<float> uniform(1e-4f, 3e-4f);
-    for (float& scale : scales) scale = fp8 ? uniform(random_) : E8m0ToFloat(119 + random_() % 3);
-
-    const int64_t size = backend_->packer().QuantizedSize(rows, cols, blocks);
-    const Weight weight{
-        Allocate(groups * size, kBf16), kBf16, groups, rows, cols, size, true, blocks};
-    for (int group = 0; group < groups; ++group) {
-      backend_->packer().WriteCodes(weight, group, 0, rows, codes.data());
-      backend_->packer().WriteScales(weight, group, scales.data());
-    }
-    return weight;
-  }
-
-  // The first rows of the KV blocks of a cache, in random order.
-  std::vector<int32_t> BlockTable(int rows) {
-    std::vector<int32_t> block_table(rows / kBlockSize);
-    for (size_t i = 0; i < block_table.size(); ++i) block_table[i] = i * kBlockSize;
-    std::shuffle(block_table.begin(), block_table.end(), random_);
-    return block_table;
-  }
-
-  // Of one iteration.
-  void Report(double bytes, double flops) {
-    constexpr auto kRate = benchmark::Counter::kIsIterationInvariantRate;
-    if (bytes > 0) state_.counters["bytes"] = {bytes, kRate};
-    if (flops > 0) state_.counters["flops"] = {flops, kRate};
-  }
-
- private:
-  void* Allocate(int64_t count, DType dtype) {
-    return buffers_.emplace_back(backend_->device().Allocate(count * SizeOf(dtype)).value()).get();
-  }
-
-  benchmark::State& state_;
-  std::unique_ptr<Backend> backend_;
-  std::vector<Buffer> buffers_;
-  std::mt19937 random_;
-};
-
-int CopiesBeyondCache(int64_t bytes) { return static_cast<int>(kBeyondCache / bytes) + 1; }
 
 void Dense(benchmark::State& state, int outputs, int inputs, bool packed) {
   Bench bench(state);
@@ -180,7 +76,11 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
   const Weight gate = bench.Quantized(groups, model.expert_width, model.hidden, blocks);
   const Weight up = bench.Quantized(groups, model.expert_width, model.hidden, blocks);
   const Weight down = bench.Quantized(groups, model.hidden, model.expert_width, blocks);
-  const Matrix router = bench.Noise(model.experts, model.hidden, DType::kF32, 0.02f);
+  const float* router = bench.Floats(model.experts * model.hidden, 0.02f);
+
+  const int bias_stride = std::max(model.hidden, model.expert_width);
+  const float* bias =
+      model.form == SwiGluForm::kOai ? bench.Floats(model.experts * bias_stride, 0.02f) : nullptr;
 
   constexpr int kBatches = 64;  // Each chooses other experts.
   const Matrix inputs = bench.Noise(kBatches * tokens, model.hidden);
@@ -200,7 +100,7 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
       weight.groups = model.experts;
       return weight;
     };
-    bench->ops().RouterLogits({x, static_cast<const float*>(router.data), logits});
+    bench->ops().RouterLogits({x, router, logits});
     bench->ops().Route({.logits = logits,
                         .rule = {.top_k = model.top_k, .normalize = true},
                         .expert_ids = ids.data(),
@@ -210,10 +110,18 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
     bench->ops().GatedMatMul({.x = x,
                               .gate = layer(gate),
                               .up = layer(up),
-                              .groups = {offsets.data(), sources.data()},
-                              .out = inner});
-    bench->ops().MatMul(
-        {.x = inner, .weight = layer(down), .groups = {offsets.data()}, .out = rows});
+                              .gate_bias = bias,
+                              .up_bias = bias,
+                              .groups = {.offsets = offsets.data(),
+                                         .sources = sources.data(),
+                                         .bias_stride = bias_stride},
+                              .out = inner,
+                              .form = model.form});
+    bench->ops().MatMul({.x = inner,
+                         .weight = layer(down),
+                         .bias = bias,
+                         .groups = {.offsets = offsets.data(), .bias_stride = bias_stride},
+                         .out = rows});
     bench->ops().Combine({rows, ids.data(), weights.data(), slot_rows.data(), model.top_k, out});
     for (int e = 0; e < model.experts; ++e) experts_read += offsets[e + 1] > offsets[e] ? 1 : 0;
   }
@@ -221,8 +129,21 @@ void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
   bench.Report(experts_read / turn * stored_bytes, static_cast<double>(expert_bytes) * slots);
 }
 
+void Router(benchmark::State& state, const Model& model) {
+  Bench bench(state);
+  const int tokens = state.range(0);
+  const int size = model.experts * model.hidden;
+  const int layers = CopiesBeyondCache(int64_t{4} * size);
+  const float* weights = bench.Floats(layers * size, 0.02f);
+  const Matrix x = bench.Noise(tokens, model.hidden);
+  const Matrix logits = bench.Noise(tokens, model.experts);
+  int64_t turn = 0;
+  for (auto _ : state) bench->ops().RouterLogits({x, weights + turn++ % layers * size, logits});
+  bench.Report(4.0 * size, 2.0 * size * tokens);
+}
+
 // The arguments are the sequences, and each one's queries and keys.
-void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
+void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim, int window = 0) {
   Bench bench(state);
   const int count = state.range(0);
   const int queries = state.range(1);
@@ -242,7 +163,8 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
       .head_dim = head_dim,
       .scale = 0.1f,
       .batch = {sequences.data(), count, block_table.data(), kBlockSize, queries, keys},
-      .out = bench.Noise(count * queries, heads * head_dim)};
+      .out = bench.Noise(count * queries, heads * head_dim),
+      .window = window};
   int turn = 0;
   for (auto _ : state) {
     const int first = turn++ % layers * count * keys;
@@ -250,7 +172,12 @@ void Attention(benchmark::State& state, int heads, int kv_heads, int head_dim) {
     args.v = v.Rows(first, count * keys);
     bench->ops().Attention(args);
   }
-  bench.Report(bytes, 4.0 * count * queries * (keys - (queries - 1) / 2.0) * heads * head_dim);
+  double seen = 0;
+  for (int position = keys - queries; position < keys; ++position) {
+    seen += position + 1 - args.FirstKey(position);
+  }
+  bench.Report(4.0 * count * (keys - args.FirstKey(keys - queries)) * kv_heads * head_dim,
+               4 * count * seen * heads * head_dim);
 }
 
 // Sequences whose heads share a key, with the arguments of Attention.
@@ -329,8 +256,7 @@ void Rowwise(benchmark::State& state, const Model& model) {
   const Matrix normed = bench.Noise(tokens, model.hidden);
   const Matrix qk = bench.Noise(tokens, (model.heads + model.kv_heads) * model.head_dim);
   const Matrix rotated = bench.Noise(tokens, qk.cols);
-  const auto* floats =
-      static_cast<const float*>(bench.Noise(tokens, model.hidden, DType::kF32).data);
+  const float* floats = bench.Floats(tokens * model.hidden);
   std::vector<int32_t> positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
   for (auto _ : state) {
@@ -369,9 +295,6 @@ void WriteWeight(benchmark::State& state) {
   bench.Report(bytes, 0);
 }
 
-using Benchmark = benchmark::internal::Benchmark;
-
-void Timed(Benchmark* bench) { bench->UseRealTime()->Unit(benchmark::kMicrosecond); }
 void FewBatches(Benchmark* bench) { Timed(bench->Arg(1)->Arg(32)); }
 void SomeBatches(Benchmark* bench) { FewBatches(bench->Arg(512)); }
 void AllBatches(Benchmark* bench) {
@@ -390,6 +313,7 @@ BENCHMARK_CAPTURE(Dense, qwen_output, 2048, 4096, true)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Dense, qwen_qkv_plain, 5120, 2048, false)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Dense, granite_qkv, 2048, 1024, true)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Dense, granite_head, kGranite.vocabulary, 1024, true)->Apply(FewBatches);
+BENCHMARK_CAPTURE(Dense, qwen3_5_linear, 12352, 2048, true)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Blocks, glm_keys, 64, 512, 192)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Blocks, glm_values, 64, 256, 512)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Blocks, v4_output, 8, 1024, 4096)->Apply(SomeBatches);
@@ -398,8 +322,14 @@ BENCHMARK_CAPTURE(Experts, qwen_fp8, kQwen, kFp8Blocks)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Experts, qwen_fp8_channels, kQwen, kFp8Channels)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Experts, qwen_mxfp4, kQwen, kMxfp4)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Experts, granite, kGranite, {})->Apply(SomeBatches);
+BENCHMARK_CAPTURE(Experts, qwen3_5, kQwen35, {})->Apply(SomeBatches);
+BENCHMARK_CAPTURE(Experts, gpt_oss_mxfp4, kGptOss, kMxfp4)->Apply(SomeBatches);
+BENCHMARK_CAPTURE(Router, qwen3_5, kQwen35)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Attention, qwen, 32, 4, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, granite, 16, 8, 64)->Apply(Contexts);
+BENCHMARK_CAPTURE(Attention, qwen3_5, 16, 2, 256)->Apply(Contexts);
+BENCHMARK_CAPTURE(Attention, gpt_oss, 64, 8, 64)->Apply(Contexts);
+BENCHMARK_CAPTURE(Attention, gpt_oss_sliding, 64, 8, 64, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, group_1, 8, 8, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, group_3, 9, 3, 64)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, group_12, 24, 2, 128)->Apply(Contexts);

@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <limits>
+#include <utility>
+
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/kernels/conformance.h"
 
@@ -84,6 +87,36 @@ TEST_P(Conformance, AttentionEqualsTheReferenceInAnyDivisionIntoBlocks) {
       check::AttentionCase({{{30, 520}}, 7, 1, 16, 16}),
       // One query's heads fill more than a block.
       check::AttentionCase({{{2, 66}}, 100, 1, 8, 0}),
+  });
+}
+
+TEST_P(Conformance, WindowsEqualTheReferenceInAnyDivisionIntoBlocks) {
+  const auto windowed = [](std::vector<check::Sequence> sequences, int heads, int window) {
+    return check::AttentionCase({.sequences = std::move(sequences),
+                                 .heads = heads,
+                                 .kv_heads = heads,
+                                 .head_dim = 8,
+                                 .block_size = 16,
+                                 .planned = false,
+                                 .window = window,
+                                 .sinks = true});
+  };
+  ExpectConforms({
+      // A block's first rows see nothing of its last span, and its last rows nothing of its first.
+      windowed({{100, 570}}, 1, 3),
+      // Threads share the spans, which begin far from the first.
+      windowed({{1, 2100}}, 3, 530),
+      windowed({{2, 70}}, 1, std::numeric_limits<int>::max()),
+  });
+}
+
+TEST_P(Conformance, DeltaRuleEqualsTheReferenceInAnyDivisionIntoStrips) {
+  using enum check::RecurrentLayout::Start;
+  const check::RecurrentLayout layout{{{17, kInPlace}, {16, kStored}, {1, kPrevious}}, 16};
+  ExpectConforms({
+      // Threads take whole key heads, and then parts of one.
+      check::DeltaRuleCase({layout, 7, 14, 32, 40}),
+      check::DeltaRuleCase({layout, 1, 2, 96, 100}),
   });
 }
 
