@@ -1,14 +1,16 @@
 """What the benchmarks that start their own daemons share."""
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.bench.loads import Loads
-from tests.harness.daemon import BIN, Daemon
+from tests.harness.daemon import BIN, BUILD, Daemon, clean_environment
 
 
 def make_parser(doc: str | None, *, model: bool, threads: bool) -> argparse.ArgumentParser:
@@ -23,6 +25,16 @@ def make_parser(doc: str | None, *, model: bool, threads: bool) -> argparse.Argu
     return parser
 
 
+def kernel_seconds(pattern: str, threads: int) -> list[float]:
+    """The time of each entry of kernel_bench that matches."""
+    command = [str(BUILD / "tests/bin/kernel_bench"), f"--benchmark_filter={pattern}"]
+    environment = clean_environment({"LOCKSTEP_THREADS": str(threads)})
+    table = subprocess.check_output(
+        [*command, "--benchmark_format=json"], env=environment, stderr=subprocess.DEVNULL
+    )
+    return [entry["real_time"] / 1e6 for entry in json.loads(table)["benchmarks"]]
+
+
 def verified_loads(daemon: Daemon) -> Loads:
     loads = Loads(BIN / "lockstep", daemon.address, daemon.http_address)
     loads.verify()
@@ -33,6 +45,11 @@ def verified_loads(daemon: Daemon) -> Loads:
 def serve(folder: Path, threads: int, *flags: str) -> Iterator[Loads]:
     with Daemon(folder, "--enable-rl", f"--threads={threads}", *flags) as daemon:
         yield verified_loads(daemon)
+
+
+def spread(values: list[float], digits: int) -> str:
+    middle, least, most = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({least} to {most})"
 
 
 def alternate(

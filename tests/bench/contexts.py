@@ -53,13 +53,16 @@ LAYERS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(folder: Path, threads: int) -> list[list[Decode]]:
-    """For each context. They alternate, and after the first round their prompts are cached."""
-    runs: dict[int, list[Decode]] = {context: [] for context in CONTEXTS}
+def compare_contexts(name: str, folder: Path, contexts: tuple[int, int], threads: int) -> None:
+    """The contexts alternate, and after the first round their prompts are cached."""
+    runs: dict[int, list[Decode]] = {context: [] for context in contexts}
     with serve(folder, threads, "--load-format=dummy") as loads:
-        for context in (*CONTEXTS, *reversed(CONTEXTS)) * 3:
-            runs[context].append(loads.decode(1, context, 32))
-    return list(runs.values())
+        for context in (*contexts, *reversed(contexts)) * 3:
+            runs[context].append(loads.decode(1, context, 32, f"--seed={context}"))
+    short, long = (statistics.median(run.seconds for run in each) * 1e3 for each in runs.values())
+    small, large = (statistics.median(run.kv_bytes for run in each) / 1e6 for each in runs.values())
+    print(f"{name}: {short:.2f} and {long:.2f} ms a token ({long / short:.2f} times), ", end="")
+    print(f"{small:.2f} and {large:.2f} MB of cache")
 
 
 def main() -> None:
@@ -68,11 +71,7 @@ def main() -> None:
     for name, config in LAYERS.items():
         with tempfile.TemporaryDirectory() as scratch:
             (Path(scratch) / "config.json").write_text(json.dumps(THIN | config))
-            runs = measure(Path(scratch), args.threads)
-        short, long = (statistics.median(run.seconds for run in each) * 1e3 for each in runs)
-        small, large = (statistics.median(run.kv_bytes for run in each) / 1e6 for each in runs)
-        print(f"{name}: {short:.1f} and {long:.1f} ms a token ({long / short:.2f} times), ", end="")
-        print(f"{small:.2f} and {large:.2f} MB of KV")
+            compare_contexts(name, Path(scratch), CONTEXTS, args.threads)
 
 
 if __name__ == "__main__":

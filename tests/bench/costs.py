@@ -6,15 +6,14 @@ The model is as for speed.py, with room for 8,300 tokens.
 """
 
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from tests.bench.common import make_parser, serve
+from tests.bench.common import kernel_seconds, make_parser, serve
 from tests.bench.loads import run_json
 from tests.bench.shape import QWEN, Shape, write_cut
-from tests.harness.daemon import BIN, BUILD, Daemon, clean_environment
+from tests.harness.daemon import BIN, BUILD, Daemon
 
 LONG = 8192
 
@@ -36,19 +35,14 @@ def long_context(folder: Path, threads: int) -> None:
     flops = shape.step_flops(LONG, LONG / 2, 1) * rate / LONG
     print(f"{LONG}-token prefill: {rate:.0f} tokens/s, ", end="")
     print(f"{flops / limits['fma_gflop_per_s'] / 1e9:.0%} of the FMA peak")
-    read = shape.step_bytes(step.experts, step.context) / step.seconds
+    read = shape.step_bytes(step.experts, step.context, 1) / step.seconds
     print(f"decode after it: {step.tokens_per_second:.1f} tokens/s, ", end="")
     print(f"{read / limits['read_gb_per_s'] / 1e9:.0%} of the bandwidth")
 
 
 def sampling(scratch: Path, threads: int) -> None:
     """The two ops are timed alone, since they are less than the noise of a step."""
-    command = [BUILD / "tests/bin/kernel_bench", "--benchmark_filter=Sample/top_p"]
-    environment = clean_environment({"LOCKSTEP_THREADS": str(threads)})
-    table = subprocess.check_output(
-        [*map(str, command), "--benchmark_format=csv"], env=environment, stderr=subprocess.DEVNULL
-    )
-    times = [float(row.split(b",")[2]) / 1e6 for row in table.splitlines()[1:]]
+    times = kernel_seconds("Sample/top_p", threads)
     folder = write_cut(scratch, vocab_size=Shape(QWEN).vocabulary)
     with serve(folder, threads, "--load-format=dummy") as loads:
         for streams, seconds in zip((1, 32), times, strict=True):
@@ -88,7 +82,9 @@ def main() -> None:
         # Qwen's routes to record, and next to nothing to compute.
         widths = dict.fromkeys(["hidden_size", "head_dim", "moe_intermediate_size"], 16)
         heads = dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 1)
-        thin = write_cut(Path(scratch), num_hidden_layers=48, vocab_size=64, **widths, **heads)
+        thin = write_cut(
+            Path(scratch), QWEN, num_hidden_layers=48, vocab_size=64, **widths, **heads
+        )
         print("the engine thread outside the kernels, for 48 thin layers on one thread")
         scheduler(thin, 1, "--load-format=dummy")
         writes(thin)

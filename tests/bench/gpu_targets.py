@@ -66,7 +66,7 @@ def measure(loads: Loads, shape: Shape, sizes: Sizes, bandwidth: float) -> Itera
     """The quickest loads come first, so that a run that is cut short has those."""
 
     def bound(step: Decode) -> float:
-        return step.streams * bandwidth / shape.step_bytes(step.experts, step.keys)
+        return step.streams * bandwidth / shape.step_bytes(step.experts, step.keys, step.streams)
 
     loads.verify()
     step = loads.decode(1, SHORT_PROMPT, 3 * sizes.steps)

@@ -1,11 +1,14 @@
 """Measures the daemon on a CPU, in RL mode through gRPC, against the machine and against peers.
 
-    .venv/bin/python -m tests.bench.speed [--model FOLDER] [--gguf FILE --peer NAME=COMMAND ...]
+    .venv/bin/python -m tests.bench.speed [--shape RELEASE | --model FOLDER]
+        [--gguf FILE --peer NAME=COMMAND ...]
 
-The model is a bf16 qwen3_moe or granitemoe checkpoint. Without one it has random weights in
-Qwen3-30B-A3B's shape, cut to 5.1 GB. A peer is a llama-batched-bench with any flags of its own, and
-the GGUF file holds the same weights for it. Some of these feed random tokens. Others feed one token
-everywhere, and so read only that token's experts: give those as --repeating-peer.
+The model is a qwen3_moe, granitemoe, qwen3_5_moe or gpt_oss checkpoint. Without one it has random
+weights in the shape of the release that --shape names, cut to 4 layers and 16,384 tokens.
+
+A peer is a llama-batched-bench with any flags of its own, and the GGUF file holds the same weights
+for it. Some of these feed random tokens. Others feed one token everywhere, and so read only that
+token's experts: give those as --repeating-peer.
 """
 
 import argparse
@@ -21,13 +24,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tests.bench.common import make_parser, verified_loads
+from tests.bench.common import make_parser, spread, verified_loads
 from tests.bench.loads import Decode, run_json
-from tests.bench.shape import Shape, write_cut
+from tests.bench.shape import QWEN, RELEASES, Shape, write_cut
 from tests.harness.daemon import BUILD, Daemon
 
 PROMPT, STREAMS, SHORT_PROMPT = 512, 32, 4
 STEPS = {1: 96, STREAMS: 24}
+SNAPSHOTS = 4
 
 PREFILL, ONE, MANY = f"{PROMPT}-token prefill", "decode, 1 stream", f"decode, {STREAMS} streams"
 SAME_PREFILL, SAME_MANY = "prefill, one token repeated", f"{STREAMS} streams, all alike"
@@ -77,15 +81,10 @@ def bounds(shape: Shape, steps: dict[str, Decode], bandwidth: float, peak: float
     prefill = PROMPT * peak / shape.step_flops(PROMPT, PROMPT / 2, 1)
     figures = {PREFILL: prefill, SAME_PREFILL: prefill}
     for name, step in steps.items():
-        reading = shape.step_bytes(step.experts, step.streams * step.context) / bandwidth
+        reading = shape.step_bytes(step.experts, step.streams * step.context, step.streams)
         computing = shape.step_flops(step.streams, step.context, step.streams) / peak
-        figures[name] = step.streams / max(reading, computing)
+        figures[name] = step.streams / max(reading / bandwidth, computing)
     return figures
-
-
-def spread(values: list[float], digits: int) -> str:
-    middle, least, most = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
-    return f"{middle} ({least} to {most})"
 
 
 def print_table(rounds: dict[str, list[Figures]]) -> None:
@@ -108,6 +107,7 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
     shape = Shape(folder)
     # A small KV cache, so that untouched memory cannot flatter the memory figure.
     flags = ["--enable-rl", f"--threads={args.threads}", "--num-kv-blocks=128", "--block-size=16"]
+    flags += [f"--max-num-seqs={STREAMS}", f"--num-state-snapshots={SNAPSHOTS}"]
     with Daemon(folder, *flags, *([] if args.model else ["--load-format=dummy"])) as daemon:
         info = daemon.call("GetServerInfo")
         ours = Lockstep(daemon)
@@ -129,14 +129,17 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
     print(f"Medians of {args.rounds} rounds, with the least and the most")
     for name, values in machine.items():
         print(f"{name}: {spread(values, 1)}")
-    needed = shape.weight_bytes + shape.kv_bytes(info.num_kv_blocks * info.block_size)
+    tokens = info.num_kv_blocks * info.block_size
+    needed = shape.weight_bytes + shape.cache_bytes(tokens, STREAMS + SNAPSHOTS)
     print(f"anonymous memory over weights and KV cache: {anonymous / needed:.3f}")
     print_table(rounds)
 
 
 def main() -> None:
     parser = make_parser(__doc__, model=False, threads=True)
-    parser.add_argument("--model", type=Path)
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--shape", choices=RELEASES, default=QWEN.name)
+    model.add_argument("--model", type=Path)
     parser.add_argument("--gguf", type=Path)
     for flag in "--peer", "--repeating-peer":
         parser.add_argument(flag, action="append", default=[], metavar="NAME=COMMAND")
@@ -152,7 +155,7 @@ def main() -> None:
         words = [*shlex.split(command), "-m", str(args.gguf), "-t", str(args.threads)]
         peers[name] = partial(measure_peer, words, peer in args.repeating_peer)
     with tempfile.TemporaryDirectory() as scratch:
-        measure(args.model or write_cut(Path(scratch)), peers, args)
+        measure(args.model or write_cut(Path(scratch), RELEASES[args.shape]), peers, args)
 
 
 if __name__ == "__main__":

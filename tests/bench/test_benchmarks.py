@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.bench import exactness_price, gpu_targets
 from tests.bench.loads import Decode, Loads
-from tests.bench.shape import QWEN, Shape, write_cut
+from tests.bench.shape import GPT_OSS, QWEN, QWEN3_5, RELEASES, Shape, write_cut
 from tests.harness.daemon import BIN, Daemon
 from tests.python.equality import emulated_kernels
 
@@ -28,11 +28,43 @@ def run_module(name, *arguments):
     return subprocess.check_output(command, text=True)
 
 
-def test_a_shape_counts_the_matrices_that_transformers_makes():
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_shape_counts_the_matrices_that_transformers_makes(release):
+    folder = RELEASES[release]
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(QWEN))
-    matrices = sum(each.numel() for each in model.parameters() if each.ndim > 1)
-    assert Shape(QWEN).weight_bytes == 2 * matrices
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+
+    def size(matrix):
+        if folder == GPT_OSS and matrix.ndim == 3:
+            return matrix.numel() // 2 + matrix.numel() // 32
+        return 2 * matrix.numel()
+
+    matrices = [each for each in model.parameters() if each.ndim > 1]
+    assert Shape(folder).weight_bytes == sum(map(size, matrices))
+
+
+def test_only_full_attention_costs_more_at_a_longer_context():
+    for folder, full_layers, q_width, kv_width in (
+        (QWEN3_5, 10, 4096, 512),
+        (GPT_OSS, 12, 4096, 512),
+    ):
+        shape = Shape(folder)
+        more_bytes = shape.step_bytes(0, 2000, 1) - shape.step_bytes(0, 1000, 1)
+        assert more_bytes == 1000 * full_layers * 2 * 2 * kv_width
+        more_flops = shape.step_flops(1, 2000, 1) - shape.step_flops(1, 1000, 1)
+        assert more_flops == 1000 * full_layers * 2 * 2 * q_width
+
+
+def test_a_linear_layer_holds_its_state_and_no_more_at_any_context(tmp_path):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    thin = {"hidden_size": 32, "vocab_size": 64, "num_experts": 8, "num_hidden_layers": 1}
+    folder = write_cut(tmp_path, QWEN3_5, **heads, **thin)
+    with Daemon(folder, "--load-format=dummy") as daemon:
+        loads = Loads(BIN / "lockstep", daemon.address, daemon.http_address)
+        held = [loads.decode(1, context, 8).kv_bytes for context in (16, 2000)]
+    state = Shape(folder).cache_bytes(1, 1)
+    # The step that leaves a snapshot behind holds that too.
+    assert set(held) <= {state, 2 * state}
 
 
 def test_more_streams_read_more_experts(tiny):
