@@ -1,5 +1,6 @@
 """Small random checkpoints, written by transformers itself."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -47,6 +48,15 @@ def make_model(family, **overrides):
 def write(folder, family, **overrides):
     make_model(family, **overrides).bfloat16().save_pretrained(folder)
     return Path(folder)
+
+
+def write_mxfp4(folder, family, **_):
+    """As gpt-oss is released, which transformers cannot write on a CPU."""
+    model = FAMILIES[family].golden[f"{family}_mxfp4"]
+    config = model.config | {"architectures": ["GptOssForCausalLM"]}
+    folder.mkdir(exist_ok=True)
+    dataclasses.replace(model, config=config).write(folder)
+    return folder
 
 
 def byte_tokenizer():

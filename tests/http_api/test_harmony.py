@@ -157,3 +157,14 @@ def test_a_bad_chat_is_refused_by_name(chat, fields, words):
     status, text = chat.refusal(CHAT, {"messages": [QUESTION]} | fields)
     assert status == 400
     assert words in json.loads(text)["error"]["message"]
+
+
+def test_a_reply_that_was_left_as_written_can_be_sent_back(chat):
+    def next_prompt(**fields):
+        reply = reply_to(chat, ANSWER, **fields)["message"]
+        body = {"messages": [QUESTION, reply, QUESTION], "max_tokens": 1, "return_token_ids": True}
+        return reply["content"], chat.post(CHAT, body)["prompt_token_ids"]
+
+    (written, from_written), (_, from_parsed) = next_prompt(separate_reasoning=False), next_prompt()
+    assert "<|channel|>analysis<|message|>" in written
+    assert from_written == from_parsed

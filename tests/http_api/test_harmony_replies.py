@@ -123,6 +123,10 @@ def test_what_cannot_be_read_is_content_as_it_was_written(tokenizer, reply):
     assert parts(tokenizer, reply) == ["", re.sub("[«»]", "", reply), []]
 
 
+def test_a_message_that_is_left_open_ends_where_the_next_starts(tokenizer):
+    assert parts(tokenizer, ANALYSIS + "a<|start|>assistant" + FINAL + "b") == ["a", "b", []]
+
+
 def test_what_is_not_to_be_parsed_is_content_as_it_was_written(tokenizer):
     thought, call = ANALYSIS + "a<|end|>", "<|start|>assistant" + CALL + "{}"
     assert parts(tokenizer, thought + call, tool_calls=False) == ["a", call, []]

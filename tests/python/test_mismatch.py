@@ -186,6 +186,12 @@ def test_check_replays_a_gpus_arithmetic_only_when_asked(checkpoint, serve, run_
     assert (status, "\n0 of 96 aligned log-probs differ" in text) == (0, True), text
 
 
+def test_check_takes_gpt_oss_in_mxfp4(tmp_path, serve, run_check):
+    folder = checkpoints.write_mxfp4(tmp_path, "gpt_oss")
+    status, text = run_check(folder, serve(folder, "--enable-rl").daemon.address, "-n1")
+    assert status == 0, text
+
+
 def test_check_fails_on_unknown_arithmetics_though_every_bit_agrees(checkpoint, serve, run_check):
     client = serve(checkpoint("llama"), "--enable-rl")
     info = dataclasses.replace(client.info(), arithmetic="unknown")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lockstep.torch import _recurrent
+from lockstep.torch import _functions, _recurrent
 from tests.python import gradients
 from tests.python.test_backward_calls import Calls
 
@@ -21,6 +21,25 @@ def leaves(name, lengths, dtype=torch.float32):
 def test_the_chunked_form_has_the_gradients_of_the_recurrence(monkeypatch, budget):
     monkeypatch.setitem(_recurrent.BLOCK_STATES, "cpu", budget)
     gradients.check("delta rule", torch.float32, "cpu", LENGTHS)
+
+
+def test_the_convolutions_gradients_may_be_taken_a_few_channels_at_a_time(monkeypatch):
+    monkeypatch.setattr(_recurrent, "BLOCK_ELEMENTS", 5 * sum(LENGTHS))
+    gradients.check("causal convolution", torch.float32, "cpu", LENGTHS)
+
+
+def test_the_gated_norm_may_be_taken_a_few_tokens_at_a_time(monkeypatch):
+    def outcome():
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape, requires_grad=True) for shape in [(9, 2, 8), (9, 2, 8), (8,)]]
+        out = _functions.gated_norm(*inputs, 1e-6)
+        return out, torch.autograd.grad(out, inputs, torch.randn(out.shape))
+
+    whole, of_whole = outcome()
+    monkeypatch.setattr(_functions, "BLOCK_ELEMENTS", 70)
+    blocks, of_blocks = outcome()
+    assert torch.equal(blocks, whole)
+    torch.testing.assert_close(of_blocks, of_whole)  # The weight's is summed in another order.
 
 
 @pytest.mark.parametrize("name", ["causal convolution", "delta rule", "sliding GQA with sinks"])

@@ -1,7 +1,5 @@
 """TRL's trainer on folders like those of Qwen3.5's and gpt-oss's releases."""
 
-import dataclasses
-
 import datasets
 import peft
 import pytest
@@ -9,7 +7,7 @@ import torch
 import transformers
 
 from lockstep.torch import align, weight_hash
-from tests.families import FAMILIES
+from tests.e2e.checkpoints import write_mxfp4
 from tests.python.equality import load
 from tests.python.multimodal import write_multimodal
 from tests.python.trl_ranks import Job, assert_served, is_sharded, on_two_ranks
@@ -27,13 +25,6 @@ RUN = {"max_steps": 2, "model_init_kwargs": {"dtype": "bfloat16"}, "beta": 0.1}
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 
 
-def write_mxfp4(folder, family, **_):
-    model = FAMILIES[family].golden["gpt_oss_mxfp4"]
-    config = model.config | {"architectures": ["GptOssForCausalLM"]}
-    folder.mkdir()
-    dataclasses.replace(model, config=config).write(folder)
-
-
 @pytest.mark.parametrize(
     ("family", "write", "text_only"),
     [
@@ -47,6 +38,7 @@ def test_it_trains_resumes_and_saves_what_both_sides_load(
 ):
     folder, out = write_model(tmp_path / "model", family, write), tmp_path / "out"
     client = serve(folder, "--enable-rl", "--dequantize")
+    (folder / "preprocessor_config.json").write_text("{}")
     initial = client.info().weight_hash
 
     def train(checkpoint=None):
@@ -61,6 +53,7 @@ def test_it_trains_resumes_and_saves_what_both_sides_load(
     assert_same_weights(train(str(out / "checkpoint-1")), trainer)
 
     trainer.save_model(saved := tmp_path / "saved")
+    assert (saved / "preprocessor_config.json").exists() == hasattr(trainer.model.model, "visual")
     expected = weight_hash(trainer.model)
     assert serve(saved, "--enable-rl").info().weight_hash == expected != initial
     for cls in type(trainer.model), transformers.AutoModelForCausalLM:

@@ -148,6 +148,7 @@ def test_old_current_and_reference_logprobs_have_the_rollouts_bits(start, overri
 )
 def test_other_families_keep_their_fp32_tensors_through_verls_cast(start, model, tmp_path, family):
     write = write_multimodal if family in MULTIMODAL_FAMILIES else checkpoints.write
+    write = checkpoints.write_mxfp4 if family == "gpt_oss" else write
     folder = write(tmp_path, family, **FAMILIES[family].spelt_out)
     run = start(
         f"actor_rollout_ref.model.path={folder}",

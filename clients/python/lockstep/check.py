@@ -17,7 +17,7 @@ from lockstep import _trainer_requirements  # noqa: F401
 # isort: split
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lockstep import Client, Completion, LockstepError, Precision, ServerInfo, _results, mismatch
 from lockstep._api import DEFAULT_ADDRESS
@@ -31,6 +31,7 @@ from lockstep.torch import (
 )
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._devices import ARITHMETICS
+from lockstep.torch._mxfp4 import dequantize_on_load
 from lockstep.torch._plan import DTYPES, Plan, arithmetic_difference
 
 PROMPTS = [
@@ -139,7 +140,11 @@ def check(client: Client, args: argparse.Namespace) -> bool:
     precision = Precision(dtype=args.dtype, **{name: getattr(args, name) for name in SWITCHES})
     info = client.info()
     samples = roll_out(client, info, args)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
+    config = AutoConfig.from_pretrained(args.model)
+    dequantize_on_load(config)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        args.model, config=config, dtype=DTYPES[args.dtype]
+    )
     model.to(args.device)
     plan = Plan.make(model.config, precision, info.arithmetic, args.arithmetic)
     for name in ("model_type", "vocab_size"):

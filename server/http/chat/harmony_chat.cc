@@ -1,9 +1,11 @@
 #include "server/http/chat/harmony_chat.h"
 
+#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -26,13 +28,46 @@ void AppendParagraph(std::string& text, const char* separator, const std::string
   text.append(text.empty() || more.empty() ? "" : separator).append(more);
 }
 
+// A template that takes parts gets them as a list.
+std::string ContentOf(const Json& message) {
+  if (!message.contains("content") || !message["content"].is_array())
+    return StringAt(message, "content");
+  std::string text;
+  for (const Json& part : message["content"]) AppendParagraph(text, "\n", StringAt(part, "text"));
+  return text;
+}
+
+// A reply that was left as the model wrote it has these headers, on which the template raises.
+void SplitChannels(Json& message) {
+  constexpr std::string_view kAnalysis = "<|channel|>analysis<|message|>";
+  constexpr std::string_view kFinal = "<|channel|>final<|message|>";
+  const std::string written = StringAt(message, "content");
+  std::string_view rest = written;
+  const auto next_header = [&] { return std::min(rest.find(kAnalysis), rest.find(kFinal)); };
+  if (next_header() == rest.npos) return;
+  std::string thinking = StringAt(message, "reasoning"), content;
+  for (bool analysis = false; !rest.empty();) {
+    std::string_view body = rest.substr(0, next_header());
+    rest.remove_prefix(body.size());
+    for (const std::string_view frame : {"<|start|>assistant", "<|end|>", "<|return|>"}) {
+      if (body.ends_with(frame)) body.remove_suffix(frame.size());
+    }
+    AppendParagraph(analysis ? thinking : content, "\n", std::string(body));
+    analysis = rest.starts_with(kAnalysis);
+    rest.remove_prefix(std::min(rest.size(), (analysis ? kAnalysis : kFinal).size()));
+  }
+  message["reasoning"] = std::move(thinking);
+  message["content"] = std::move(content);
+}
+
 // The template shows either of them as the analysis before a call, and raises if it gets both.
 void SetThinking(Json& message) {
+  SplitChannels(message);
   std::string thinking = StringAt(message, "thinking");
   if (thinking.empty()) thinking = StringAt(message, "reasoning");
   if (thinking.empty()) return;
   if (message.contains("tool_calls")) {
-    AppendParagraph(thinking, "\n", StringAt(message, "content"));
+    AppendParagraph(thinking, "\n", ContentOf(message));
     message["content"] = "";
   }
   message["thinking"] = std::move(thinking);
@@ -62,7 +97,7 @@ absl::StatusOr<Json> HarmonyMessages(std::span<Json> given) {
   size_t next = 0;
   std::string instructions;
   for (; next < given.size() && Instructs(given[next]); ++next) {
-    AppendParagraph(instructions, "\n\n", StringAt(given[next], "content"));
+    AppendParagraph(instructions, "\n\n", ContentOf(given[next]));
   }
   if (next > 0) messages.push_back({{"role", given[0]["role"]}, {"content", instructions}});
   while (next < given.size()) {

@@ -94,8 +94,8 @@ void HarmonyParser::TakeMarker(Marker marker, ReplyParts& parts) {
   if (marker == Marker::kEnd || marker == Marker::kReturn || marker == Marker::kCall) {
     return EndMessage(text, parts);
   }
-  if (message_.state != State::kHeader) return TakeText(text, parts);
   if (marker == Marker::kStart) EndMessage("", parts);
+  if (message_.state != State::kHeader) return TakeText(text, parts);
   message_.held += text;
   if (marker == Marker::kChannel && !message_.channel) message_.channel.emplace();
   AddToHeader(" ");

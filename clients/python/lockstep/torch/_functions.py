@@ -21,6 +21,8 @@ from lockstep.torch._deterministic import deterministic
 from lockstep.torch._gemm import low_rank_gradients, operand
 
 _OAI_ALPHA = 1.702
+# A backward pass with many fp32 temporaries takes this much of its input at a time.
+BLOCK_ELEMENTS = 1 << 25
 
 
 class Op(torch.autograd.Function):
@@ -89,7 +91,11 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Any:
         return x * inverse * weight * functional.silu(gate)
 
     kernel = functools.partial(_kernels.gated_norm, epsilon=epsilon)
-    return Formula.apply(kernel, formula, x, gate, weight)
+    if x.numel() <= BLOCK_ELEMENTS:
+        return Formula.apply(kernel, formula, x, gate, weight)
+    rows = max(1, BLOCK_ELEMENTS // x[0].numel())
+    blocks = zip(x.split(rows), gate.split(rows), strict=True)
+    return torch.cat([Formula.apply(kernel, formula, *block, weight) for block in blocks])
 
 
 class Embedding(Op):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.torch import _kernels
-from lockstep.torch._functions import Op, differentiates
+from lockstep.torch._functions import BLOCK_ELEMENTS, Op, differentiates
 from lockstep.torch._layout import Layout
 
 CHUNK = 64
@@ -35,22 +35,34 @@ class CausalConv(Op):
     @differentiates
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        positions = ctx.positions[:, None]
-        taps = weight.to(x.dtype).float().flip(1).T.contiguous()  # by how far back they read
+        channels = max(1, BLOCK_ELEMENTS // max(len(x), 1))
+        blocks = zip(
+            grad.split(channels, 1), x.split(channels, 1), weight.split(channels), strict=True
+        )
+        of_x, of_weight = zip(
+            *(_conv_gradients(*each, ctx.positions[:, None]) for each in blocks), strict=True
+        )
+        return torch.cat(of_x, 1), torch.cat(of_weight), None
 
-        def earlier(back: int) -> Tensor:
-            return functional.pad(x, (0, 0, back, 0))[: len(x)].masked_fill_(positions < back, 0)
 
-        sums = x * taps[0]
-        for back in range(1, len(taps)):
-            sums.addcmul_(earlier(back), taps[back])
-        of_sums = torch.ops.aten.silu_backward(grad.float(), sums)
-        of_taps = [(of_sums * earlier(back)).sum(0) for back in range(len(taps))]
-        of_x = torch.mul(of_sums, taps[0], out=sums)
-        for back in range(1, len(taps)):
-            of_sums.masked_fill_(positions < back, 0)
-            of_x[:-back].addcmul_(of_sums[back:], taps[back])
-        return of_x, torch.stack(of_taps[::-1], 1), None
+def _conv_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    taps = weight.to(x.dtype).float().flip(1).T.contiguous()  # by how far back they read
+
+    def earlier(back: int) -> Tensor:
+        return functional.pad(x, (0, 0, back, 0))[: len(x)].masked_fill_(positions < back, 0)
+
+    sums = x * taps[0]
+    for back in range(1, len(taps)):
+        sums.addcmul_(earlier(back), taps[back])
+    of_sums = torch.ops.aten.silu_backward(grad.float(), sums)
+    of_taps = [(of_sums * earlier(back)).sum(0) for back in range(len(taps))]
+    of_x = torch.mul(of_sums, taps[0], out=sums)
+    for back in range(1, len(taps)):
+        of_sums.masked_fill_(positions < back, 0)
+        of_x[:-back].addcmul_(of_sums[back:], taps[back])
+    return of_x.to(x.dtype), torch.stack(of_taps[::-1], 1)
 
 
 class DeltaRule(Op):

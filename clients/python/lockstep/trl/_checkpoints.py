@@ -13,11 +13,17 @@ from accelerate.utils import is_peft_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import StateDictType
 from transformers.trainer import FSDP_MODEL_NAME
+from transformers.utils.hub import cached_file
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from lockstep import _ranks, _tensors
 
 _REFERENCE_FILE = "ref_model.pth"
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 class ReproducibleTrainer(GRPOTrainer):
@@ -82,14 +88,16 @@ class ReproducibleTrainer(GRPOTrainer):
         plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
         return plugin is not None and plugin.state_dict_type == StateDictType.SHARDED_STATE_DICT
 
-    def _save(self, *args: Any, **kwargs: Any) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         # Resuming is a plain load_state_dict, which would drop experts saved under hub names.
         model = self.accelerator.unwrap_model(self.model)
         model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
         try:
-            super()._save(*args, **kwargs)
+            super()._save(output_dir, state_dict)
         finally:
             del model.save_pretrained
+        if model.config.get_text_config() is not model.config:
+            _copy_processor(model.config, output_dir or self.args.output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_fsdp_enabled:  # One rank alone would fail to read it, and the others would wait.
@@ -174,6 +182,17 @@ class ReproducibleTrainer(GRPOTrainer):
             args.temperature,
             args.beta != 0,
         ]
+
+
+def _copy_processor(config: Any, folder: str) -> None:
+    """A folder with a vision tower needs these files, and the trainer has only a tokenizer."""
+    revision = getattr(config, "_commit_hash", None)
+    for name in _PROCESSOR_FILES if config.name_or_path else ():
+        try:
+            found = cached_file(config.name_or_path, name, revision=revision)
+        except OSError:  # No release has them all.
+            continue
+        Path(folder, name).write_bytes(Path(str(found)).read_bytes())
 
 
 def _load(path: Path, device: torch.device | str, mmap: bool = False) -> Any:

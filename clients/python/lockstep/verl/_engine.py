@@ -21,6 +21,7 @@ from lockstep._results import ServerInfo
 from lockstep.torch import align, fully_shard, sequence_logprobs
 from lockstep.torch._agreement import numerics_difference
 from lockstep.torch._comparison import Comparison
+from lockstep.torch._mxfp4 import dequantize_on_load
 from lockstep.torch._plan import DTYPES, arithmetic_difference
 from lockstep.torch._served import reshard
 from lockstep.torch.layers.binding import binding_of
@@ -45,6 +46,7 @@ class AlignedEngine(transformer_impl.FSDPEngineWithLMHead):  # type: ignore[misc
     def _build_module(self) -> Any:
         # An aligned model calls neither flash-attn, which is verl's default, nor verl's patches.
         self.model_config.hf_config._attn_implementation = "eager"
+        dequantize_on_load(self.model_config.hf_config)
         with mock.patch.object(transformer_impl, "apply_monkey_patch"):
             return super()._build_module()
 

@@ -47,6 +47,7 @@ class Server:
         # verl means the tokens of a replica's step, and the daemon those of each rank's.
         share = -(-config.max_num_batched_tokens // placement.get("expert_parallel_size", 1))
         flags = {
+            "dequantize": True,  # The actor sends bf16, whatever the checkpoint held.
             **options.flags,
             **placement,
             **dataclasses.asdict(options.precision),
