@@ -157,6 +157,10 @@ def test_a_rehearsal_passes_says_what_it_skipped_and_gives_no_time(copy, tmp_pat
     for kernels in profiles.values():
         assert any("Attention" in name for name in kernels)
         assert all(row.keys() == {"launches"} for row in kernels.values())
+    hybrids = done.steps["hybrid-times"]["figures"]
+    assert "DeltaRule/prefill/128" in hybrids["Qwen3.5-35B-A3B, prefill"]
+    assert "DeltaRule/decode/128" in hybrids["Qwen3.5-35B-A3B, 3 streams"]
+    assert "WindowAttention/64" in hybrids["gpt-oss-20b, 1 stream"]
 
 
 def test_a_planted_fault_is_named_and_the_other_steps_still_run(bundle, tmp_path):

@@ -142,7 +142,11 @@ def _sanitize(context: Context, tool: str, pattern: str) -> None:
 
 
 def memcheck(context: Context) -> None:
-    _sanitize(context, "memcheck", "*EveryTile*:*Gemms*:*Attention*:*Routing*:*Fused*:*Kept*")
+    _sanitize(
+        context,
+        "memcheck",
+        "*EveryTile*:*Gemms*:*Attention*:*Routing*:*Fused*:*Kept*:*Conv*:*Delta*:*256*",
+    )
 
 
 def racecheck(context: Context) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.bench.shape import QWEN
+from tests.gpu import released
 from tests.gpu.findings import Recorder, Skip
 
 SMALL_MODEL = {
@@ -83,6 +84,12 @@ class Context:
     def qwen(self, **changes: int) -> Path:
         config = json.loads((QWEN / "config.json").read_text()) | changes
         return self._write("qwen", config | (EMULATED_SIZES if self.emulated else {}))
+
+    def hybrid(self, name: str) -> Path:
+        """One layer of each kind of a model in `released`."""
+        config = released.MODELS[name]
+        small = {key: size for key, size in released.EMULATED_SIZES.items() if key in config}
+        return self._write(name, config | (small if self.emulated else {}))
 
     def _write(self, name: str, config: dict[str, Any]) -> Path:
         folder = self.programs / "models" / name

@@ -4,8 +4,10 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from tests.gpu import released
 from tests.gpu.context import Context
 from tests.gpu.daemon import UNTUNED, Daemon, serve
 from tests.gpu.findings import Failure, Skip
@@ -123,6 +125,21 @@ def real_layer(context: Context) -> None:
 
     actual = results()
     _compare(context, "against the CPU", results(CPU, program="lockstepd"), actual)
+
+
+def hybrid_layers(context: Context) -> None:
+    def results(model: Path, *flags: str, program: str = "") -> Any:
+        with serve(context, model, KV_BLOCKS, FP32, *flags, program=program) as daemon:
+            return _layer_results(context, daemon, 600, [1, 8])
+
+    for name in released.MODELS:
+        model = context.hybrid(name)
+        actual = results(model)
+        _compare(
+            context, f"{name} against the CPU", results(model, CPU, program="lockstepd"), actual
+        )
+        with serve(context, model, KV_BLOCKS) as daemon:
+            print(daemon.ask("verify", "--max-tokens=8"))
 
 
 def emulator(context: Context) -> None:

@@ -1,4 +1,4 @@
-"""The steps that time Qwen3-30B-A3B with random weights. A rehearsal records only counts."""
+"""The steps that time models with random weights. A rehearsal records only counts."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -68,20 +68,33 @@ def _profiles(loads: Loads, sizes: Sizes) -> Iterator[tuple[str, dict[str, Kerne
     yield f"{sizes.streams} streams", loads.decode(sizes.streams, sizes.context, steps).kernels
 
 
+def _record_kernels(context: Context, daemon: Daemon, prefix: str = "") -> None:
+    for kind, used in _profiles(daemon.loads, REHEARSAL if context.emulated else Sizes()):
+        load = prefix + kind
+        if not used:
+            raise Failure(f"{load}: /metrics counts no kernel")
+        table = kernel_table(used, timed=not context.emulated)
+        context.record.figure(load, table)
+        print(load)
+        for name, row in table.items():
+            print(f"  {name:44}", *(f"{key} {value:<10.4g}" for key, value in row.items()))
+        summary = f"{load}: {sum(use.launches for use in used.values()):.0f} launches a step"
+        if not context.emulated:
+            longest = (f"{name} {row['share']:.0%}" for name, row in list(table.items())[:4])
+            milliseconds = 1e3 * sum(use.seconds for use in used.values())
+            summary += f" in {milliseconds:.2f} ms: {', '.join(longest)}"
+        context.record.note(summary)
+
+
 def kernels(context: Context) -> None:
     """Profiling slows a step, so it has a daemon of its own."""
     with _serve(context, "--profile-kernels") as daemon:
-        for load, used in _profiles(daemon.loads, REHEARSAL if context.emulated else Sizes()):
-            if not used:
-                raise Failure(f"{load}: /metrics counts no kernel")
-            table = kernel_table(used, timed=not context.emulated)
-            context.record.figure(load, table)
-            print(load)
-            for name, row in table.items():
-                print(f"  {name:44}", *(f"{key} {value:<10.4g}" for key, value in row.items()))
-            summary = f"{load}: {sum(use.launches for use in used.values()):.0f} launches a step"
-            if not context.emulated:
-                longest = (f"{name} {row['share']:.0%}" for name, row in list(table.items())[:4])
-                milliseconds = 1e3 * sum(use.seconds for use in used.values())
-                summary += f" in {milliseconds:.2f} ms: {', '.join(longest)}"
-            context.record.note(summary)
+        _record_kernels(context, daemon)
+
+
+def hybrid_kernels(context: Context) -> None:
+    """Qwen3-Next has the kernels of Qwen3.5."""
+    room = "--num-kv-blocks=1024" if context.emulated else "--gpu-memory-utilization=0.9"
+    for name in "Qwen3.5-35B-A3B", "gpt-oss-20b":
+        with serve(context, context.hybrid(name), room, "--profile-kernels") as daemon:
+            _record_kernels(context, daemon, f"{name}, ")

@@ -9,6 +9,13 @@
 namespace lockstep {
 namespace {
 
+void ExpectRightGemms(Backend& backend, Arithmetic arithmetic, const check::MoeShape& model,
+                      const std::vector<int>& token_counts = {1, 64, 512}) {
+  for (const std::string& line : check::WrongGemms(backend, arithmetic, model, token_counts)) {
+    ADD_FAILURE() << line;
+  }
+}
+
 TEST_P(Conformance, EveryTileAndPathEqualsTheReference) {
   for (const check::Path& path : check::SmallPaths()) {
     backend_->device().PreferLargeTiles(path.multiprocessors == 1);
@@ -19,17 +26,31 @@ TEST_P(Conformance, EveryTileAndPathEqualsTheReference) {
 TEST_P(Conformance, GridsThatFillTheGpuEqualTheReference) { ExpectConforms(check::FullGpuCases()); }
 
 TEST_P(Conformance, RealSizesOfADecodeEqualTheReference) {
-  for (const std::string& line :
-       check::WrongGemms(*backend_, arithmetic_, check::Qwen3MoeShape(), {1, 64, 256})) {
-    ADD_FAILURE() << line;
-  }
+  ExpectRightGemms(*backend_, arithmetic_, check::Qwen3MoeShape(), {1, 64, 256});
 }
 
 TEST_P(Conformance, RealSizesOfAPrefillEqualTheReference) {
-  for (const std::string& line :
-       check::WrongGemms(*backend_, arithmetic_, check::Qwen3MoeShape(), {2048})) {
-    ADD_FAILURE() << line;
-  }
+  ExpectRightGemms(*backend_, arithmetic_, check::Qwen3MoeShape(), {2048});
+}
+
+TEST_P(Conformance, RealSizesOfQwen35EqualTheReference) {
+  ExpectRightGemms(*backend_, arithmetic_, check::kQwen35Shape);
+}
+TEST_P(Conformance, RealSizesOfQwen3NextEqualTheReference) {
+  ExpectRightGemms(*backend_, arithmetic_, check::kQwen3NextShape);
+}
+TEST_P(Conformance, RealSizesOfGptOssEqualTheReference) {
+  ExpectRightGemms(*backend_, arithmetic_, check::kGptOssShape);
+}
+TEST_P(Conformance, RealSizesOfGatedDeltaNetEqualTheReference) {
+  ExpectConforms(check::RealRecurrenceCases());
+}
+TEST_P(Conformance, RealSizesOfWideHeadsAndWindowsEqualTheReference) {
+  ExpectConforms(check::RealAttentionCases());
+}
+TEST_P(Conformance, RealSizesOfBiasedAndSharedExpertsEqualTheReference) {
+  backend_->device().PreferLargeTiles(true);
+  ExpectConforms(check::RealExpertCases());
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, Conformance,

@@ -22,11 +22,18 @@ struct GemmShape {
 };
 
 std::vector<GemmShape> GemmsOf(const MoeShape& model) {
-  return {{"qkv", (model.heads + 2 * model.kv_heads) * model.head_dim, model.hidden},
-          {"o_proj", model.hidden, model.heads * model.head_dim},
-          {"gate_up", model.expert_width, model.hidden, model.experts, model.top_k, true},
-          {"down", model.hidden, model.expert_width, model.experts, model.top_k},
-          {"lm_head", model.vocabulary, model.hidden}};
+  const int heads = (model.attention_gate ? 2 : 1) * model.heads + 2 * model.kv_heads;
+  std::vector<GemmShape> shapes = {
+      {"qkv", heads * model.head_dim, model.hidden},
+      {"o_proj", model.hidden, model.heads * model.head_dim},
+      {"gate_up", model.expert_width, model.hidden, model.experts, model.top_k, true},
+      {"down", model.hidden, model.expert_width, model.experts, model.top_k},
+      {"lm_head", model.vocabulary, model.hidden}};
+  if (model.delta_outputs > 0) {
+    shapes.push_back({"in_proj", model.delta_outputs, model.hidden});
+    shapes.push_back({"out_proj", model.hidden, model.delta_values});
+  }
+  return shapes;
 }
 
 // `groups` matrices of noise, on the device or a row at a time on the host.
