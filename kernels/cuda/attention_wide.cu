@@ -31,22 +31,20 @@ struct Shared {
   SharedTile<kBlockRows, kDim / 8> q;
   KeyTile<kDim> k;
   KeyTile<kDim> v;
-  int item;
+  int items[2];  // in turn, since a slow warp may not yet have read the one before
 };
 static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
 // Block i begins with item i. Every item is followed by one visit to the queue, so the last visitor
-// knows itself, and leaves the counter at zero. An item may be empty, and so have no barrier of its
-// own.
-__device__ __forceinline__ int NextItem(const WideParams& wide, Shared& shared) {
-  __syncthreads();
+// knows itself, and leaves the counter at zero. The barrier also ends the use of the tiles.
+__device__ __forceinline__ int NextItem(const WideParams& wide, int& shared_item) {
   if (Thread() == 0) {
     const auto taken = static_cast<int>(atomicAdd(wide.queue, 1u));
     if (taken + 1 == wide.params.items) *wide.queue = 0;
-    shared.item = static_cast<int>(gridDim.x) + taken;
+    shared_item = static_cast<int>(gridDim.x) + taken;
   }
   __syncthreads();
-  return shared.item;
+  return shared_item;
 }
 
 __device__ __forceinline__ void StartQueries(const Params& params, const Work& work,
@@ -99,8 +97,8 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor)
     WideAttentionKernel(WideParams wide) {
   AwaitEarlierKernels();
   Shared& shared = *SharedMemory<Shared>();
-  for (int item = static_cast<int>(blockIdx.x); item < wide.params.items;
-       item = NextItem(wide, shared)) {
+  for (int item = static_cast<int>(blockIdx.x), turn = 0; item < wide.params.items;
+       item = NextItem(wide, shared.items[turn ^= 1])) {
     const Work work = FindWork(wide.params, item);
     if (work.sequence.num_queries > 0)
       AttendRows(wide.params, work, shared, wide.totals[blockIdx.x]);

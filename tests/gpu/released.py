@@ -47,6 +47,7 @@ GPT_OSS: Config = {
     "num_experts_per_tok": 4,
     "sliding_window": 128,
     "max_position_embeddings": 4096,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 150000},
 }
 MODELS = {"Qwen3.5-35B-A3B": QWEN3_5, "Qwen3-Next-80B-A3B": QWEN3_NEXT, "gpt-oss-20b": GPT_OSS}
 

@@ -257,7 +257,8 @@ TEST(Graphs, OfGptOss20bHaveEightKernelsALayerToo) {
   constexpr const char* kConfig = R"({
     "model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "num_hidden_layers": 24,
     "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
-    "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128})";
+    "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 150000}})";
   EXPECT_EQ(KernelsOfEachGraph(SpecOf(kConfig)), std::vector(256, 2 + 24 * 8));
 }
 

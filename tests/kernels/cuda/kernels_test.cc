@@ -313,7 +313,7 @@ TEST(RemovedBarrierOrWait, SpoilsDecodeAttention) {
 
 TEST(RemovedBarrierOrWait, SpoilsAttentionWithWideHeads) {
   ExpectEachIsMissed(AttentionCase({{{70, 140}, {32, 32}, {32, 32}}, 2, 1, 144, 16}),
-                     /*barriers=*/4,
+                     /*barriers=*/3,
                      /*copy_waits=*/2);
 }
 
