@@ -3,7 +3,6 @@
 #include "kernels/cuda/device_backend.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/kernels/conformance.h"
-#include "tests/kernels/cuda/path_cases.h"
 #include "tests/kernels/cuda/real_sizes.h"
 
 namespace lockstep {
@@ -20,14 +19,6 @@ TEST_P(Conformance, RealSizesScaledDownEqualTheReference) {
   for (const std::string& line :
        check::WrongGemms(*backend_, arithmetic_, check::kSmallMoeShape, {1, 70})) {
     ADD_FAILURE() << line;
-  }
-}
-
-// These take minutes here, and a GPU runs them in tests/gpu.sh.
-TEST_P(Conformance, DISABLED_RealWidthsEqualTheReference) {
-  for (const auto cases :
-       {check::RealRecurrenceCases, check::RealAttentionCases, check::RealExpertCases}) {
-    ExpectConforms(cases());
   }
 }
 

@@ -8,7 +8,9 @@
 #include <cstdio>
 #include <fstream>
 #include <set>
+#include <utility>
 
+#include "kernels/check/self_check.h"
 #include "kernels/cuda/device_backend.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/kernels/conformance.h"
@@ -120,6 +122,16 @@ TEST(ConformanceRun, EndsAtADeviceFault) {
   FakeBackend backend(BrokenScale(/*fatal=*/true));
   EXPECT_THAT(Nonconforming(backend, Arithmetic::kHopper, TwoScalesAmongAdds()),
               ElementsAre(ContainsRegex("^Scale bf16 2x16.*illegal address.* 2 more could not")));
+}
+
+TEST(SelfCheckOfHybridOps, NamesTheOpWhoseKernelDoesNothing) {
+  for (const auto& [kernel, op] : {std::pair{"CausalConv/any", "CausalConv"},
+                                   {"DeltaRule/decode/128", "DeltaRule"},
+                                   {"WindowAttention/256", "window 20"},
+                                   {"AttentionBf16/wide", "heads of 256"}}) {
+    const auto gpu = cuda::MakeBackend(emulator::MakeDevice({.idle_kernels = kernel})).value();
+    EXPECT_THAT(SelfCheck(*gpu).status().message(), testing::HasSubstr(op)) << kernel;
+  }
 }
 
 // Hopper's tensor core, but for the lowest exponent to which it aligns.
