@@ -31,17 +31,17 @@ struct Shared {
   SharedTile<kBlockRows, kDim / 8> q;
   KeyTile<kDim> k;
   KeyTile<kDim> v;
-  int items[2];  // in turn, since a slow warp may not yet have read the one before
+  uint32_t items[2];  // in turn, since a slow warp may not yet have read the one before
 };
 static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
 // Block i begins with item i. Every item is followed by one visit to the queue, so the last visitor
 // knows itself, and leaves the counter at zero. The barrier also ends the use of the tiles.
-__device__ __forceinline__ int NextItem(const WideParams& wide, int& shared_item) {
+__device__ __forceinline__ uint32_t NextItem(const WideParams& wide, uint32_t& shared_item) {
   if (Thread() == 0) {
-    const auto taken = static_cast<int>(atomicAdd(wide.queue, 1u));
-    if (taken + 1 == wide.params.items) *wide.queue = 0;
-    shared_item = static_cast<int>(gridDim.x) + taken;
+    const uint32_t taken = atomicAdd(wide.queue, 1u);
+    if (taken + 1 == static_cast<uint32_t>(wide.params.items)) *wide.queue = 0;
+    shared_item = gridDim.x + taken;
   }
   __syncthreads();
   return shared_item;
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor)
     WideAttentionKernel(WideParams wide) {
   AwaitEarlierKernels();
   Shared& shared = *SharedMemory<Shared>();
-  for (int item = static_cast<int>(blockIdx.x), turn = 0; item < wide.params.items;
+  for (uint32_t item = blockIdx.x, turn = 0; item < static_cast<uint32_t>(wide.params.items);
        item = NextItem(wide, shared.items[turn ^= 1])) {
-    const Work work = FindWork(wide.params, item);
+    const Work work = FindWork(wide.params, static_cast<int>(item));
     if (work.sequence.num_queries > 0)
       AttendRows(wide.params, work, shared, wide.totals[blockIdx.x]);
   }
