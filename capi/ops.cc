@@ -208,6 +208,8 @@ int lockstep_windowed_attention(lockstep_device* device, lockstep_matrix q, lock
                "q must have k's type, and a multiple of its heads");
   call.Require(scale > 0, "the scale must be positive");
   call.Require(window >= 0, "the window is negative");
+  call.Require(window == 0 || int64_t{batch.count} * batch.max_queries >= q.rows,
+               "the sequences have fewer queries than q has rows");
   return call.Run(&Ops::Attention, args);
 }
 

@@ -298,6 +298,8 @@ void DeltaRule(Context& context, const DeltaRuleArgs& args) {
                        int64_t{args.out.rows / batch.num_sequences} * shape.key_dim * 8);
   // A task is a whole key head, if one sequence has enough of them to share out.
   if (key_heads >= 2 * context.pool.threads()) loop.min_chunk = RoundUp(loop.min_chunk, strips);
+  // A long prefill among short ones must not fall to one thread.
+  if (batch.max_tokens > 1) loop.max_chunk = loop.min_chunk;
   for (int wave = 0; wave < batch.waves; ++wave) {
     context.pool.Run(loop, [&](int begin, int end, int thread) {
       const Workspace workspace = context.per_thread.Get(layout, thread);

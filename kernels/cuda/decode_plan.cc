@@ -40,13 +40,18 @@ std::vector<Decode> SortedDecodes(const HostAttentionBatch& batch) {
   return decodes;
 }
 
-// Gives the decodes of several spans a slot for each, while there are slots and spare items.
+// Gives the decodes of several spans a slot for each, while there are slots and spare items. The
+// longest come first, since one block walks all the spans of a decode that gets none.
 void AssignSlots(std::span<Decode> decodes, int slots, int spare_items) {
+  std::vector<DecodeMember*> members;
+  members.reserve(decodes.size());
+  for (Decode& decode : decodes) members.push_back(&decode.member);
+  std::ranges::stable_sort(members, std::greater(), &DecodeMember::num_keys);
   int next = 0;
-  for (Decode& decode : decodes) {
-    const int spans = CeilDiv(decode.member.num_keys, kKeySpan);
+  for (DecodeMember* member : members) {
+    const int spans = CeilDiv(member->num_keys, kKeySpan);
     if (spans == 1 || next + spans > slots || spans - 1 > spare_items) continue;
-    decode.member.first_slot = next;
+    member->first_slot = next;
     next += spans;
     spare_items -= spans - 1;
   }

@@ -112,6 +112,15 @@ TEST(DecodePlan, FindsTheSamplesOfAPromptWhereverTheyStandInTheBatch) {
   }
 }
 
+TEST(DecodePlan, SplitsTheLongestDecodeWhenSlotsAreShort) {
+  const std::vector<AttentionSequence> sequences = {{0, 1, 2 * kKeySpan, 0},
+                                                    {1, 1, 9 * kKeySpan, 1}};
+  const std::vector<int32_t> block_table = {0, 1 << 20};
+  const DecodePlan plan = PlanDecodes({sequences, block_table, 1 << 20, 1, 1, 128},
+                                      {.bytes = size_t{520} * 10, .plan_bytes = 1 << 16}, 132);
+  EXPECT_EQ(plan.items.size(), 1 + 9);
+}
+
 struct Reads {
   int tiles = 0;
   int longest = 0;  // the most tiles of one item
