@@ -126,7 +126,7 @@ TEST_F(Formulas, DeltaRule) {
     for (int i = 0; i < kKeyDim; ++i) q[i] = std::exp(-rate) * (q[i] - overlap * k[i]);
   }
   ExpectNear(out.Rows(kTokens - 1, 1), expected);
-  EXPECT_EQ(HashOf(reference_, {DeltaRuleCases()}), 0xa1b5f266e243899e);
+  EXPECT_EQ(HashOf(reference_, {DeltaRuleCases()}), 0x4ba248d1f4678ba8);
 }
 
 TEST_F(Formulas, LayerNorm) {

@@ -395,3 +395,12 @@ def test_pickles_are_refused_with_the_way_out(tmp_path, name):
     for source in (folder, folder / name):
         message = refusal(source, write_config(tmp_path, ["a -> c"]))
         assert f'pickle checkpoints such as "{name}" are not read; export safetensors' in message
+
+
+def test_a_variable_comes_from_the_text_config_of_a_multimodal_model(tmp_path):
+    source = save(tmp_path / "source", QKV)
+    text = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    (source / "config.json").write_text(json.dumps({"text_config": text}))
+    heads = "num_heads=$num_attention_heads, num_key_value_groups=$num_key_value_heads, axis=0"
+    config = write_config(tmp_path, [f"q, k, v -> f, fused_qkv, {heads}"])
+    assert_same(load(converted(source, config)), BY_GROUP)
