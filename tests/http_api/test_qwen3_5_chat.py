@@ -19,7 +19,7 @@ PARTS = [{"type": "text", "text": "What is "}, {"type": "text", "text": "नम�
 def test_a_text_folder_chats_with_transformers_ids_and_refuses_an_image(tmp_path, named):
     folder = checkpoints.write(tmp_path, "qwen3_5_moe", max_position_embeddings=1024)
     backend = checkpoints.byte_tokenizer()
-    # Only the file as it is written allows both merges: with a space, and with a combining mark.
+    # Qwen3.5's pattern allows the merge with a combining mark, and not the one with a space.
     merges = [("t", "Ġ"), ("¸", "à")]
     vocabulary = backend.get_vocab() | {"".join(pair): 256 + i for i, pair in enumerate(merges)}
     backend.model = models.BPE(vocabulary, merges)
@@ -28,7 +28,7 @@ def test_a_text_folder_chats_with_transformers_ids_and_refuses_an_image(tmp_path
     backend.save(str(folder / "tokenizer.json"))
     template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_think.jinja").read_text()
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": template}))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.Qwen3_5Tokenizer.from_pretrained(folder)
 
     messages = [{"role": "user", "content": PARTS}]
     body = {"messages": messages, "max_tokens": 2, "return_token_ids": True}
