@@ -232,8 +232,9 @@ class WarpPart {
   // the totals.
   __device__ __forceinline__ void Enter(const Tiles& tile) {
     const int key = tile.range().first;
-    if (key % kKeySpan == 0 && key > work_.item.first_key)
+    if (key % kKeySpan == 0 && key > work_.item.first_key) {
       totals_.Absorb(spans_[0], params_.args.scale);
+    }
   }
 
   // Leaves each row's span in its slot or, if it has none, finishes the row.

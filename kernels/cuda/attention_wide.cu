@@ -100,8 +100,9 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor)
   for (uint32_t item = blockIdx.x, turn = 0; item < static_cast<uint32_t>(wide.params.items);
        item = NextItem(wide, shared.items[turn ^= 1])) {
     const Work work = FindWork(wide.params, static_cast<int>(item));
-    if (work.sequence.num_queries > 0)
+    if (work.sequence.num_queries > 0) {
       AttendRows(wide.params, work, shared, wide.totals[blockIdx.x]);
+    }
   }
 }
 

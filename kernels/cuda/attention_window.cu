@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(kTileThreads, kDim <= 64 ? 4 : 2)
   const AttentionSequence sequence = params.args.batch.sequences[index / params.blocks_per_item];
   if (sequence.num_queries != 1) return;
   auto& shared = *SharedMemory<WindowShared<kDim>>();
-  if (Thread() == 0)
+  if (Thread() == 0) {
     shared.member = {sequence.first_query, sequence.num_keys, sequence.first_block};
+  }
   __syncthreads();
 
   const int first_key = params.args.FirstKey(sequence.num_keys - 1);

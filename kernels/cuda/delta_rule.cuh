@@ -138,8 +138,9 @@ class StatePart {
   static __device__ __forceinline__ Terms TermsOf(const StagedHead& head) {
     Terms terms;
 #pragma unroll
-    for (int i = 0; i < kPartials; ++i)
+    for (int i = 0; i < kPartials; ++i) {
       terms.partials[i] = head.partials[i * kResidues + Residue()];
+    }
     return terms;
   }
 

@@ -30,8 +30,9 @@ void AppendParagraph(std::string& text, const char* separator, const std::string
 
 // A template that takes parts gets them as a list.
 std::string ContentOf(const Json& message) {
-  if (!message.contains("content") || !message["content"].is_array())
+  if (!message.contains("content") || !message["content"].is_array()) {
     return StringAt(message, "content");
+  }
   std::string text;
   for (const Json& part : message["content"]) AppendParagraph(text, "\n", StringAt(part, "text"));
   return text;

@@ -85,8 +85,9 @@ using enum RecurrentLayout::Start;
 // lanes.
 RecurrentLayout RecurrentCrowd() {
   RecurrentLayout layout;
-  for (int i = 0; i < 36; ++i)
+  for (int i = 0; i < 36; ++i) {
     layout.sequences.push_back({1 + i % 2, i == 20 ? kPrevious : kInPlace});
+  }
   return layout;
 }
 
