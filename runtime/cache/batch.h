@@ -91,7 +91,8 @@ struct DeviceBatch : BatchArrays<DeviceArray> {
   int max_queries = 0;  // These three are as in AttentionBatch.
   int max_keys = 0;
   const void* attention_plan = nullptr;
-  int waves = 1;
+  int waves = 1;  // These two are RecurrentBatch's `waves` and `max_tokens`.
+  int max_recurrent_tokens = 1;
 
   int tokens() const { return token_ids.size; }
   Places places() const { return {positions.data, first_blocks.data, block_size, max_keys}; }

@@ -4,6 +4,7 @@
 // tokens form a group, which has one pool of blocks and one block table a sequence.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 #include <variant>
@@ -21,8 +22,11 @@ struct SchedulingLimits {
   int blocks = 0;  // of the full-attention group
   // The windows or snapshots that other groups keep for the prefix cache, beside those in use.
   int cached_prefixes = 0;
+  int max_drafts = 0;  // of one sequence in a step
 
   int BlocksFor(int tokens) const { return (tokens + block_size - 1) / block_size; }
+  // Of a step in which every sequence decodes.
+  int MostDecodeRows() const { return std::min(max_sequences * (1 + max_drafts), max_tokens); }
 };
 
 // Every token of a sequence.

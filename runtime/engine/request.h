@@ -51,6 +51,7 @@ struct GenerateRequest {
   bool return_routes = false;
   bool return_kept = true;  // in the processed mode
   std::optional<int> prompt_logprobs;
+  bool speculate = true;  // if the daemon does
   std::vector<int32_t> banned_before_min_tokens;  // The engine fills it, in ascending order.
 };
 
@@ -84,13 +85,15 @@ struct Scores {
   std::vector<float> logits;  // [rows, vocabulary]
 };
 
-// What one step adds to one sample, or a whole score or trace.
+// One token of one sample, or a whole score or trace.
 struct Delta {
   int index = 0;
   uint64_t seed = 0;
   int cached_tokens = 0;
   const WeightIdentity* weights = nullptr;  // null: the same as gave the last delta
   int earlier_tokens = 0;
+  int draft_tokens = 0;         // that a step verified; the delta of its first token has them all
+  bool draft_accepted = false;  // whether the token equals a draft that the step verified
   std::vector<int32_t> token_ids;
   std::vector<float> logprobs;
   std::vector<int32_t> top_token_ids;  // [positions, top_logprobs], as is the next

@@ -54,6 +54,9 @@ struct EngineStats {
   int64_t prompt_tokens = 0;  // of the sequences that have begun
   int64_t cached_tokens = 0;  // those of them that came from the cache
   int64_t generated_tokens = 0;
+  int64_t drafts = 0;  // one for each step and each sample that has draft tokens in it
+  int64_t draft_tokens = 0;
+  int64_t accepted_tokens = 0;
   std::array<int64_t, 4> finished{};  // samples, by FinishReason
   int64_t failed_requests = 0;
   int64_t refused_requests = 0;  // by a full queue

@@ -40,6 +40,8 @@ void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model) {
   model.max_model_len = options.max_model_len.value_or(model.spec.max_positions);
   model.scheduling = {options.max_num_seqs.value_or(ModelOptions::kUsualSequences), batch_tokens,
                       options.block_size};
+  model.scheduling.max_drafts = options.speculation.tokens;
+  model.speculation = options.speculation;
 }
 
 absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOptions& options,

@@ -7,6 +7,7 @@
 
 #include "loaders/tokenizer/tokenizer.h"
 #include "runtime/cache/cache_spec.h"
+#include "runtime/executor/speculation_options.h"
 #include "runtime/parallel/layout.h"
 #include "runtime/spec/rounding_plan.h"
 #include "runtime/weights/mapping.h"
@@ -30,6 +31,7 @@ struct ModelInfo {
   CacheSpec cache;
   int max_model_len = 0;
   SchedulingLimits scheduling;
+  SpeculationOptions speculation;
   std::shared_ptr<const WeightIdentity> identity;  // as loaded; Controller knows of updates
 };
 

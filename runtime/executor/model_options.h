@@ -6,6 +6,7 @@
 
 #include "kernels/tuning.h"
 #include "loaders/chat/chat_options.h"
+#include "runtime/executor/speculation_options.h"
 #include "runtime/spec/rounding_plan.h"
 #include "runtime/weights/mapping.h"
 
@@ -33,6 +34,7 @@ struct ModelOptions {
   bool autotune = true;
   KernelChoices kernel_choices;
   bool profile_kernels = false;
+  SpeculationOptions speculation;
 };
 
 struct EngineOptions {

@@ -139,6 +139,7 @@ void Runner::UploadBatch(const Batch& batch) {
     batch_.max_queries = std::max(batch_.max_queries, sequence.num_queries);
     batch_.max_keys = std::max(batch_.max_keys, sequence.num_keys);
   }
+  batch_.max_recurrent_tokens = batch_.max_queries;
 }
 
 }  // namespace lockstep

@@ -39,7 +39,7 @@ struct Pass {
   RecurrentBatch Recurrences(ColumnId id) const {
     const DeviceBatch::Group& group = inputs(id);
     return {group.recurrences.data, group.recurrences.size, group.slots.data, batch.waves,
-            batch.max_queries};
+            batch.max_recurrent_tokens};
   }
 
   // Writes a row for each token, and then makes the batch's copies.
