@@ -8,6 +8,7 @@
 #include "loaders/pickle.h"
 #include "runtime/executor/text_files.h"
 #include "runtime/models/decoder.h"
+#include "runtime/spec/mtp.h"
 #include "runtime/spec/read_spec.h"
 #include "runtime/weights/kept_experts.h"
 
@@ -34,10 +35,12 @@ absl::StatusOr<PlannedSource> PlanCheckpoint(const ModelFiles& files, const Tens
 }
 
 // An fp32 router beside 16-bit matrices was kept so on purpose. One in an fp32 checkpoint was not.
+// The MTP head has no say, or serving it could change the model's bits.
 bool StoresRouterInFp32(const LoadPlan& plan, const TensorTable& table) {
   const auto stores = [&](Slot::Role role, int bytes) {
     return std::ranges::any_of(plan.reads, [&](const LoadPlan::Read& read) {
-      return table.slots[read.slot].role == role && SizeOf(read.values.type) == bytes;
+      return read.slot < table.target_slots() && table.slots[read.slot].role == role &&
+             SizeOf(read.values.type) == bytes;
     });
   };
   return stores(Slot::Role::kRouter, 4) && stores(Slot::Role::kMatrix, 2);
@@ -50,6 +53,9 @@ absl::StatusOr<ModelFiles> ModelFiles::Open(const std::filesystem::path& folder,
   ModelFiles files{.precision = options.precision};
   if (!options.dummy_weights) LS_RETURN_IF_ERROR(RefusePickle(folder));
   LS_ASSIGN_OR_RETURN(files.spec, ReadModelSpec(folder));
+  if (options.speculation.method == SpeculationOptions::Method::kMtp) {
+    LS_RETURN_IF_ERROR(AddMtpHead(files.spec));
+  }
   if (!options.dequantize && options.precision.dtype == DType::kBf16) {
     LS_RETURN_IF_ERROR(KeepExpertsQuantized(files.spec));
   }

@@ -29,7 +29,8 @@ absl::Status Worker::CheckUpdate(const TensorSource& given, const WriteRules& ru
   // Loading skips any later layer, so that a config can cut a model short. Here one would mean that
   // the trainer has another model, or numbers its layers from elsewhere.
   TensorProblems problems = rules.problems;
-  const size_t known_layers = model_.spec.num_layers() + model_.spec.mtp_layers;
+  const ModelSpec& spec = model_.spec;
+  const size_t known_layers = spec.num_layers() + spec.mtp_layers.value_or(spec.mtp ? 1 : 0);
   for (const auto& [name, tensor] : checked.source->tensors()) {
     const std::string plain = WithoutWrappers(name);
     if (!plain.starts_with("mtp.") && IsPastTheLastLayer(plain, known_layers)) {

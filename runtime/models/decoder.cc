@@ -15,7 +15,8 @@ Decoder::Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLa
       rounding_(rounding),
       layout_(layout),
       residual_(spec.hyper_connections ? MakeHyperConnections(*spec.hyper_connections)
-                                       : MakeResidualSum()) {
+                                       : MakeResidualSum()),
+      mtp_(spec.mtp ? std::make_unique<MtpHead>(*spec.mtp) : nullptr) {
   const auto make = [](const auto& part) { return MakeSublayer(part); };
   for (const LayerSpec& layer : spec.layers) {
     sublayers_.push_back(std::visit(make, layer.mixer));
@@ -44,7 +45,7 @@ Declaration Decoder::Declare(const WeightPacker& packer, const Capacity& capacit
   embedding_ = builder.tensors.Dense("model.embed_tokens", builder.vocab, builder.hidden);
   for (int i = 0; i < spec_.num_layers(); ++i) {
     const auto declare = [&](Sublayer& sublayer, const char* norm, const char* connection) {
-      const std::string prefix = LayerPrefix(i);
+      const std::string prefix = spec_.LayerPrefix(i);
       residual_->DeclareInput(builder, prefix + norm, spec_.layers[i].norm, prefix + connection);
       memory.scratch.Rewind();
       sublayer.Declare(builder, i);
@@ -54,6 +55,7 @@ Declaration Decoder::Declare(const WeightPacker& packer, const Capacity& capacit
   }
   residual_->DeclareInput(builder, "model.norm", spec_.final_norm, "model.hc_head.hc_");
   DeclareHead(builder);
+  if (mtp_ != nullptr) mtp_->Declare(builder, embedding_);
   builder.declared.tensors = builder.tensors.Finish(spec_);
   return std::move(builder.declared);
 }
@@ -107,8 +109,20 @@ void Decoder::Run(const Pass& pass) const {
 }
 
 Matrix Decoder::Logits(Ops& ops, const int32_t* rows, int count) const {
+  return LogitsOf(ops, x_, rows, count);
+}
+
+void Decoder::RunMtp(const Pass& pass, const int32_t* next_ids, const int32_t* rows) const {
+  mtp_->Run(pass, next_ids, rows != nullptr ? mtp_->output() : x_, rows, out_);
+}
+
+Matrix Decoder::MtpLogits(Ops& ops, const int32_t* rows, int count) const {
+  return LogitsOf(ops, mtp_->output(), rows, count);
+}
+
+Matrix Decoder::LogitsOf(Ops& ops, const Matrix& hidden, const int32_t* rows, int count) const {
   const Matrix chosen = out_.Rows(0, count);
-  ops.CopyRows({.count = count, .from = x_, .from_rows = rows, .to = chosen});
+  ops.CopyRows({.count = count, .from = hidden, .from_rows = rows, .to = chosen});
   const Matrix logits = lm_head_.Run(ops, chosen, logits_);
   if (spec_.logits_divisor != 1) ops.Scale({.x = logits, .divisor = spec_.logits_divisor});
   return logits;

@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "runtime/models/layers/linear.h"
 #include "runtime/models/layers/residual.h"
+#include "runtime/models/mtp_head.h"
 
 namespace lockstep {
 
@@ -30,17 +31,30 @@ class Decoder {
   // The logits of some of the last batch's tokens. They last until the next call.
   Matrix Logits(Ops& ops, const int32_t* rows, int count) const;
 
+  // These two require ModelSpec::mtp.
+  //
+  // Runs the MTP head, and adds its keys and values to its own columns of the full-attention group.
+  // It reads no other group's inputs, and leaves Logits and routes as they were. Token t takes
+  // next_ids[t], the token that follows it, and a hidden state: that of token t in the last Run if
+  // `rows` is null, or else that of token rows[t] in the last RunMtp. Both arrays are on the
+  // device.
+  void RunMtp(const Pass& pass, const int32_t* next_ids, const int32_t* rows) const;
+  // As Logits, of the last RunMtp's tokens, and in the same memory.
+  Matrix MtpLogits(Ops& ops, const int32_t* rows, int count) const;
+
   // As Builder::Routes, of the last batch.
   const int32_t* routes() const { return routes_; }
 
  private:
   void DeclareHead(Builder& builder);
+  Matrix LogitsOf(Ops& ops, const Matrix& hidden, const int32_t* rows, int count) const;
 
   const ModelSpec& spec_;
   const RoundingPlan& rounding_;
   const ParallelLayout layout_;
   std::vector<std::unique_ptr<Sublayer>> sublayers_;  // each layer's mixer, and then its FFN
   const std::unique_ptr<Residual> residual_;
+  const std::unique_ptr<MtpHead> mtp_;  // null unless it is served
   Weight embedding_;
   Linear lm_head_;
   std::vector<float*> rope_tables_;

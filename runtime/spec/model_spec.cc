@@ -1,5 +1,8 @@
 #include "runtime/spec/model_spec.h"
 
+#include "absl/strings/str_cat.h"
+#include "runtime/spec/mtp.h"
+
 namespace lockstep {
 
 const IndexerSpec* LayerSpec::indexer() const {
@@ -10,6 +13,18 @@ const IndexerSpec* LayerSpec::indexer() const {
     return nullptr;
   };
   return std::visit(of_mixer, mixer);
+}
+
+const LayerSpec& ModelSpec::layer(int index) const {
+  return mtp && index == num_layers() ? mtp->layer : layers[index];
+}
+
+std::string ModelSpec::LayerPrefix(int index) const {
+  return index < num_layers() ? absl::StrCat("model.layers.", index, ".") : MtpNamesOf(*this).layer;
+}
+
+bool ModelSpec::KeepsExpertsQuantized(int index) const {
+  return mtp && index == num_layers() ? mtp->experts_are_kept : quantization.keeps(index);
 }
 
 RoutesShape ModelSpec::routes() const {

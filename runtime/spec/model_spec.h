@@ -144,6 +144,13 @@ struct LayerSpec {
   const IndexerSpec* indexer() const;
 };
 
+// A multi-token prediction (MTP) head. From the model's output at one position and the token at the
+// next, it predicts the token after that. It only drafts, so no result depends on it.
+struct MtpSpec {
+  LayerSpec layer;                // with full attention, and any experts in the model's RoutesShape
+  bool experts_are_kept = false;  // as in QuantizationConfig::layer_is_kept
+};
+
 // The shape of a token's routes. All MoE layers have as many experts, and choose as many.
 struct RoutesShape {
   int layers = 0;
@@ -163,7 +170,8 @@ struct ModelSpec {
   std::vector<int32_t> eos_token_ids;
 
   std::vector<LayerSpec> layers;
-  int mtp_layers = 0;  // that may follow those in a checkpoint, and are not served
+  std::optional<int> mtp_layers;  // that a checkpoint has beside those, if config.json says
+  std::optional<MtpSpec> mtp;     // the first of them, if it is served
   std::vector<RopeSpec> ropes;
   NormSpec final_norm;
   std::optional<HyperConnectionRule> hyper_connections;  // in place of the residual sum
@@ -175,6 +183,11 @@ struct ModelSpec {
   QuantizationConfig quantization;
 
   int num_layers() const { return static_cast<int>(layers.size()); }
+  // In these three, the index num_layers() stands for the MTP head's layer.
+  const LayerSpec& layer(int index) const;
+  std::string LayerPrefix(int index) const;  // of the names of its tensors
+  bool KeepsExpertsQuantized(int index) const;
+
   RoutesShape routes() const;
   // Whether some layer has an RMSNorm on the way to q and k.
   bool has_qk_norm() const;

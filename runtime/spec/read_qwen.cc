@@ -76,6 +76,7 @@ ModelSpec ReadQwenHybrid(const Config& json) {
   const std::vector<int> types = ReadLayerTypes(json, spec);
   for (int i = 0; i < spec.num_layers(); ++i) spec.layers[i].mixer = mixers[types[i]];
   spec.names.shared_expert = "mlp.shared_expert.";
+  spec.names.mtp = MtpLayout::kModule;
   return spec;
 }
 

@@ -148,8 +148,9 @@ absl::StatusOr<ModelSpec> ParseModelSpec(const Config& json) {
   if (multimodal) spec.tied_embeddings = json.Flag("tie_word_embeddings", spec.tied_embeddings);
   spec.quantization = ReadQuantizationConfig(json.Has("quantization_config") ? json : text,
                                              spec.names.transposed_experts);
-  spec.mtp_layers = text.Count(
-      text.Spelling({"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"}), 0);
+  const std::string mtp_key =
+      text.Spelling({"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"});
+  if (text.Has(mtp_key)) spec.mtp_layers = text.Count(mtp_key, 0);
   LS_RETURN_IF_ERROR(json.status());
   CheckLimits(text, spec);
   LS_RETURN_IF_ERROR(AddEosTokens(text, spec));

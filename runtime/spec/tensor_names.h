@@ -1,11 +1,19 @@
 // How a family's checkpoints spell their tensors, where families differ.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
 
 namespace lockstep {
+
+// Where a checkpoint has its MTP head.
+enum class MtpLayout : uint8_t {
+  kNone,       // The family has none that is served.
+  kNextLayer,  // as one more layer after the last, as in DeepSeek-V3
+  kModule,     // under "mtp.", as in Qwen3.5
+};
 
 struct TensorNames {
   // Replacements, made in one pass. Where two match, the earlier match wins, and then the longer.
@@ -39,6 +47,7 @@ struct TensorNames {
   // DeltaNet has in_proj_qkvz and in_proj_ba, with all the rows of each key head together.
   bool fused_by_key_head = false;
   std::vector<std::string> unused;  // modules that are passed over, by their whole names
+  MtpLayout mtp = MtpLayout::kNone;
 
   // From transformers' names to those of the original release, if it has its own.
   Renames renames;

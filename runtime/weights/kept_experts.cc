@@ -11,7 +11,7 @@ using Names = std::vector<std::string>;
 
 // The modules that hold all of a layer's routed experts.
 Names Containers(const ModelSpec& spec, int layer) {
-  const std::string prefix = absl::StrCat("model.layers.", layer, ".");
+  const std::string prefix = spec.LayerPrefix(layer);
   Names names;
   for (const std::string& tensor : spec.names.gate_up) {
     for (const std::string& name : {prefix + tensor, spec.names.Original(prefix + tensor)}) {
@@ -51,11 +51,16 @@ absl::Status KeepExpertsQuantized(ModelSpec& spec) {
                                [&](const auto& module) { return Overlaps(module, container); }) ||
            std::ranges::any_of(patterns, [&](const auto& one) { return Matches(*one, container); });
   };
+  const auto is_kept = [&](int layer) {
+    return spec.layer(layer).Find<Moe>() != nullptr &&
+           std::ranges::none_of(Containers(spec, layer), is_plain);
+  };
   for (int layer = 0; layer < spec.num_layers(); ++layer) {
-    quantization.layer_is_kept.push_back(spec.layers[layer].Find<Moe>() != nullptr &&
-                                         std::ranges::none_of(Containers(spec, layer), is_plain));
+    quantization.layer_is_kept.push_back(is_kept(layer));
   }
-  if (quantization.kept_layers() > 0 && quantization.experts.block_cols % kMxBlock != 0) {
+  if (quantization.kept_layers() == 0) return absl::OkStatus();
+  if (spec.mtp) spec.mtp->experts_are_kept = is_kept(spec.num_layers());
+  if (quantization.experts.block_cols % kMxBlock != 0) {
     return Invalid(
         "config.json: quantization_config has blocks of %d columns; experts stay quantised only "
         "with a multiple of %d, so add --dequantize",

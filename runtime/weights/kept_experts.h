@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Sets `layer_is_kept`, from config.json alone so that all ranks agree. A layer is kept unless the
-// config lists some of its routed experts as not quantised.
+// Sets `layer_is_kept`, and its like in an MTP head, from config.json alone so that all ranks
+// agree. A layer is kept unless the config lists some of its routed experts as not quantised.
 absl::Status KeepExpertsQuantized(ModelSpec& spec);
 
 }  // namespace lockstep

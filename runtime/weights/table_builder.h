@@ -56,6 +56,11 @@ class TableBuilder {
   // For a module that a checkpoint may hold, although the model never calls it.
   void LeaveUnused(const std::string& module) { table_.unused.push_back(module + "."); }
 
+  // All further tensors are the MTP head's, and their names begin with `prefix`.
+  void BeginMtpHead(const std::string& prefix) {
+    table_.mtp = {prefix, static_cast<int>(table_.slots.size()), arena_.size()};
+  }
+
   // Adds what holds for all tensors: how they may be quantised, and their other names.
   TensorTable Finish(const ModelSpec& spec);
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -77,6 +78,14 @@ struct TensorEntry {
   std::vector<int> slots;
 };
 
+// The tensors of an MTP head that is served. No result depends on them, so an update may leave them
+// out, and the weight hash does.
+struct MtpTensors {
+  std::string prefix;     // of their names
+  int first_slot = 0;     // They have the last slots,
+  size_t first_byte = 0;  // and the end of the weights' memory.
+};
+
 struct TensorTable {
   std::vector<Slot> slots;
   std::map<std::string, TensorEntry, std::less<>> entries;
@@ -84,7 +93,10 @@ struct TensorTable {
   std::string scale_suffix;         // as in QuantizationConfig
   int layers = 0;
   int experts = 0;  // of an MoE layer
+  std::optional<MtpTensors> mtp;
 
+  // How many slots the model has without its MTP head.
+  int target_slots() const { return mtp ? mtp->first_slot : static_cast<int>(slots.size()); }
   bool IsUnused(const std::string& name) const {
     return std::ranges::any_of(unused,
                                [&](const auto& prefix) { return name.starts_with(prefix); });

@@ -253,7 +253,7 @@ void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& row
 absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
   LS_ASSIGN_OR_RETURN(const auto all, group.AllGather(digests_));
   std::map<std::string_view, const Digest*> by_name;
-  for (size_t i = 0; i < digests_.size(); ++i) {
+  for (int i = 0; i < table_.target_slots(); ++i) {
     const Slot& slot = table_.slots[i];
     by_name[slot.canonical_name] = &all[std::max(slot.rank, 0)][i];
     for (int rank = 1; slot.rank == Slot::kEveryRank && rank < group.size(); ++rank) {

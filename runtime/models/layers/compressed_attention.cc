@@ -19,12 +19,12 @@ class CompressedAttentionLayer final : public Sublayer {
 
   void Declare(Builder& builder, int index) override {
     TableBuilder& add = builder.tensors;
-    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "self_attn.";
     const Extent q_rank = builder.Width({spec_.q_lora_rank, "q_lora_rank"});
     const Extent head = builder.Width({spec_.head_dim, "head_dim"}, &ShapeLimits::max_value_dim);
     const Extent q{spec_.heads * head.size, "num_attention_heads * head_dim"};
     const RoundingPlan& rounding = builder.rounding;
-    epsilon_ = builder.spec.layers[index].norm.epsilon;
+    epsilon_ = builder.spec.layer(index).norm.epsilon;
     high_precision_norm_ = rounding.qk_norm_high_precision;
     rotary_ = RotaryOf(builder, index, head.size, rounding.rope);
 
@@ -124,7 +124,7 @@ class CompressedAttentionLayer final : public Sublayer {
   // The last channels of a head rotate.
   static Rotary RotaryOf(const Builder& builder, int index, int dim, RoundingPlan::Rope rounding,
                          bool interleaved = true) {
-    const int rotary = builder.spec.ropes[builder.spec.layers[index].rope_index].rotary_dim();
+    const int rotary = builder.spec.ropes[builder.spec.layer(index).rope_index].rotary_dim();
     return {builder, index, dim, dim - rotary, interleaved, rounding};
   }
 
@@ -151,7 +151,7 @@ class CompressedAttentionLayer final : public Sublayer {
           {builder.tensors.Fp32(prefix + "position_bias", {{spec_.ratio, "compress_rates"}, width}),
            DeclareKey(builder, index, prefix, key, FullAttention(), spec_.ratio, interleaved)});
     };
-    const std::string prefix = LayerPrefix(index) + "self_attn.compressor.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "self_attn.compressor.";
     Arena& scratch = builder.memory.scratch;
     declare(prefix, head, /*interleaved=*/true);
     if (spec_.indexer) {

@@ -1,6 +1,6 @@
 #include "runtime/models/layers/expert_tensors.h"
 
-#include "runtime/models/layers/sublayer.h"
+#include "absl/strings/str_cat.h"
 
 namespace lockstep {
 namespace {
@@ -9,14 +9,13 @@ class ExpertTensors {
  public:
   ExpertTensors(Builder& builder, const Moe& moe, int layer)
       : builder_(builder),
-        prefix_(LayerPrefix(layer)),
+        prefix_(builder.spec.LayerPrefix(layer)),
         experts_{moe.experts, moe.experts_key},
         width_(builder.Width({moe.width, moe.width_key})) {
     const auto matrices = [&](int rows, int cols) {
-      const QuantizationConfig& quantization = builder.spec.quantization;
-      const Quantization kept = ForWidth(quantization.experts, cols);
+      const Quantization kept = ForWidth(builder.spec.quantization.experts, cols);
       return add_.NewWeight(shard_.count, rows, cols,
-                            quantization.keeps(layer) ? kept : Quantization());
+                            builder.spec.KeepsExpertsQuantized(layer) ? kept : Quantization());
     };
     tensors_ = {.gate = matrices(width_.size, hidden_.size),
                 .up = matrices(width_.size, hidden_.size),

@@ -15,7 +15,7 @@ class GatedDeltaNetLayer final : public Sublayer {
   void Declare(Builder& builder, int index) override {
     TableBuilder& add = builder.tensors;
     const DType dtype = builder.rounding.activations;
-    const std::string prefix = LayerPrefix(index) + "linear_attn.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "linear_attn.";
     builder.Width({spec_.key_dim, "linear_key_head_dim"}, &ShapeLimits::max_state_dim);
     const Extent value_dim = builder.Width({spec_.value_dim, "linear_value_head_dim"});
 
@@ -28,7 +28,7 @@ class GatedDeltaNetLayer final : public Sublayer {
     a_log_ = add.Fp32(prefix + "A_log", {heads_});
     dt_bias_ = add.Fp32(prefix + "dt_bias", {heads_});
     norm_ = add.Fp32(prefix + "norm.weight", {value_dim}, Slot::Role::kNorm);
-    epsilon_ = builder.spec.layers[index].norm.epsilon;
+    epsilon_ = builder.spec.layer(index).norm.epsilon;
     out_proj_ = Linear(builder, {{prefix + "out_proj", builder.hidden}}, values_);
 
     CacheSpec& cache = builder.declared.cache;

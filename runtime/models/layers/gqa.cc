@@ -10,9 +10,9 @@ class GqaLayer final : public Sublayer {
   explicit GqaLayer(const Gqa& spec) : spec_(spec) {}
 
   void Declare(Builder& builder, int index) override {
-    const LayerSpec& layer = builder.spec.layers[index];
+    const LayerSpec& layer = builder.spec.layer(index);
     const RoundingPlan& rounding = builder.rounding;
-    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "self_attn.";
     const Extent head{spec_.head_dim, "head_dim"};
     const Extent q{spec_.heads * head.size, "num_attention_heads * head_dim"};
     const Extent kv{spec_.kv_heads * head.size, "num_key_value_heads * head_dim"};

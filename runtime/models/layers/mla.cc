@@ -21,7 +21,7 @@ class MlaLayer final : public Sublayer {
 
   void Declare(Builder& builder, int index) override {
     TableBuilder& add = builder.tensors;
-    const std::string prefix = LayerPrefix(index) + "self_attn.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "self_attn.";
     const Extent q{spec_.heads * spec_.qk_head_dim(),
                    "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)"};
     const Extent q_rank = builder.Width({spec_.q_lora_rank, "q_lora_rank"});
@@ -108,7 +108,7 @@ class MlaLayer final : public Sublayer {
   // Its key and its heads' weights join `down`.
   void DeclareIndexer(Builder& builder, int index, const IndexerSpec& spec, const Extent& q_rank,
                       Linear::Parts& down) {
-    const std::string prefix = LayerPrefix(index) + "self_attn.indexer.";
+    const std::string prefix = builder.spec.LayerPrefix(index) + "self_attn.indexer.";
     const RoundingPlan& rounding = builder.rounding;
     const IndexerExtents extents(builder, spec);
     down.push_back({prefix + "wk", extents.key});

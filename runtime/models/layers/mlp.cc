@@ -10,7 +10,7 @@ class MlpLayer final : public Sublayer {
   explicit MlpLayer(const Mlp& spec) : spec_(spec) {}
 
   void Declare(Builder& builder, int index) override {
-    network_ = FeedForward(builder, LayerPrefix(index) + "mlp.",
+    network_ = FeedForward(builder, builder.spec.LayerPrefix(index) + "mlp.",
                            builder.Width({spec_.width, "intermediate_size"}), spec_.bias,
                            {spec_.swiglu_limit});
   }

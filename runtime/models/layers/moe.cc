@@ -13,7 +13,7 @@ class MoeLayer final : public Sublayer {
   explicit MoeLayer(Moe spec) : spec_(std::move(spec)) {}
 
   void Declare(Builder& builder, int index) override {
-    const std::string prefix = LayerPrefix(index);
+    const std::string prefix = builder.spec.LayerPrefix(index);
     const Capacity& capacity = builder.capacity;
     const int top_k = spec_.rule.top_k, slots = capacity.tokens * top_k;
     DeclareRouter(builder, prefix);
@@ -32,9 +32,13 @@ class MoeLayer final : public Sublayer {
     }
 
     Arena& scratch = builder.memory.scratch;
-    const auto earlier = std::span(builder.spec.layers).first(index);
-    earlier_routes_ = std::ranges::count_if(earlier, &LayerSpec::Find<Moe>) * top_k;
-    routes_ = builder.Routes();
+    if (index < builder.spec.num_layers()) {
+      const auto earlier = std::span(builder.spec.layers).first(index);
+      earlier_routes_ = std::ranges::count_if(earlier, &LayerSpec::Find<Moe>) * top_k;
+      routes_ = builder.Routes();
+    } else {  // The MTP head's choices are no part of a sample's routes.
+      routes_ = scratch.Array<int32_t>(slots);
+    }
     route_.logits = builder.Rows(spec_.experts, builder.rounding.router_logits);
     route_.weights = scratch.Array<float>(slots);
     dispatch_ = {.top_k = top_k,

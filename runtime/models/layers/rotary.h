@@ -12,7 +12,7 @@ class Rotary {
   // In heads of `head_dim`, from channel `first` on.
   Rotary(const Builder& builder, int layer, int head_dim, int first, bool interleaved,
          RoundingPlan::Rope rounding) {
-    const int rope = builder.spec.layers[layer].rope_index;
+    const int rope = builder.spec.layer(layer).rope_index;
     args_ = {.head_dim = head_dim,
              .rotary_dim = builder.spec.ropes[rope].rotary_dim(),
              .table = builder.rope_tables[rope],

@@ -82,6 +82,7 @@ class Sublayer {
   virtual ~Sublayer() = default;
 
   // Takes the tensors, cache columns and memory of layer `index`, in place of any that it had.
+  // The index is as in ModelSpec::layer.
   virtual void Declare(Builder& builder, int index) = 0;
 
   // Layers run in order. `out` has the shape of `x`, and is room for a dense result. A mixer writes
@@ -95,8 +96,5 @@ std::unique_ptr<Sublayer> MakeSublayer(const CompressedAttention& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const GatedDeltaNet& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const Mlp& spec);
 std::unique_ptr<Sublayer> MakeSublayer(const Moe& spec);
-
-// Of the names of a layer's tensors.
-inline std::string LayerPrefix(int index) { return absl::StrCat("model.layers.", index, "."); }
 
 }  // namespace lockstep

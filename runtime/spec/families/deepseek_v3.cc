@@ -14,6 +14,7 @@ ModelSpec Read(const Config& json) {
     return ReadSigmoidMoe(json, {.num_groups = 8, .top_groups = 4, .scale = 2.5});
   };
   ReadFfns(json, MoeLayersFrom(json.Count("first_k_dense_replace", 3), spec), read_moe, spec);
+  spec.names.mtp = MtpLayout::kNextLayer;
   return spec;
 }
 

@@ -14,6 +14,7 @@ ModelSpec Read(const Config& json) {
     return ReadSigmoidMoe(json, {.num_groups = 8, .top_groups = 4, .scale = 2.5});
   };
   ReadFfns(json, ReadMoeLayers(json, 3, spec), read_moe, spec);
+  spec.names.mtp = MtpLayout::kNextLayer;
   return spec;
 }
 

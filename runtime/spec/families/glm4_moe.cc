@@ -13,6 +13,7 @@ ModelSpec Read(const Config& json) {
   SetMixers(gqa, spec);
   const auto read_moe = [&] { return ReadSigmoidMoe(json, {}); };
   ReadFfns(json, MoeLayersFrom(json.Count("first_k_dense_replace", 1), spec), read_moe, spec);
+  spec.names.mtp = MtpLayout::kNextLayer;
   return spec;
 }
 

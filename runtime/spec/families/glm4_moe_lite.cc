@@ -14,6 +14,7 @@ ModelSpec Read(const Config& json) {
   // transformers does not read first_k_dense_replace for this family.
   const bool listed = json.Has("mlp_layer_types");
   ReadFfns(json, listed ? ReadMlpLayerTypes(json, spec) : MoeLayersFrom(1, spec), read_moe, spec);
+  spec.names.mtp = MtpLayout::kNextLayer;
   return spec;
 }
 

@@ -40,6 +40,7 @@ ModelSpec Read(const Config& json) {
 
   const auto read_moe = [&] { return ReadSigmoidMoe(json, {.scale = 2.5}); };
   ReadFfns(json, ReadMoeLayers(json, 3, spec), read_moe, spec);
+  spec.names.mtp = MtpLayout::kNextLayer;
   return spec;
 }
 
