@@ -84,6 +84,12 @@ absl::Status Info(const Client& client, Format format) {
   line("max_num_batched_tokens", info.max_num_batched_tokens());
   line("KV cache", info.num_kv_blocks(), " blocks of ", info.block_size(), " tokens");
   line("prefix_caching", word(info.prefix_caching()));
+  if (const v1::SpeculativeConfig& drafts = info.speculative_config(); drafts.method().empty()) {
+    line("speculation", "off");
+  } else {
+    line("speculation", drafts.method(), drafts.adaptive() ? ", up to " : ", always ",
+         drafts.num_speculative_tokens(), " draft tokens");
+  }
   line("version", info.version());
   return absl::OkStatus();
 }

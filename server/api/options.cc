@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "runtime/executor/host_limits.h"
 #include "server/api/settings.h"
+#include "server/api/speculative_config.h"
 
 namespace lockstep::flags {
 namespace {
@@ -47,8 +48,13 @@ struct RlDefaults {
   std::optional<LogProbsMode> logprobs_mode;
 };
 
-void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
-             std::string& kernel_choices) {
+// Values that have a syntax, and a parser, of their own. Empty if they are not given.
+struct Unparsed {
+  std::string kernel_choices;
+  std::string speculative_config;
+};
+
+void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparsed& unparsed) {
   ModelOptions& loading = options.loading;
   Precision& precision = loading.precision;
 
@@ -171,10 +177,14 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl,
   settings.Add("--local-rank", Integer(ranks.local_rank, 0, 1023),
                "The daemon gives this to the processes that it starts");
 
+  settings.Group("Speculative decoding (no effect on any result's bits)");
+  settings.Add("--speculative-config", Text("JSON", unparsed.speculative_config),
+               R"({"method": "ngram" or "mtp", "num_speculative_tokens": K} (none))");
+
   settings.Group("GPU kernels (no effect on any result's bits)");
   settings.Add("--autotune", Switch(loading.autotune),
                "At start, time the kernels that give equal bits and take the fastest (on)");
-  settings.Add("--kernel-choices", Text("CHOICES", kernel_choices),
+  settings.Add("--kernel-choices", Text("CHOICES", unparsed.kernel_choices),
                "Choices to take without timing, as the log prints them: 'pdl=off,*@1-16=16x64'");
   settings.Add("--profile-kernels", Switch(loading.profile_kernels),
                "Time every kernel, for /metrics; this slows each step");
@@ -238,9 +248,9 @@ absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* 
   ServerOptions options{.arguments = {argv, argv + argc}, .hub_cache = HubCache(), .threads = 0};
   FitOutputLimits(host.memory_bytes, options);
   RlDefaults rl;
-  std::string kernel_choices;
+  Unparsed unparsed;
   Settings settings(app);
-  Declare(settings, options, rl, kernel_choices);
+  Declare(settings, options, rl, unparsed);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& answered) {
@@ -270,9 +280,13 @@ absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* 
         NameOf(*options.arithmetic));
   }
 
-  absl::StatusOr<KernelChoices> choices = KernelChoices::Parse(kernel_choices);
+  absl::StatusOr<KernelChoices> choices = KernelChoices::Parse(unparsed.kernel_choices);
   LS_RETURN_IF_ERROR(WithContext(choices.status(), "--kernel-choices"));
   options.loading.kernel_choices = *std::move(choices);
+  if (!unparsed.speculative_config.empty()) {
+    LS_ASSIGN_OR_RETURN(options.loading.speculation,
+                        ParseSpeculativeConfig(unparsed.speculative_config));
+  }
 
   LS_RETURN_IF_ERROR(Settle(options.ranks));
   if (options.threads == 0) options.threads = std::max(host.cpus / options.ranks.per_node(), 1);

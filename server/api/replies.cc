@@ -25,6 +25,12 @@ int64_t ValuesOf(const Scores& scores) {
          std::ssize(scores.top_logprobs) + std::ssize(scores.ranks) + std::ssize(scores.logits);
 }
 
+template <typename Message>
+void SortByIndex(google::protobuf::RepeatedPtrField<Message>& messages) {
+  std::sort(messages.pointer_begin(), messages.pointer_end(),
+            [](const Message* a, const Message* b) { return a->index() < b->index(); });
+}
+
 }  // namespace
 
 int64_t BytesOf(const Delta& delta) {
@@ -130,6 +136,17 @@ void ReplyBuilder::Add(const Delta& delta, std::vector<int32_t>& prompt) {
   }
   const auto [place, is_new] = places_.try_emplace(delta.index, reply_.completions_size());
   Append(delta, is_new ? *reply_.add_completions() : *reply_.mutable_completions(place->second));
+  if (delta.draft_tokens > 0 || delta.draft_accepted) CountDrafts(delta);
+}
+
+void ReplyBuilder::CountDrafts(const Delta& delta) {
+  const auto [place, is_new] = count_places_.try_emplace(delta.index, reply_.draft_counts_size());
+  v1::DraftCounts& counts =
+      is_new ? *reply_.add_draft_counts() : *reply_.mutable_draft_counts(place->second);
+  counts.set_index(delta.index);
+  counts.set_drafts(counts.drafts() + (delta.draft_tokens > 0 ? 1 : 0));
+  counts.set_draft_tokens(counts.draft_tokens() + delta.draft_tokens);
+  counts.set_accepted_tokens(counts.accepted_tokens() + (delta.draft_accepted ? 1 : 0));
 }
 
 int64_t ReplyBuilder::Pack() {
@@ -139,15 +156,15 @@ int64_t ReplyBuilder::Pack() {
 
 v1::GenerateResponse& ReplyBuilder::Finish() {
   if (!packed_.empty()) LS_CHECK(reply_.ParseFromString(std::exchange(packed_, {})));
-  auto& completions = *reply_.mutable_completions();
-  std::sort(completions.pointer_begin(), completions.pointer_end(),
-            [](const auto* a, const auto* b) { return a->index() < b->index(); });
+  SortByIndex(*reply_.mutable_completions());
+  SortByIndex(*reply_.mutable_draft_counts());
   return reply_;
 }
 
 void ReplyBuilder::Clear() {
   reply_.Clear();
   places_.clear();
+  count_places_.clear();
   bytes_ = 0;
 }
 

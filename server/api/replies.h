@@ -53,9 +53,12 @@ class ReplyBuilder {
   void Clear();
 
  private:
+  void CountDrafts(const Delta& delta);
+
   v1::GenerateResponse reply_;
-  std::string packed_;                    // in its place, after Pack
-  absl::flat_hash_map<int, int> places_;  // of each index among the completions
+  std::string packed_;                          // in its place, after Pack
+  absl::flat_hash_map<int, int> places_;        // of each index among the completions
+  absl::flat_hash_map<int, int> count_places_;  // and among the draft counts
   int64_t bytes_ = 0;
 };
 

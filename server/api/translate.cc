@@ -5,6 +5,7 @@
 #include "runtime/engine/random.h"
 #include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
+#include "server/api/speculative_config.h"
 
 namespace lockstep {
 namespace {
@@ -41,6 +42,18 @@ SamplingParams FromProto(const v1::SamplingParams& proto) {
   return params;
 }
 
+v1::SpeculativeConfig ToProto(const SpeculationOptions& options) {
+  v1::SpeculativeConfig config;
+  config.set_method(NameOf(options.method));
+  config.set_num_speculative_tokens(options.tokens);
+  config.set_adaptive(options.adaptive);
+  if (options.method == SpeculationOptions::Method::kNgram) {
+    config.set_prompt_lookup_min(options.shortest_ngram);
+    config.set_prompt_lookup_max(options.longest_ngram);
+  }
+  return config;
+}
+
 }  // namespace
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -75,7 +88,8 @@ absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto,
       .logprobs_mode = kModes[proto.logprobs_mode()],
       .top_logprobs = proto.top_logprobs(),
       .return_routes = proto.return_routed_experts(),
-      .return_kept = !proto.omit_kept_token_ids()};
+      .return_kept = !proto.omit_kept_token_ids(),
+      .speculate = !proto.has_speculate() || proto.speculate()};
   if (proto.has_prompt_logprobs()) request.prompt_logprobs = proto.prompt_logprobs();
   if (proto.prompt().empty()) return request;
   if (!request.prompt.empty()) {
@@ -193,6 +207,9 @@ v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
   info.set_num_kv_blocks(model.scheduling.blocks);
   info.set_expert_parallel_size(model.layout.ep);
   info.set_prefix_caching(options.engine.prefix_caching);
+  if (model.speculation.method != SpeculationOptions::Method::kNone) {
+    *info.mutable_speculative_config() = ToProto(model.speculation);
+  }
   return info;
 }
 

@@ -7,6 +7,7 @@
 #include "loaders/aoa/note.h"
 #include "loaders/input_file.h"
 #include "runtime/spec/numerics.h"
+#include "server/api/speculative_config.h"
 
 namespace lockstep {
 namespace {
@@ -83,6 +84,7 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
        absl::StrCat(options.max_num_seqs.value_or(ModelOptions::kUsualSequences))},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
       {"--block-size", absl::StrCat(options.block_size)},
+      {"--speculative-config", DescribeSpeculation(options.speculation)},
   }));
   if (arithmetic != Arithmetic::kUnknown) return absl::OkStatus();
   return Invalid(

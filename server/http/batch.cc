@@ -92,11 +92,15 @@ class BatchRun : public std::enable_shared_from_this<BatchRun> {
       }
     }
     if (message.has_prompt_logprobs()) TakeScores(prompt, message.prompt_logprobs());
+    auto drafts = message.draft_counts().begin();  // in the order of the completions
     for (const v1::Completion& delta : message.completions()) {
       counts_.completion += delta.token_ids_size();
       const auto place = PlaceOf(prompt, delta.index());
       Sample& sample = *place->second.sample;
       sample.Add(delta);
+      if (drafts != message.draft_counts().end() && drafts->index() == delta.index()) {
+        sample.Add(*drafts++);
+      }
       if (delta.index() == 0 && (sample.tokens() > 0 || sample.finished())) {
         group.awaits_scores = false;
       }

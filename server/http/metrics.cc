@@ -98,6 +98,11 @@ std::string FormatMetrics(const EngineStats& stats, const Controller::State& con
               "Tokens found, but computed again for lack of a window or a snapshot.");
   out.Counter("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens, once for each sample.");
   out.Counter("generation_tokens_total", stats.generated_tokens, "Tokens sampled.");
+  out.Counter("spec_decode_num_drafts_total", stats.drafts,
+              "One for each step and each sample that had draft tokens in it.");
+  out.Counter("spec_decode_num_draft_tokens_total", stats.draft_tokens, "Draft tokens verified.");
+  out.Counter("spec_decode_num_accepted_tokens_total", stats.accepted_tokens,
+              "Draft tokens that equalled the sampled token.");
 
   out.Begin("request_success_total", MetricType::Counter, "Samples that have ended.");
   for (const FinishReason why :

@@ -13,6 +13,11 @@ void Sample::Add(const v1::Completion& delta) {
   spans_.insert(spans_.end(), delta.weight_versions().begin(), delta.weight_versions().end());
 }
 
+void Sample::Add(const v1::DraftCounts& counts) {
+  draft_tokens_ += counts.draft_tokens();
+  accepted_tokens_ += counts.accepted_tokens();
+}
+
 std::optional<int32_t> Sample::StopToken(std::span<const int32_t> candidates) const {
   if (finish_reason_ != "stop" || std::ranges::count(candidates, last_token_) == 0) return {};
   return last_token_;

@@ -36,6 +36,8 @@ class Sample {
   virtual ~Sample() = default;
 
   void Add(const v1::Completion& delta);
+  // Follows the delta that it came with.
+  void Add(const v1::DraftCounts& counts);
   bool finished() const { return !finish_reason_.empty(); }
 
   virtual absl::Cord text() const = 0;
@@ -45,6 +47,8 @@ class Sample {
   const Prompt& prompt() const { return prompt_; }
   int index() const { return index_; }
   int tokens() const { return tokens_; }
+  int draft_tokens() const { return draft_tokens_; }
+  int accepted_tokens() const { return accepted_tokens_; }
   const std::string& finish_reason() const { return finish_reason_; }
   const std::string& stop_string() const { return stop_string_; }
   // The token that ended it, if it is one of the candidates.
@@ -60,6 +64,8 @@ class Sample {
   const Prompt& prompt_;
   const int index_;
   int tokens_ = 0;
+  int draft_tokens_ = 0;
+  int accepted_tokens_ = 0;
   int32_t last_token_ = 0;
   std::string finish_reason_, stop_string_;
   std::vector<v1::WeightSpan> spans_;

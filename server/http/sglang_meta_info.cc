@@ -18,6 +18,15 @@ RoutedExperts Routes(const Shape& shape, int first_row) {
   return {shape.model->spec, RoutedExperts::Encoding::kInt32, first_row};
 }
 
+// Clients divide the tokens by spec_verify_ct for the tokens of a step, so it counts the steps
+// without drafts too. Each step ends with a token that is no accepted draft, unless the sample
+// does.
+void WriteSpeculation(const Sample& sample, JsonObject& meta) {
+  meta.Add("spec_draft_token_num", sample.draft_tokens())
+      .Add("spec_accept_token_num", sample.accepted_tokens())
+      .Add("spec_verify_ct", sample.tokens() - sample.accepted_tokens());
+}
+
 }  // namespace
 
 int64_t Shape::LeastBytes(int64_t prompt_tokens, int64_t tokens) const {
@@ -145,6 +154,7 @@ absl::Cord MetaInfo::text(bool with_routes) const {
     meta.Add("output_token_logprobs_length", sample_.tokens());
   }
   kept_.Write(meta);
+  if (shape_.model->speculation.tokens > 0 && sample_.finished()) WriteSpeculation(sample_, meta);
   if (const absl::Cord routes = with_routes ? routes_.text() : absl::Cord(); !routes.empty()) {
     meta.AddText("routed_experts", routes);
     if (first_route_ > 0) meta.Add("routed_experts_start_len", first_route_);  // slime reads it

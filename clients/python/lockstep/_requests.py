@@ -56,6 +56,7 @@ class GenerateOptions(TypedDict, total=False):
     omit_kept_token_ids: bool | None
     min_message_bytes: int | None
     output_token_ids: Sequence[int] | None
+    speculate: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 

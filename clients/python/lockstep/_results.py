@@ -41,6 +41,15 @@ class Precision:
 
 
 @dataclasses.dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str
+    num_speculative_tokens: int
+    adaptive: bool
+    prompt_lookup_min: int
+    prompt_lookup_max: int
+
+
+@dataclasses.dataclass(frozen=True)
 class ServerInfo:
     precision: Precision
     arithmetic: str
@@ -74,12 +83,15 @@ class ServerInfo:
     num_kv_blocks: int
     prefix_caching: bool
     expert_parallel_size: int
+    speculative_config: SpeculativeConfig | None = None
 
     @classmethod
     def parse(cls, proto: Any) -> Self:
         precision = _copy(Precision, proto.precision)
         lists = {name: list(getattr(proto, name)) for name in ("eos_token_ids", "pause_holders")}
-        info: Self = _copy(cls, proto, precision=precision, **lists)
+        speculates = proto.HasField("speculative_config")
+        drafting = _copy(SpeculativeConfig, proto.speculative_config) if speculates else None
+        info: Self = _copy(cls, proto, precision=precision, speculative_config=drafting, **lists)
         return info
 
 
@@ -205,16 +217,29 @@ class Trace:
         return cls(values, proto.weight_version, proto.weight_hash)
 
 
+@dataclasses.dataclass(frozen=True)
+class DraftCounts:
+    """What speculative decoding did for the sample of that index. It depends on the load."""
+
+    index: int
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generation:
     prompt_token_ids: list[int]
     completions: list[Completion]
     cached_tokens: int
     prompt_logprobs: Score | None = None
+    # For the samples that had drafts.
+    draft_counts: list[DraftCounts] = dataclasses.field(default_factory=list)
 
     @classmethod
     def parse(cls, proto: Any, info: ServerInfo) -> Self:
         completions = [Completion.parse(completion, info) for completion in proto.completions]
         scored = proto.HasField("prompt_logprobs")
         score = Score.parse(proto.prompt_logprobs, info) if scored else None
-        return cls(list(proto.prompt_token_ids), completions, proto.cached_tokens, score)
+        counts = [_copy(DraftCounts, each) for each in proto.draft_counts]
+        return cls(list(proto.prompt_token_ids), completions, proto.cached_tokens, score, counts)

@@ -65,6 +65,8 @@ class Continuation:
             self._early_scores = self._early_scores or message("ScoreResponse")
             self._early_scores.MergeFrom(reply.prompt_logprobs)
             reply.ClearField("prompt_logprobs")
+        for counts in reply.draft_counts:
+            counts.index += first_index
         for place in reversed(range(len(reply.completions))):
             completion = reply.completions[place]
             completion.index += first_index
@@ -131,6 +133,7 @@ def joined(replies: list[Any]) -> Any:
     """Generate's reply, from the messages of its stream."""
     whole = message("GenerateResponse")
     pieces: dict[int, list[Any]] = {}
+    counts: dict[int, list[Any]] = {}
     for reply in replies:
         if reply.prompt_token_ids:
             whole.prompt_token_ids[:] = reply.prompt_token_ids
@@ -139,6 +142,15 @@ def joined(replies: list[Any]) -> Any:
             whole.prompt_logprobs.CopyFrom(reply.prompt_logprobs)
         for piece in reply.completions:
             pieces.setdefault(piece.index, []).append(piece)
+        for piece in reply.draft_counts:
+            counts.setdefault(piece.index, []).append(piece)
+    for index in sorted(counts):
+        whole.draft_counts.add(
+            index=index,
+            drafts=sum(piece.drafts for piece in counts[index]),
+            draft_tokens=sum(piece.draft_tokens for piece in counts[index]),
+            accepted_tokens=sum(piece.accepted_tokens for piece in counts[index]),
+        )
     for index in sorted(pieces):
         completion = whole.completions.add()
         for piece in pieces[index]:
