@@ -11,7 +11,7 @@ namespace lockstep {
 
 struct RecurrentSequence {
   int32_t first_token = 0;  // The sequences cover the batch's rows in order, with no gaps.
-  int32_t tokens = 0;       // one or more
+  int32_t tokens = 0;       // 0 only at the end, where a CUDA graph has room for more
   int32_t start = kNoRow;   // the row of the states that it starts from; kNoRow is all zeros
   // Sequences of one wave may run at once. One that starts from a row that another stores comes
   // after it in the batch, and has a higher wave.

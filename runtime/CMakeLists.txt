@@ -24,7 +24,7 @@ lockstep_runtime_library(weights lockstep_spec lockstep_parallel lockstep_loader
 lockstep_runtime_library(cache lockstep_kernels)
 lockstep_runtime_library(models lockstep_weights lockstep_cache)
 lockstep_runtime_library(executor lockstep_chat lockstep_models lockstep_reference)
-lockstep_runtime_library(engine lockstep_executor)
+lockstep_runtime_library(engine lockstep_executor absl::flat_hash_map)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 target_include_directories(lockstep_engine SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
 lockstep_runtime_library(control lockstep_engine)

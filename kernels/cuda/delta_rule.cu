@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 2) PrefillKernel(PrefillParam
   PrefillShared& shared = *SharedMemory<PrefillShared>();
   const auto is_ours = [&](int i) {
     const RecurrentSequence& sequence = args.batch.sequences[i];
-    return sequence.wave == params.wave && !IsDecode(sequence) ? 1 : 0;
+    return sequence.wave == params.wave && sequence.tokens > 0 && !IsDecode(sequence) ? 1 : 0;
   };
   const bool stages = Warp() >= kStateWarps;
   const bool holds_state = !stages && PrefillSlice::Column() < slice.width;

@@ -56,13 +56,8 @@ struct Batch : BatchArrays<HostArray> {
   int tokens() const { return static_cast<int>(token_ids.size()); }
 
   // As in RecurrentBatch.
-  int waves() const {
-    int last = 0;
-    for (const Group& group : groups) {
-      for (const RecurrentSequence& each : group.recurrences) last = std::max(last, each.wave);
-    }
-    return last + 1;
-  }
+  int waves() const { return Most(&RecurrentSequence::wave) + 1; }
+  int max_recurrent_tokens() const { return Most(&RecurrentSequence::tokens); }
 
   // Keeps the groups, and the arrays' memory.
   void Clear() {
@@ -75,6 +70,15 @@ struct Batch : BatchArrays<HostArray> {
     visit(count);
     if constexpr (requires { self.groups.resize(count); }) self.groups.resize(count);
     ForEachArray([&](Per, auto& array) { visit(array); }, self);
+  }
+
+ private:
+  int Most(int32_t RecurrentSequence::* field) const {
+    int most = 0;
+    for (const Group& group : groups) {
+      for (const RecurrentSequence& each : group.recurrences) most = std::max(most, each.*field);
+    }
+    return most;
   }
 };
 

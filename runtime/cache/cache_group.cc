@@ -1,5 +1,8 @@
 #include "runtime/cache/cache_group.h"
 
+#include <algorithm>
+#include <climits>
+
 namespace lockstep {
 namespace {
 
@@ -16,6 +19,21 @@ void CacheGroup::Keep(const CachedSequence& sequence, int block) {
 std::optional<int32_t> CacheGroup::FindKept(PrefixId prefix) const {
   const std::optional<BlockPool::Hit> hit = pool_.Find(ScopeOf(prefix), {});
   return hit ? std::optional(hit->block) : std::nullopt;
+}
+
+int CacheGroup::DraftRoom(const CachedSequence& sequence, int end) const {
+  const auto blocks = static_cast<int>(sequence.tables[index_].blocks.size()) + pool_.available();
+  return static_cast<int>(std::min<int64_t>(int64_t{blocks} * block_size_ - end, INT_MAX));
+}
+
+void CacheGroup::ReserveDrafts(CachedSequence& sequence, int end, int count) {
+  Extend(sequence.tables[index_], end + count);
+}
+
+// A rejected draft's rows may stay in the last block, since nothing reads past a sequence's end.
+void CacheGroup::DropDrafts(CachedSequence& sequence, int end) {
+  std::vector<int32_t>& blocks = sequence.tables[index_].blocks;
+  for (; std::ssize(blocks) > BlocksFor(end); blocks.pop_back()) pool_.Release(blocks.back());
 }
 
 void CacheGroup::Describe(const CachedSequence& sequence, int first, int end,

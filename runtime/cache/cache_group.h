@@ -19,6 +19,7 @@ struct BlockTable {
   int first = 0;                // Those before it have been given back.
   int committed = 0;            // leading blocks that are full and have been offered for reuse
   std::optional<int> latest;    // of a recurrent group: the block whose snapshot the next replaces
+  std::vector<int32_t> drafts;  // of a recurrent group: the state after each draft, the first last
 };
 
 // A sequence as the cache knows it.
@@ -65,6 +66,14 @@ class CacheGroup {
   // Their step has run. Gives back what no later token reads.
   virtual void Retire(CachedSequence& /*sequence*/, int /*end*/) {}
   virtual void Release(CachedSequence& sequence) = 0;
+
+  // How many drafts could follow a sequence's `end` tokens in the step that is being planned.
+  virtual int DraftRoom(const CachedSequence& sequence, int end) const;
+  virtual void ReserveDrafts(CachedSequence& sequence, int end, int count);
+  // The step has run, and the next draft has become the last of `end` tokens.
+  virtual void AcceptDraft(CachedSequence& /*sequence*/, int /*end*/) {}
+  // Gives back the room of the other drafts.
+  virtual void DropDrafts(CachedSequence& sequence, int end);
 
   // Appends the places of the tokens from `first` to `end`, and the blocks that they read.
   virtual void Describe(const CachedSequence& sequence, int first, int end,

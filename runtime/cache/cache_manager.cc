@@ -33,6 +33,14 @@ bool CanCopy(const CacheSpec& spec) {
   return spec.groups.size() == 1 && std::ranges::none_of(spec.groups[0].columns, compresses);
 }
 
+void DescribePositions(int first, int end, Batch& batch) {
+  const auto first_block = static_cast<int32_t>(batch.groups[0].block_table.size());
+  batch.sequences.push_back(
+      {static_cast<int32_t>(batch.positions.size()), end - first, end, first_block});
+  batch.first_blocks.insert(batch.first_blocks.end(), end - first, first_block);
+  for (int position = first; position < end; ++position) batch.positions.push_back(position);
+}
+
 }  // namespace
 
 CacheManager::CacheManager(CacheSpec spec, const SchedulingLimits& limits)
@@ -112,16 +120,34 @@ void CacheManager::Release(CachedSequence& sequence, int end) {
   sequence.prefixes.clear();
 }
 
+int CacheManager::ReserveDrafts(CachedSequence& sequence, int end, int most) {
+  for (const auto& group : groups_) most = std::min(most, group->DraftRoom(sequence, end));
+  for (const auto& group : groups_) group->ReserveDrafts(sequence, end, most);
+  return most;
+}
+
+void CacheManager::AcceptDraft(CachedSequence& sequence, int end) {
+  for (const auto& group : groups_) group->AcceptDraft(sequence, end);
+  Commit(sequence, end, /*tail_too=*/false);
+  Retire(sequence, end);
+}
+
+void CacheManager::DropDrafts(CachedSequence& sequence, int end) {
+  for (const auto& group : groups_) group->DropDrafts(sequence, end);
+}
+
 void CacheManager::Describe(const CachedSequence& sequence, int first, int end,
                             Batch& batch) const {
-  const auto first_block = static_cast<int32_t>(batch.groups[0].block_table.size());
-  batch.sequences.push_back(
-      {static_cast<int32_t>(batch.positions.size()), end - first, end, first_block});
-  batch.first_blocks.insert(batch.first_blocks.end(), end - first, first_block);
-  for (int position = first; position < end; ++position) batch.positions.push_back(position);
+  DescribePositions(first, end, batch);
   for (int i = 0; i < num_groups(); ++i) {
     groups_[i]->Describe(sequence, first, end, batch.groups[i]);
   }
+}
+
+void CacheManager::DescribeForMtp(const CachedSequence& sequence, int position,
+                                  Batch& batch) const {
+  DescribePositions(position, position + 1, batch);
+  full().Describe(sequence, position, position + 1, batch.groups[0]);
 }
 
 void CacheManager::DescribeCopies(Batch& batch) const {

@@ -55,8 +55,18 @@ class CacheManager {
   void Retire(CachedSequence& sequence, int end);
   void Release(CachedSequence& sequence, int end);
 
-  // Appends the tokens from `first` to `end` to the batch, all but their ids.
+  // Gives it room for up to `most` drafts after its `end` tokens, and returns how many. Nothing of
+  // a draft is offered to other sequences until it has been accepted.
+  int ReserveDrafts(CachedSequence& sequence, int end, int most);
+  // As CacheGroup's.
+  void AcceptDraft(CachedSequence& sequence, int end);
+  void DropDrafts(CachedSequence& sequence, int end);
+
+  // Appends the tokens from `first` to `end` to the batch, all but their ids. Any drafts that the
+  // sequence has room for are the last of them.
   void Describe(const CachedSequence& sequence, int first, int end, Batch& batch) const;
+  // The same for one token of an MTP head, which has full attention alone.
+  void DescribeForMtp(const CachedSequence& sequence, int position, Batch& batch) const;
   // Adds the copies that Admit has planned.
   void DescribeCopies(Batch& batch) const;
   // Returns whether the step held blocks that a sequence which Admit refused may have lacked.

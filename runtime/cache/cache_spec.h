@@ -55,7 +55,8 @@ struct Recurrent {
 
   bool operator==(const Recurrent&) const = default;
   static int64_t Blocks(const SchedulingLimits& limits) {
-    return int64_t{limits.max_sequences} + kAdmissionBlocks + limits.cached_prefixes;
+    return int64_t{limits.max_sequences} + limits.max_drafts + kAdmissionBlocks +
+           limits.cached_prefixes;
   }
 };
 

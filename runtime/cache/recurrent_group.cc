@@ -92,6 +92,7 @@ void RecurrentGroup::Retire(CachedSequence& sequence, int end) {
 
 void RecurrentGroup::Release(CachedSequence& sequence) {
   BlockTable& table = sequence.tables[index_];
+  DropDrafts(sequence, 0);
   ReleaseBefore(table, static_cast<int>(table.blocks.size()));
 }
 
@@ -99,6 +100,32 @@ void RecurrentGroup::ReleaseBefore(BlockTable& table, int end) {
   for (; table.first < end; ++table.first) {
     if (table.blocks[table.first] != kNoRow) pool_.Release(table.blocks[table.first]);
   }
+}
+
+int RecurrentGroup::DraftRoom(const CachedSequence& /*sequence*/, int /*end*/) const {
+  return std::max(pool_.available() - snapshots_, 0);
+}
+
+void RecurrentGroup::ReserveDrafts(CachedSequence& sequence, int /*end*/, int count) {
+  std::generate_n(std::back_inserter(sequence.tables[index_].drafts), count,
+                  [&] { return pool_.Take(); });
+}
+
+// At a block boundary the state before the draft stays, as a snapshot.
+void RecurrentGroup::AcceptDraft(CachedSequence& sequence, int end) {
+  BlockTable& table = sequence.tables[index_];
+  if (std::ssize(table.blocks) == BlocksFor(end)) {
+    pool_.Release(table.blocks.back());
+    table.blocks.pop_back();
+  }
+  table.blocks.push_back(table.drafts.back());
+  table.drafts.pop_back();
+}
+
+void RecurrentGroup::DropDrafts(CachedSequence& sequence, int /*end*/) {
+  std::vector<int32_t>& drafts = sequence.tables[index_].drafts;
+  for (const int32_t block : drafts) pool_.Release(block);
+  drafts.clear();
 }
 
 void RecurrentGroup::Describe(const CachedSequence& sequence, int first, int end,
@@ -111,10 +138,13 @@ void RecurrentGroup::Describe(const CachedSequence& sequence, int first, int end
     if (first % block_size_ == 0) described.wave = WaveAfter(batch, described.start);
   }
   batch.recurrences.push_back(described);
-  for (int done = first + 1; done <= end; ++done) {
-    const bool stores = done == end || done % block_size_ == 0;
+  const std::vector<int32_t>& drafts = sequence.tables[index_].drafts;
+  const int known = end - static_cast<int>(drafts.size());
+  for (int done = first + 1; done <= known; ++done) {
+    const bool stores = done == known || done % block_size_ == 0;
     batch.slots.push_back(stores ? blocks[BlocksFor(done) - 1] : kNoRow);
   }
+  batch.slots.insert(batch.slots.end(), drafts.rbegin(), drafts.rend());
 }
 
 }  // namespace lockstep

@@ -14,12 +14,16 @@ namespace lockstep {
 // sequence never waits for this group. Only a state at a boundary of known tokens is published, and
 // so never one that an overlapped step has taken past a stop.
 //
+// Nor can it be rewound past a rejected draft. So the state after each draft goes to a block of its
+// own, which becomes the sequence's if the draft is accepted.
+//
 // In a sequence's table, entry b takes the state after its last token so far in block b, or is
 // kNoRow. The last entry is its own state.
 class RecurrentGroup final : public CacheGroup {
  public:
   RecurrentGroup(int index, const SchedulingLimits& limits)
-      : CacheGroup(index, Recurrent::Blocks(limits), limits.block_size) {}
+      : CacheGroup(index, Recurrent::Blocks(limits), limits.block_size),
+        snapshots_(limits.cached_prefixes) {}
 
   int UsablePrefix(Hits hits) const override;
   int Demand(const CachedSequence& sequence, Hits hits, int end) const override;
@@ -28,6 +32,10 @@ class RecurrentGroup final : public CacheGroup {
   void Commit(CachedSequence& sequence, int end) override;
   void Retire(CachedSequence& sequence, int end) override;
   void Release(CachedSequence& sequence) override;
+  int DraftRoom(const CachedSequence& sequence, int end) const override;
+  void ReserveDrafts(CachedSequence& sequence, int end, int count) override;
+  void AcceptDraft(CachedSequence& sequence, int end) override;
+  void DropDrafts(CachedSequence& sequence, int end) override;
   void Describe(const CachedSequence& sequence, int first, int end,
                 Batch::Group& batch) const override;
 
@@ -36,6 +44,8 @@ class RecurrentGroup final : public CacheGroup {
   // Frees the snapshot at the end of that block, unless another sequence is starting from it.
   void Replace(const CachedSequence& sequence, int block);
   void ReleaseBefore(BlockTable& table, int end);
+
+  const int snapshots_;  // Drafts leave so many blocks alone.
 };
 
 }  // namespace lockstep

@@ -11,8 +11,12 @@ double Seconds(Clock::duration time) { return std::chrono::duration<double>(time
 
 }  // namespace
 
-Batcher::Batcher(const ModelInfo& model, bool prefix_caching, EngineStats& stats)
+Batcher::Batcher(const ModelInfo& model, bool prefix_caching, std::unique_ptr<Drafter> drafter,
+                 EngineStats& stats)
     : prefix_caching_(prefix_caching),
+      max_drafts_(model.scheduling.max_drafts),
+      has_mtp_(model.spec.mtp.has_value()),
+      drafter_(std::move(drafter)),
       scheduler_(model.cache, model.scheduling),
       routes_(model.spec.routes(), model.scheduling),
       weights_(model.identity),
@@ -31,13 +35,15 @@ void Batcher::Add(Ticket ticket, Job job) {
     task->ticket = ticket;
     task->slot = added.unfinished++;
     task->scope = scope;
+    task->speculates = drafter_ != nullptr && task->DraftRoom() > 0;
+    if (task->speculates) drafter_->Add(*task);
   }
   held_back_ += added.unfinished;
-  if (!holding_back_) Schedule(added);
+  if (!holding_back_) Enter(added);
   if (added.unfinished == 0) Close(ticket, absl::OkStatus());
 }
 
-void Batcher::Schedule(Job& job) {
+void Batcher::Enter(Job& job) {
   if (std::exchange(job.scheduled, true)) return;
   held_back_ -= job.unfinished;
   for (const std::unique_ptr<Task>& task : job.tasks) scheduler_.Add(*task);
@@ -46,7 +52,7 @@ void Batcher::Schedule(Job& job) {
 void Batcher::HoldBack(bool hold) {
   holding_back_ = hold;
   if (hold) return;
-  for (auto& [ticket, job] : jobs_) Schedule(job);
+  for (auto& [ticket, job] : jobs_) Enter(job);
 }
 
 void Batcher::Restart() {
@@ -62,23 +68,81 @@ int Batcher::CachedTokens(std::span<const int32_t> prompt) const {
   return scheduler_.cache().CachedTokens(kSharedScope, prompt);
 }
 
-Step& Batcher::Plan() {
+void Batcher::Schedule(StepLoad& load, std::vector<float>& chances) {
   now_ = Clock::now();
+  for (const Chunk& chunk : scheduler_.Plan()) {
+    Task& task = TaskOf(chunk);
+    if (!task.started) Begin(task);
+    const bool decodes =
+        chunk.count == 1 && chunk.end() == std::ssize(task.tokens) && chunk.first > task.reused();
+    load.prefills |= !decodes;
+    task.drafts.Truncate(0);
+    if (!decodes) continue;
+    ++load.sequences;
+    load.keys += chunk.end();
+    Propose(task, task.drafts, chances);
+  }
+}
+
+void Batcher::Propose(Task& task, Drafts& drafts, std::vector<float>& chances) {
+  if (!task.speculates) return;
+  drafter_->Propose(task, std::min(task.DraftRoom(), max_drafts_), drafts);
+  chances.insert(chances.end(), drafts.chances.begin(), drafts.chances.end());
+}
+
+int Batcher::TakeDrafts(float least_chance, StepLoad& load) {
+  int most = 0;
+  for (int i = 0; i < std::ssize(scheduler_.chunks()); ++i) {
+    const Chunk& chunk = scheduler_.chunks()[i];
+    Drafts& drafts = TaskOf(chunk).drafts;
+    const auto worth =
+        std::ranges::count_if(drafts.chances, [&](float chance) { return chance >= least_chance; });
+    if (worth > 0) scheduler_.AddDrafts(i, static_cast<int>(worth));
+    drafts.Truncate(chunk.drafts);
+    load.drafts += chunk.drafts;
+    most = std::max(most, chunk.drafts);
+  }
+  return most;
+}
+
+Step* Batcher::PlanDrafting(int depth) {
+  return drafter_->PlanStep(depth, scheduler_.chunks(), scheduler_.cache());
+}
+
+Step& Batcher::Plan() {
   auto& [step, tasks] = *oldest_;
   StepInput& input = step.input;
   input.Clear();
   tasks.clear();
-  for (const Chunk& chunk : scheduler_.Plan()) {
-    auto& task = static_cast<Task&>(*chunk.sequence);
-    if (!task.started) Begin(task);
-    scheduler_.cache().Describe(task, chunk.first, chunk.end(), input.batch);
-    std::ranges::copy(task.tokens.subspan(chunk.first, chunk.count),
-                      std::back_inserter(input.batch.token_ids));
+  if (drafter_ != nullptr) drafter_->TakeSteps(scheduler_.chunks());
+  for (const Chunk& chunk : scheduler_.chunks()) {
+    Task& task = TaskOf(chunk);
+    scheduler_.cache().Describe(task, chunk.first, chunk.end() + chunk.drafts, input.batch);
+    std::vector<int32_t>& token_ids = input.batch.token_ids;
+    if (has_mtp_) {
+      const auto next = task.tokens.subspan(chunk.first + 1);
+      input.next_token_ids.resize(token_ids.size());
+      std::copy_n(next.begin(), std::min<size_t>(next.size(), chunk.count),
+                  std::back_inserter(input.next_token_ids));
+    }
+    std::ranges::copy(task.tokens.subspan(chunk.first, chunk.count), std::back_inserter(token_ids));
+    std::ranges::copy(task.drafts.tokens, std::back_inserter(token_ids));
     task.Plan(chunk, input);
-    tasks.emplace_back(task.ticket, task.slot);
+    tasks.push_back({task.ticket, task.slot, input.tokens() - 1 - chunk.drafts});
   }
   scheduler_.cache().DescribeCopies(input.batch);
   return step;
+}
+
+// The drafts are for the token that the running step samples, so they only indicate the next ones.
+void Batcher::Foresee(StepLoad& load, std::vector<float>& chances) {
+  for (const Member& member : oldest_->tasks) {
+    Task& task = *Find(member);
+    ++load.sequences;
+    load.keys += std::ssize(task.tokens);
+    foreseen_.Truncate(0);
+    Propose(task, foreseen_, chances);
+  }
 }
 
 bool Batcher::ReserveOverlapped() {
@@ -94,8 +158,9 @@ Step& Batcher::PlanOverlapped() {
   step.input.Clear();
   step.input.overlapped = true;
   overlapped_->tasks = tasks;
-  for (const auto& name : tasks) {
-    Task& task = *Find(name);
+  for (Member& member : overlapped_->tasks) {
+    Task& task = *Find(member);
+    member.row = step.input.tokens();
     const auto position = static_cast<int>(task.tokens.size());
     scheduler_.cache().Describe(task, position, position + 1, step.input.batch);
     task.PlanOverlapped(last.input, step.input);
@@ -103,9 +168,9 @@ Step& Batcher::PlanOverlapped() {
   return step;
 }
 
-Task* Batcher::Find(std::pair<Ticket, int> task) const {
-  const auto job = jobs_.find(task.first);
-  return job != jobs_.end() ? job->second.tasks[task.second].get() : nullptr;
+Task* Batcher::Find(const Member& member) const {
+  const auto job = jobs_.find(member.ticket);
+  return job != jobs_.end() ? job->second.tasks[member.slot].get() : nullptr;
 }
 
 void Batcher::Begin(Task& task) {
@@ -122,51 +187,78 @@ void Batcher::Absorb() {
   const Step& step = oldest_->step;
   routes_.Record(step);
   bool finite = true;
-  for (const auto& [ticket, slot] : oldest_->tasks) {
-    const auto job = jobs_.find(ticket);
-    if (job != jobs_.end()) finite &= AbsorbTask(job->second, *job->second.tasks[slot]);
+  if (drafter_ != nullptr) drafter_->NextStep();
+  for (const Member& member : oldest_->tasks) {
+    if (Find(member) != nullptr) finite &= AbsorbTask(member);
   }
   // A value that is not finite reaches the earlier tokens of its chunk, whose blocks are cached.
   if (!finite) scheduler_.ForgetCache();
 
   oldest_->tasks.clear();
   std::swap(oldest_, overlapped_);
-  std::erase_if(oldest_->tasks, [&](const auto& name) {
-    const Task* task = Find(name);
+  std::erase_if(oldest_->tasks, [&](const Member& member) {
+    const Task* task = Find(member);
     return task == nullptr || !task->has_blocks();  // It has ended, or starts again.
   });
-  for (const auto& name : oldest_->tasks) scheduler_.Advance(*Find(name));
+  for (const Member& member : oldest_->tasks) scheduler_.Advance(*Find(member));
 }
 
-bool Batcher::AbsorbTask(Job& job, Task& task) {
-  const Ticket ticket = task.ticket;
-  Delta& delta = delta_;
-  delta.Clear();
-  const absl::StatusOr<bool> done = task.Absorb(oldest_->step.result, routes_, delta);
-  if (!done.ok() && task.scope == kSharedScope && task.reused() > 0) {
-    // The fault may be another request's. This one starts again, on blocks of its own.
-    scheduler_.Remove(task);
-    task.scope = ++last_scope_;
-    scheduler_.Add(task);
-    return false;
-  }
-  absl::Status status = done.status();
-  if (status.ok() && (*done || !delta.token_ids.empty())) {
+bool Batcher::AbsorbTask(const Member& member) {
+  Job& job = jobs_.at(member.ticket);
+  Task& task = *job.tasks[member.slot];
+  const Drafts& drafts = task.drafts;
+  for (int accepted = 0;; ++accepted) {
+    Delta& delta = delta_;
+    delta.Clear();
+    const absl::StatusOr<bool> done = task.Absorb(oldest_->step.result, routes_, delta);
+    if (!done.ok()) {
+      if (!Retry(task)) Close(member.ticket, done.status());
+      return false;
+    }
+    if (!*done && delta.token_ids.empty()) return true;
+
+    delta.draft_tokens = accepted == 0 ? drafts.size() : 0;
+    delta.draft_accepted =
+        accepted < drafts.size() && drafts.tokens[accepted] == task.tokens.back();
+    if (task.speculates) drafter_->Observe(task, member.row + accepted, accepted);
     if (task.weights != weights_) {
       if (task.weights == nullptr || *task.weights != *weights_) delta.weights = weights_.get();
       task.weights = weights_;
     }
-    status = Deliver(job, task, delta);
+    const absl::Status status = Deliver(job, task, delta);
+    if (!status.ok() || *done) {
+      Retire(job, member.slot);
+      if (!status.ok() || job.unfinished == 0) Close(member.ticket, status);
+      return true;
+    }
+    if (!delta.draft_accepted) break;
+    scheduler_.AcceptDraft(task);
   }
-  if (status.ok() && *done) Retire(job, task.slot);
-  if (!status.ok() || job.unfinished == 0) Close(ticket, status);
-  return done.ok();
+  if (drafts.size() > 0) scheduler_.DropDrafts(task);
+  return true;
+}
+
+// The fault may be another request's, or that of a draft which the sample would never have had.
+bool Batcher::Retry(Task& task) {
+  if (!task.speculates && (task.scope != kSharedScope || task.reused() == 0)) return false;
+  StopSpeculating(task);
+  scheduler_.Remove(task);
+  task.scope = ++last_scope_;
+  scheduler_.Add(task);
+  return true;
+}
+
+void Batcher::StopSpeculating(Task& task) {
+  if (std::exchange(task.speculates, false)) drafter_->Remove(task);
 }
 
 absl::Status Batcher::Deliver(const Job& job, Task& task, Delta& delta) {
   if (!delta.token_ids.empty()) {
     delta.earlier_tokens = task.delivered++;
     ++stats_.generated_tokens;
+    stats_.drafts += delta.draft_tokens > 0 ? 1 : 0;
+    stats_.draft_tokens += delta.draft_tokens;
+    stats_.accepted_tokens += delta.draft_accepted ? 1 : 0;
     (task.last_token ? stats_.between_tokens : stats_.first_token)
         .Observe(Seconds(now_ - task.last_token.value_or(job.arrival)));
     task.last_token = now_;
@@ -217,6 +309,7 @@ void Batcher::CloseAll(const absl::Status& status) {
 void Batcher::Retire(Job& job, int slot) {
   const std::unique_ptr<Task> retired = std::move(job.tasks[slot]);
   if (retired == nullptr) return;
+  StopSpeculating(*retired);
   if (job.scheduled) {
     scheduler_.Remove(*retired);
   } else {

@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include "runtime/engine/draft_policy.h"
+#include "runtime/engine/drafter.h"
 #include "runtime/engine/queue_budget.h"
 #include "runtime/engine/stats.h"
 #include "runtime/engine/task.h"
@@ -31,8 +33,10 @@ struct Job {
 
 class Batcher {
  public:
-  // The references must outlive it. It counts what becomes of its requests into `stats`.
-  Batcher(const ModelInfo& model, bool prefix_caching, EngineStats& stats);
+  // The references must outlive it. It counts what becomes of its requests into `stats`. Without
+  // a drafter it does not speculate.
+  Batcher(const ModelInfo& model, bool prefix_caching, std::unique_ptr<Drafter> drafter,
+          EngineStats& stats);
 
   void Add(Ticket ticket, Job job);
   // These do nothing to a request that has ended.
@@ -56,9 +60,17 @@ class Batcher {
   int sequences() const { return scheduler_.running() + scheduler_.waiting() + held_back_; }
   int CachedTokens(std::span<const int32_t> prompt) const;
 
-  // Without work the step is empty. The caller runs it, and until it has absorbed every step that
-  // it was given calls nothing but these.
+  // Chooses the next step's chunks. Adds them to `load`, and the chances of the drafts on offer to
+  // `chances`. Until the caller has absorbed every step that follows, it calls nothing but these.
+  void Schedule(StepLoad& load, std::vector<float>& chances);
+  // Takes those drafts that have that chance or more, and returns the most of any sequence.
+  int TakeDrafts(float least_chance, StepLoad& load);
+  // As Drafter::PlanStep. The caller runs these steps first.
+  Step* PlanDrafting(int depth);
+  // The step itself, which is empty without work.
   Step& Plan();
+  // Adds, as Schedule does, what is known of the step after the one that is running.
+  void Foresee(StepLoad& load, std::vector<float>& chances);
   // Whether the step after the one that is running is sure to be one more token for each sequence.
   bool ReserveOverlapped();
   // That step. A sample that turns out to have ended wastes its row.
@@ -70,22 +82,36 @@ class Batcher {
   void AddGauges(EngineStats& stats) const;
 
  private:
+  // A task in a step, which may end before its turn.
+  struct Member {
+    Ticket ticket = 0;
+    int slot = 0;
+    int row = 0;  // of the last token of its chunk
+  };
+
   struct Planned {
     Step step;
-    std::vector<std::pair<Ticket, int>> tasks;  // which may end before their turn
+    std::vector<Member> tasks;
   };
 
   // Null if it has ended.
-  Task* Find(std::pair<Ticket, int> task) const;
-  void Schedule(Job& job);
+  Task* Find(const Member& member) const;
+  void Enter(Job& job);
   void Begin(Task& task);
+  void Propose(Task& task, Drafts& drafts, std::vector<float>& chances);
   // False if the task's logits gave no distribution.
-  bool AbsorbTask(Job& job, Task& task);
+  bool AbsorbTask(const Member& member);
+  // Starts such a task again, on blocks of its own and without drafts, unless it ran that way.
+  bool Retry(Task& task);
+  void StopSpeculating(Task& task);
   absl::Status Deliver(const Job& job, Task& task, Delta& delta);
   void AbortJob(Ticket ticket, const absl::Status& unfinishable);
   void Retire(Job& job, int slot);
 
   const bool prefix_caching_;
+  const int max_drafts_;
+  const bool has_mtp_;
+  const std::unique_ptr<Drafter> drafter_;
   Scheduler scheduler_;
   RouteStore routes_;
   PrefixId last_scope_ = 0;
@@ -98,6 +124,7 @@ class Batcher {
   std::unique_ptr<Planned> oldest_ = std::make_unique<Planned>();
   std::unique_ptr<Planned> overlapped_ = std::make_unique<Planned>();  // unused if it has no tasks
   Delta delta_;
+  Drafts foreseen_;
   std::chrono::steady_clock::time_point now_;
   EngineStats& stats_;
 };

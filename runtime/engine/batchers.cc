@@ -17,10 +17,12 @@ auto Timer(double& seconds) {
 
 }  // namespace
 
-Batchers::Batchers(const ModelInfo& model, bool prefix_caching)
-    : routes_(model.spec.routes()), chosen_(routes_.experts) {
+Batchers::Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFactory& make_drafter)
+    : routes_(model.spec.routes()),
+      chosen_(routes_.experts),
+      adaptive_(model.speculation.adaptive) {
   for (int rank = 0; rank < model.layout.dp; ++rank) {
-    batchers_.emplace_back(model, prefix_caching, stats_);
+    batchers_.emplace_back(model, prefix_caching, make_drafter(model), stats_);
     stats_.blocks += model.scheduling.blocks;
   }
   stats_.experts.tokens.resize(routes_.layers * routes_.experts);
@@ -54,6 +56,31 @@ std::shared_ptr<const int> Batchers::Place(std::span<const int32_t> prompt) {
   return rank;
 }
 
+float Batchers::ChooseDrafts(void (Batcher::*offer)(StepLoad&, std::vector<float>&),
+                             StepLoad& load) {
+  chances_.clear();
+  for (Batcher& batcher : batchers_) (batcher.*offer)(load, chances_);
+  if (chances_.empty()) return DraftPolicy::kNoDrafts;
+  return adaptive_ ? policy_.LeastChance(load, chances_) : 0;
+}
+
+std::vector<Batchers::Steps> Batchers::Schedule() {
+  const auto timer = Timer(stats_.scheduler_seconds);
+  oldest_began_ = std::chrono::steady_clock::now();
+  StepLoad& load = loads_.emplace_back();
+  const float least_chance = ChooseDrafts(&Batcher::Schedule, load);
+  int most = 0;
+  for (Batcher& batcher : batchers_) most = std::max(most, batcher.TakeDrafts(least_chance, load));
+
+  std::vector<Steps> drafting;
+  for (int depth = 1; depth <= most; ++depth) {
+    Steps steps;
+    for (Batcher& batcher : batchers_) steps.push_back(batcher.PlanDrafting(depth));
+    if (steps[0] != nullptr) drafting.push_back(std::move(steps));
+  }
+  return drafting;
+}
+
 Batchers::Steps Batchers::Plan() {
   const auto timer = Timer(stats_.scheduler_seconds);
   Steps steps;
@@ -64,7 +91,12 @@ Batchers::Steps Batchers::Plan() {
 Batchers::Steps Batchers::PlanOverlapped() {
   const auto timer = Timer(stats_.scheduler_seconds);
   Steps steps;
-  if (!has_work() || !std::ranges::all_of(batchers_, &Batcher::ReserveOverlapped)) return steps;
+  StepLoad load;
+  if (!has_work() || ChooseDrafts(&Batcher::Foresee, load) != DraftPolicy::kNoDrafts ||
+      !std::ranges::all_of(batchers_, &Batcher::ReserveOverlapped)) {
+    return steps;
+  }
+  loads_.push_back(load);
   for (Batcher& batcher : batchers_) steps.push_back(&batcher.PlanOverlapped());
   return steps;
 }
@@ -73,6 +105,10 @@ void Batchers::Absorb(const Steps& oldest) {
   const auto timer = Timer(stats_.scheduler_seconds);
   Count(oldest);
   Each(&Batcher::Absorb);
+  const auto now = std::chrono::steady_clock::now();
+  const std::chrono::duration<double> time = now - std::exchange(oldest_began_, now);
+  policy_.Observe(loads_.front(), time.count());
+  loads_.pop_front();
 }
 
 void Batchers::Count(const Steps& steps) {

@@ -14,7 +14,7 @@ class Batchers {
   using Steps = std::vector<Step*>;  // by rank
 
   // The model must outlive it.
-  Batchers(const ModelInfo& model, bool prefix_caching);
+  Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFactory& make_drafter);
 
   void Add(Ticket ticket, Job job);
   // Calls a method of Batcher on each.
@@ -26,7 +26,9 @@ class Batchers {
   bool idle() const { return std::ranges::all_of(batchers_, &Batcher::idle); }
   bool has_work() const { return std::ranges::any_of(batchers_, &Batcher::has_work); }
 
-  // As Batcher's. Plan requires work, and PlanOverlapped gives no steps unless every rank can.
+  // Requires work. Schedules the next steps, and returns those that must run first, to draft.
+  std::vector<Steps> Schedule();
+  // As Batcher's. PlanOverlapped gives no steps unless every rank can, and drafts would not pay.
   Steps Plan();
   Steps PlanOverlapped();
   void Absorb(const Steps& oldest);
@@ -36,12 +38,21 @@ class Batchers {
  private:
   std::shared_ptr<const int> Place(std::span<const int32_t> prompt);
   void Count(const Steps& steps);
+  // Asks each batcher for its load and its drafts, and returns the least chance that is to be
+  // verified.
+  float ChooseDrafts(void (Batcher::*offer)(StepLoad&, std::vector<float>&), StepLoad& load);
 
   const RoutesShape routes_;
   EngineStats stats_;
   std::vector<uint8_t> chosen_;  // whether a step chose each expert of one layer
   std::map<uint64_t, std::weak_ptr<const int>> ranks_;  // of the prompts in flight, by their hash
   std::deque<Batcher> batchers_;
+
+  const bool adaptive_;
+  DraftPolicy policy_;
+  std::vector<float> chances_;
+  std::deque<StepLoad> loads_;  // of the steps that have not been absorbed, the oldest first
+  std::chrono::steady_clock::time_point oldest_began_;  // or its turn came, if it overlaps another
 };
 
 }  // namespace lockstep

@@ -15,13 +15,14 @@ absl::Status Stopping() { return absl::UnavailableError("the server is shutting 
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Worker> worker, const EngineOptions& options,
-               std::function<void(const absl::Status&)> on_fault)
+               std::function<void(const absl::Status&)> on_fault,
+               const DrafterFactory& make_drafter)
     : executor_(std::move(worker)),
       limits_(LimitsOf(model())),
       on_fault_(std::move(on_fault)),
       budget_(options),
       condition_{{.weights = model().identity}},
-      batchers_(model(), options.prefix_caching),
+      batchers_(model(), options.prefix_caching, make_drafter),
       own_condition_{{.weights = model().identity}},
       thread_([this] { Loop(); }) {}
 
@@ -219,6 +220,12 @@ bool Engine::RunPosted(bool can_step) {
 
 absl::Status Engine::RunSteps() {
   const bool overlaps = executor_.worker().backend().device().Queues();
+  if (const std::vector<Batchers::Steps> drafting = batchers_.Schedule(); !drafting.empty()) {
+    batcher_mutex_.Unlock();
+    const absl::Status status = RunDrafting(drafting);
+    batcher_mutex_.Lock();
+    LS_RETURN_IF_ERROR(status);
+  }
   Batchers::Steps steps = batchers_.Plan();
   batcher_mutex_.Unlock();
   executor_.Start(steps);
@@ -234,6 +241,13 @@ absl::Status Engine::RunSteps() {
     batchers_.Absorb(steps);
     steps = std::move(next);
   }
+  return absl::OkStatus();
+}
+
+// Each takes its tokens from the one before on the device, so the host waits only once.
+absl::Status Engine::RunDrafting(const std::vector<Batchers::Steps>& drafting) {
+  for (const Batchers::Steps& steps : drafting) executor_.Start(steps);
+  for (const Batchers::Steps& steps : drafting) LS_RETURN_IF_ERROR(executor_.Finish(steps));
   return absl::OkStatus();
 }
 

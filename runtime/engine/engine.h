@@ -38,7 +38,8 @@ class Engine {
   // `on_fault` is called once, on the engine thread, if the device or a rank fails. The engine then
   // stops.
   Engine(std::unique_ptr<Worker> worker, const EngineOptions& options,
-         std::function<void(const absl::Status&)> on_fault);
+         std::function<void(const absl::Status&)> on_fault,
+         const DrafterFactory& make_drafter = MakeDrafter);
   ~Engine() { Stop(); }
 
   // On success `sink` will be closed, perhaps before these return, and must live until then. On
@@ -105,6 +106,8 @@ class Engine {
   // the next before that ends, and nothing else asks for the thread. Only a device or a rank can
   // fail it.
   absl::Status RunSteps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(batcher_mutex_);
+  // Runs the steps that draft for the next one.
+  absl::Status RunDrafting(const std::vector<Batchers::Steps>& drafting);
   bool HasPosted() const;
   // Brings `condition_` up to date, with another regime if one is given.
   void NoteCondition(const Batchers& batchers, std::optional<Regime> regime = std::nullopt);

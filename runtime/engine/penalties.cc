@@ -10,20 +10,33 @@ bool Penalties::depend_on_tokens() const {
          params.frequency_penalty != 0;
 }
 
-void Penalties::Append(std::span<const int32_t> tokens, int position, int row,
-                       std::vector<Penalty>& out) {
+void Penalties::Append(std::span<const int32_t> tokens, std::span<const int32_t> drafts,
+                       int position, int row, std::vector<Penalty>& out) {
   Observe(tokens);
   std::span<const int32_t> banned;
   if (position - std::ssize(request_.prompt) < request_.sampling.min_tokens) {
     banned = request_.banned_before_min_tokens;
   }
   for (const int32_t token : banned) out.push_back({.row = row, .token = token, .factor = 0});
-  for (auto& [token, entry] : entries_) {
-    if (std::ranges::binary_search(banned, token)) continue;
+  if (!depend_on_tokens()) drafts = {};
+  const auto add = [&](int32_t token, Entry entry) {
+    if (std::ranges::binary_search(banned, token)) return;
+    for (auto times = std::ranges::count(drafts, token); times > 0; --times) Count(entry);
     entry.penalty.row = row;
     entry.penalty.token = token;
     out.push_back(entry.penalty);
+  };
+  for (const auto& [token, entry] : entries_) add(token, entry);
+  for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
+    if (!entries_.contains(*draft) && std::ranges::find(drafts, *draft) == draft) add(*draft, {});
   }
+}
+
+void Penalties::Count(Entry& entry) const {
+  const SamplingParams& params = request_.sampling;
+  entry.penalty.factor = params.repetition_penalty;
+  entry.penalty.cost =
+      params.frequency_penalty * static_cast<float>(++entry.count) + params.presence_penalty;
 }
 
 // Nothing is kept until the first call, so that a sample that waits holds no memory.
@@ -39,12 +52,7 @@ void Penalties::Observe(std::span<const int32_t> tokens) {
     observed_ = request_.prompt.size();
   }
   if (!depend_on_tokens()) return;
-  for (const int32_t token : tokens.subspan(observed_)) {
-    Entry& entry = entries_[token];
-    entry.penalty.factor = params.repetition_penalty;
-    entry.penalty.cost =
-        params.frequency_penalty * static_cast<float>(++entry.count) + params.presence_penalty;
-  }
+  for (const int32_t token : tokens.subspan(observed_)) Count(entries_[token]);
   observed_ = tokens.size();
 }
 

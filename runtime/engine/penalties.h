@@ -20,8 +20,9 @@ class Penalties {
   bool depend_on_tokens() const;
 
   // Adds those for the token at `position`. `tokens` is the prompt and the output so far, and only
-  // grows from call to call.
-  void Append(std::span<const int32_t> tokens, int position, int row, std::vector<Penalty>& out);
+  // grows from call to call. `drafts` count as output too, for this call alone.
+  void Append(std::span<const int32_t> tokens, std::span<const int32_t> drafts, int position,
+              int row, std::vector<Penalty>& out);
 
  private:
   struct Entry {
@@ -30,6 +31,7 @@ class Penalties {
   };
 
   void Observe(std::span<const int32_t> tokens);
+  void Count(Entry& entry) const;
 
   const GenerateRequest& request_;
   std::unordered_map<int32_t, Entry> entries_;

@@ -40,16 +40,34 @@ class SampleTask final : public Task {
     if (!cached_tokens_) cached_tokens_ = std::min<int>(reused(), request_->prompt.size() - 1);
     if (scorer_ != nullptr) scorer_->Plan(chunk, step);
     row_ = next_row_ = std::nullopt;
-    if (chunk.end() == std::ssize(tokens)) row_ = AddSample(chunk.end(), step);
+    draft_rows_ = drafts.size();
+    if (chunk.end() < std::ssize(tokens)) return;
+    const int first = step.tokens() - 1 - drafts.size();
+    row_ = AddSample(chunk.end(), first, {}, step);
+    for (int i = 1; i <= drafts.size(); ++i) {
+      AddSample(chunk.end() + i, first + i, std::span(drafts.tokens).first(i), step);
+    }
   }
 
+  int DraftRoom() const override {
+    return request_->speculate ? std::max(*params_.max_tokens - generated() - 1, 0) : 0;
+  }
+
+  // The earlier drafts are still on the device, so the penalties do not count them.
+  void PlanDraft(int position, int row, SampledRows& rows) override {
+    AddRow(position, row, {}, rows);
+  }
+
+  std::span<const int32_t> prompt() const override { return request_->prompt; }
+
   bool CanOverlap() const override {
-    return row_ && !penalties_.depend_on_tokens() && generated() + 1 < *params_.max_tokens;
+    return row_ && draft_rows_ == 0 && !penalties_.depend_on_tokens() &&
+           generated() + 1 < *params_.max_tokens;
   }
 
   void PlanOverlapped(const StepInput& last, StepInput& step) override {
     step.batch.token_ids.push_back(*row_ + (processed() ? last.sampled.size() : 0));
-    next_row_ = AddSample(static_cast<int>(tokens.size()) + 1, step);
+    next_row_ = AddSample(static_cast<int>(tokens.size()) + 1, step.tokens() - 1, {}, step);
   }
 
   absl::StatusOr<bool> Absorb(const StepResult& result, const RouteStore& routes,
@@ -84,7 +102,12 @@ class SampleTask final : public Task {
     if (generated() == 0) own_tokens_ = request_->prompt;
     own_tokens_.push_back(token);
     SetTokens(own_tokens_);
-    row_ = std::exchange(next_row_, std::nullopt);
+    if (draft_rows_ > 0) {
+      --draft_rows_;
+      ++*row_;
+    } else {
+      row_ = std::exchange(next_row_, std::nullopt);
+    }
     return Ends(token, delta);
   }
 
@@ -124,20 +147,23 @@ class SampleTask final : public Task {
     delivered = generated();
   }
 
-  // Asks for the token at `position` from the step's last row, and returns its place among the
-  // sampled rows.
-  int AddSample(int position, StepInput& step) {
+  // Asks for the token at `position` from that row of the step, and returns its place among the
+  // sampled rows. `drafted` comes between the sample's tokens and it.
+  int AddSample(int position, int row, std::span<const int32_t> drafted, StepInput& step) {
     SampledRows& rows = processed() ? step.processed : step.sampled;
-    const int row = rows.size();
-    const bool raw = request_->logprobs_mode == LogProbsMode::kRaw;
-    rows.rows.push_back(step.tokens() - 1);
-    rows.temperatures.push_back(raw ? 1 : LogProbTemperature(params_.temperature));
     rows.top = std::max(rows.top, request_->top_logprobs);
     step.return_kept |= returns_kept();
+    AddRow(position, row, drafted, rows);
+    return rows.size() - 1;
+  }
+
+  void AddRow(int position, int row, std::span<const int32_t> drafted, SampledRows& rows) {
+    const bool raw = request_->logprobs_mode == LogProbsMode::kRaw;
+    penalties_.Append(tokens, drafted, position, rows.size(), rows.penalties);
+    rows.rows.push_back(row);
+    rows.temperatures.push_back(raw ? 1 : LogProbTemperature(params_.temperature));
     rows.sampling.push_back({IsGreedy(params_.temperature) ? 0 : params_.temperature, params_.top_k,
                              params_.top_p, params_.min_p, RandomWord(seed_, position)});
-    penalties_.Append(tokens, position, row, rows.penalties);
-    return row;
   }
 
   void AppendKept(const StepResult& result, Delta& delta) const {
@@ -185,6 +211,7 @@ class SampleTask final : public Task {
   std::unique_ptr<Scorer> scorer_;  // until the prompt's log-probs are delivered
   std::optional<int> row_;          // among the step's sampled rows, if it samples in this step
   std::optional<int> next_row_;     // the same for an overlapped step
+  int draft_rows_ = 0;              // that follow `row_`
 };
 
 }  // namespace

@@ -59,6 +59,17 @@ void Scheduler::Finish() {
   for (Sequence* sequence : running_) cache_.Retire(*sequence, sequence->computed_);
 }
 
+void Scheduler::AddDrafts(int chunk, int most) {
+  Chunk& grown = chunks_[chunk];
+  grown.drafts = cache_.ReserveDrafts(*grown.sequence, grown.end(), std::min(most, tokens_left_));
+  tokens_left_ -= grown.drafts;
+}
+
+void Scheduler::AcceptDraft(Sequence& sequence) {
+  LS_CHECK(++sequence.computed_ == std::ssize(sequence.tokens));
+  cache_.AcceptDraft(sequence, sequence.computed_);
+}
+
 bool Scheduler::ReserveOverlapped() {
   if (!waiting_.empty() && !blocked_ && running() < limits_.max_sequences) return false;
   if (!cache_.HasRoom(running_, 1)) return false;

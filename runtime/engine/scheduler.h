@@ -34,6 +34,7 @@ struct Chunk {
   Sequence* sequence = nullptr;
   int first = 0;
   int count = 0;
+  int drafts = 0;  // tokens that follow those in the step, and are not yet the sequence's
 
   int end() const { return first + count; }
 };
@@ -60,6 +61,14 @@ class Scheduler {
   const std::vector<Chunk>& Plan();
   void Finish();
 
+  // Adds up to `most` drafts to a chunk of that plan, which has its sequence's last token. They
+  // take only the tokens and blocks that the plan has left, so they delay and preempt nothing.
+  void AddDrafts(int chunk, int most);
+  // After Finish: the sequence's last token equals its next draft, and so has been computed.
+  void AcceptDraft(Sequence& sequence);
+  // Before the next plan, for each sequence that had drafts and has not been removed.
+  void DropDrafts(Sequence& sequence) { cache_.DropDrafts(sequence, sequence.computed_); }
+
   // For overlap scheduling, which plans a step before the last one's tokens are known. Requires
   // that every running sequence is about to get a token. If the next plan could only be to compute
   // those, this gives them room and returns true. It then stands for Plan, once each sequence that
@@ -72,6 +81,7 @@ class Scheduler {
   // Nor will any go on from the keys that it has.
   void ForgetEverything();
 
+  const std::vector<Chunk>& chunks() const { return chunks_; }  // of the last plan
   const CacheManager& cache() const { return cache_; }
   int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }

@@ -14,15 +14,33 @@
 
 namespace lockstep {
 
+// Guesses at a sample's next tokens.
+struct Drafts {
+  std::vector<int32_t> tokens;
+  std::vector<float> chances;  // that each is accepted, so they never rise
+
+  int size() const { return static_cast<int>(tokens.size()); }
+  // `rate` is the token's chance if those before it are accepted.
+  void Append(int32_t token, float rate) {
+    tokens.push_back(token);
+    chances.push_back(chances.empty() ? rate : chances.back() * rate);
+  }
+  void Truncate(int count) {
+    tokens.resize(count);
+    chances.resize(count);
+  }
+};
+
 class Task : public Sequence {
  public:
   virtual ~Task() = default;
 
-  // The chunk's tokens are the last ones in `step`. Adds what is wanted of them. A preempted task
-  // passes old positions again.
+  // The chunk's tokens, and then `drafts`, are the last ones in `step`. Adds what is wanted of
+  // them. A preempted task passes old positions again.
   virtual void Plan(const Chunk& chunk, StepInput& step) = 0;
   // Adds the results of that chunk to `delta`, and returns whether the task is done. It fails if
-  // the logits give no distribution, and is then as it was before the step.
+  // the logits give no distribution, and is then as it was before the call. A sample gains one
+  // token a call, and is called again for as long as that token equals its next draft.
   virtual absl::StatusOr<bool> Absorb(const StepResult& result, const RouteStore& routes,
                                       Delta& delta) = 0;
   // Whether the step that was last planned gives it a token, and the next can be planned without
@@ -35,14 +53,24 @@ class Task : public Sequence {
   // Its keys are gone, and the weights may be others.
   virtual void Restart() {}
 
+  // How many drafts it could use: those before its last token, if it is a sample that takes any.
+  virtual int DraftRoom() const { return 0; }
+  // Asks for a draft of the token at `position` from that row, sampled as the token will be.
+  virtual void PlanDraft(int /*position*/, int /*row*/, SampledRows& /*rows*/) {}
+  virtual std::span<const int32_t> prompt() const { return tokens; }
+
   // The engine's notes.
   uint64_t ticket = 0;
   int slot = 0;  // among its request's tasks
   bool started = false;
-  int delivered = 0;                              // tokens
+  bool speculates = false;
+  Drafts drafts;      // that the last step which was planned for it verifies
+  int delivered = 0;  // tokens
   std::shared_ptr<const WeightIdentity> weights;  // that gave the last of them
   std::optional<std::chrono::steady_clock::time_point> last_token;
 };
+
+inline Task& TaskOf(const Chunk& chunk) { return static_cast<Task&>(*chunk.sequence); }
 
 // The request must be valid, with its seed and max_tokens set, and with every token that ends a
 // sample in stop_token_ids, sorted and distinct. `tokenizer` may be null.

@@ -5,7 +5,7 @@
 namespace lockstep {
 
 void Executor::Start(std::span<Step* const> steps) {
-  if (worker_->backend().device().Queues()) PadForGraphs(steps, model().cache, model().scheduling);
+  if (worker_->backend().device().Queues()) PadForGraphs(steps, model());
   for (Step* step : steps) {
     for (const Step* each : steps) step->input.rank_tokens.push_back(each->input.tokens());
   }

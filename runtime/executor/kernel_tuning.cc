@@ -15,7 +15,7 @@ std::vector<int> TokenCounts(const SchedulingLimits& limits) {
   std::vector<int> counts = {1};
   while (counts.back() < limits.max_tokens) {
     const int next = counts.back() + 1;
-    counts.push_back(next <= limits.max_sequences
+    counts.push_back(next <= limits.MostDecodeRows()
                          ? GraphRows(next, limits)
                          : std::min<int>(std::bit_ceil<unsigned>(next), limits.max_tokens));
   }

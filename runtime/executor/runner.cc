@@ -11,10 +11,6 @@ namespace {
 // Enough rows that the head's GEMM is efficient, and few enough that their logits stay small.
 constexpr int kLogitRows = 256;
 
-int MostSequences(const SchedulingLimits& limits) {
-  return std::min(limits.max_sequences, limits.max_tokens);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
@@ -35,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
         .top_k = routes.top_k,
         .dtype = model.rounding.activations,
         .max_tokens = limits.max_tokens,
-        .max_graph_tokens = resources.device.Queues() ? MostSequences(limits) : 0};
+        .max_graph_tokens = resources.device.Queues() ? limits.MostDecodeRows() : 0};
     LS_ASSIGN_OR_RETURN(runner->exchange_,
                         ExpertExchange::Make(resources.ops, resources.device,
                                              *resources.collectives, model.layout, shape));
@@ -66,53 +62,85 @@ absl::Status Runner::MakeActivations(const Resources& resources, const Capacity&
 }
 
 absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity) {
-  const int sequences = MostSequences(model.scheduling);
-  batch_.block_size = model.scheduling.block_size;
+  const SchedulingLimits& limits = model.scheduling;
+  const int rows = limits.MostDecodeRows();
+  batch_.block_size = limits.block_size;
   batch_.groups.resize(model.cache.groups.size());
-  const int64_t blocks = int64_t{sequences} * (capacity.positions / batch_.block_size + 1);
+  // Those of each sequence, and one for each stand-in.
+  const int64_t blocks =
+      int64_t{std::min(limits.max_sequences, rows)} * limits.BlocksFor(capacity.positions) + rows;
   const std::map<Per, int64_t> counts = {{Per::kToken, capacity.tokens},
-                                         {Per::kSequence, sequences},
+                                         {Per::kSequence, rows},
                                          {Per::kBlock, blocks},
                                          {Per::kCopy, kMaxCopiedRows}};
   const auto lay_out = [&](Arena& arena) {
     ForEachArray([&](Per per, auto& array) { LayOut(arena, counts.at(per), array); }, batch_);
-    sampler_.LayOutArrays(arena, capacity.logit_rows, sequences, model.spec.vocab_size);
+    LayOut(arena, has_mtp_ ? rows : 0, mtp_rows_);
+    sampler_.LayOutArrays(arena, capacity.logit_rows, rows, has_mtp_ ? capacity.tokens : 0,
+                          model.spec.vocab_size);
   };
   LS_ASSIGN_OR_RETURN(inputs_,
                       Arena::Make(device_, "a step's inputs (see --max-num-seqs)", lay_out));
   return absl::OkStatus();
 }
 
+// What follows the layers varies with the requests, and is issued while their graph runs.
 void Runner::Start(Step& step, const KvCache& cache) {
+  const StepInput& input = step.input;
+  if (input.draft_depth != 1) Prepare(input);
+  if (input.draft_depth > 1) Issue(Part::kMtpAlone, input, cache);
+  if (input.draft_depth == 0) RunLayers(step, cache);
+  sampler_.Run(input, step.result);
+  if (has_mtp_ && input.draft_depth == 0) {
+    sampler_.FindNextTokens(input);
+    Issue(Part::kMtpAfterLayers, input, cache);
+  }
+  step.finished = device_.Mark();
+}
+
+void Runner::RunLayers(Step& step, const KvCache& cache) {
   step.result.trace.clear();
   std::optional<Tracer> tracer;
   if (!step.input.traced.empty()) {
     tracer.emplace(device_, layers_, step.input.batch, step.input.traced, step.result.trace);
   }
-  RunLayers(step.input, cache, tracer ? &*tracer : nullptr);
+  Issue(Part::kLayers, step.input, cache, tracer ? &*tracer : nullptr);
   if (tracer) sampler_.TraceLogits(*tracer);
   std::vector<int32_t>& routes = step.result.routes;
   routes.resize(static_cast<size_t>(step.input.tokens()) * routes_per_token_);
   Download(device_, routes, 0, decoder_.routes(), routes.size());
-  sampler_.Run(step.input, step.result);
-  step.finished = device_.Mark();
 }
 
-// What follows the layers varies with the requests, and is issued while their graph runs.
-void Runner::RunLayers(const StepInput& input, const KvCache& cache, Tracer* tracer) {
+void Runner::Prepare(const StepInput& input) {
   if (exchange_ != nullptr) {
     exchange_->Begin(input.rank_tokens, input.as_graph, input.padding == input.tokens());
   }
   UploadBatch(input.batch);
+  if (input.as_graph) {
+    batch_.max_keys = max_positions_;
+    batch_.max_recurrent_tokens = input.graph_tokens;
+  }
   if (input.overlapped) ops_.Feed({input.tokens(), sampler_.samples(), batch_.token_ids.data});
-  if (!input.as_graph) return decoder_.Run({ops_, batch_, cache, exchange_.get(), tracer});
+  Upload(device_, mtp_rows_, input.mtp_rows, 0, input.mtp_rows.size());
+}
 
-  std::function<void()>& graph = graphs_[input.tokens()];
-  if (graph) return graph();
-  batch_.max_keys = max_positions_;
-  const std::function<void()> layers = [this, batch = batch_, &cache] {
-    decoder_.Run({ops_, batch, cache, exchange_.get()});
+void Runner::Issue(Part part, const StepInput& input, const KvCache& cache, Tracer* tracer) {
+  const auto run = [this, part, &cache, tracer](const DeviceBatch& batch) {
+    const Pass pass{ops_, batch, cache, exchange_.get(), tracer};
+    switch (part) {
+      case Part::kLayers:
+        return decoder_.Run(pass);
+      case Part::kMtpAfterLayers:
+        return decoder_.RunMtp(pass, sampler_.next_tokens(), nullptr);
+      case Part::kMtpAlone:
+        return decoder_.RunMtp(pass, batch.token_ids.data, mtp_rows_.data);
+    }
   };
+  if (!input.as_graph) return run(batch_);
+
+  std::function<void()>& graph = graphs_[{part, input.tokens(), input.graph_tokens}];
+  if (graph) return graph();
+  const std::function<void()> layers = [run, batch = batch_] { run(batch); };
   layers();  // The first such step runs plainly, which loads its kernels and hides the recording.
   graph = device_.Record(layers);
   if (graph) return;
@@ -139,7 +167,7 @@ void Runner::UploadBatch(const Batch& batch) {
     batch_.max_queries = std::max(batch_.max_queries, sequence.num_queries);
     batch_.max_keys = std::max(batch_.max_keys, sequence.num_keys);
   }
-  batch_.max_recurrent_tokens = batch_.max_queries;
+  batch_.max_recurrent_tokens = batch.max_recurrent_tokens();
 }
 
 }  // namespace lockstep

@@ -37,23 +37,30 @@ class Runner {
   const std::map<GemmShape, ModelGemms>& gemms() const { return gemms_; }
 
  private:
+  enum class Part : uint8_t { kLayers, kMtpAfterLayers, kMtpAlone };
+
   Runner(const ModelInfo& model, Ops& ops, Device& device)
       : ops_(ops),
         device_(device),
         layers_(model.spec.num_layers()),
         max_positions_(model.max_model_len),
         routes_per_token_(model.spec.routes().per_token()),
+        has_mtp_(model.spec.mtp.has_value()),
         decoder_(model.spec, model.rounding, model.layout),
         sampler_(ops, device, decoder_) {}
 
   absl::Status MakeActivations(const Resources& resources, const Capacity& capacity);
   absl::Status MakeInputs(const ModelInfo& model, const Capacity& capacity);
-  void RunLayers(const StepInput& input, const KvCache& cache, Tracer* tracer);
+  void RunLayers(Step& step, const KvCache& cache);
+  void Prepare(const StepInput& input);
   void UploadBatch(const Batch& batch);
+  // Issues that part for the prepared batch, through its graph if the step is one.
+  void Issue(Part part, const StepInput& input, const KvCache& cache, Tracer* tracer = nullptr);
 
   Ops& ops_;
   Device& device_;
   const int layers_, max_positions_, routes_per_token_;
+  const bool has_mtp_;
   Decoder decoder_;
   Sampler sampler_;
   std::unique_ptr<ExpertExchange> exchange_;
@@ -62,8 +69,10 @@ class Runner {
 
   Arena activations_, inputs_;
   DeviceBatch batch_;
+  DeviceArray<int32_t> mtp_rows_;
   absl::Status fault_;
-  std::map<int, std::function<void()>> graphs_;  // the layers of a decode step, by its rows
+  // By their part, their rows and StepInput::graph_tokens.
+  std::map<std::tuple<Part, int, int>, std::function<void()>> graphs_;
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "runtime/executor/sampler.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/executor/transfers.h"
 
@@ -11,13 +12,15 @@ constexpr size_t kPenaltiesAtOnce = 1 << 16;
 
 }  // namespace
 
-void Sampler::LayOutArrays(Arena& arena, int logit_rows, int sequences, int vocab_size) {
+void Sampler::LayOutArrays(Arena& arena, int logit_rows, int samples, int tokens, int vocab_size) {
   LayOut(arena, logit_rows, rows_);
   LayOut(arena, logit_rows, targets_);
   LayOut(arena, logit_rows, temperatures_);
   LayOut(arena, logit_rows, sampling_);
   LayOut(arena, kPenaltiesAtOnce, penalties_);
-  samples_ = arena.Array<int32_t>(sequences);
+  samples_ = arena.Array<int32_t>(samples + tokens);
+  most_samples_ = samples;
+  LayOut(arena, tokens, next_tokens_);
   fp32_logits_ = arena.Rows(logit_rows, vocab_size, DType::kF32);
   logprobs_ = arena.Array<float>(logit_rows);
   top_logprobs_ = arena.Array<float>(logit_rows * kMaxTopLogProbs);
@@ -27,11 +30,28 @@ void Sampler::LayOutArrays(Arena& arena, int logit_rows, int sequences, int voca
 }
 
 void Sampler::Run(const StepInput& input, StepResult& result) {
+  drafting_ = input.draft_depth > 0;
   result.kept.resize(input.return_kept ? input.processed.size() * KeptWords(fp32_logits_.cols) : 0);
   Sample(input.sampled, samples_, /*processed=*/false, result.sampled, {});
   Sample(input.processed, samples_ + input.sampled.size(), /*processed=*/true, result.processed,
          result.kept);
   Score(input.scored, result);
+}
+
+// The tokens that the host knows go behind the samples, so that one Feed takes both.
+void Sampler::FindNextTokens(const StepInput& input) {
+  const int tokens = input.tokens();
+  if (tokens == 0) return;
+  host_tokens_ = input.next_token_ids;
+  host_tokens_.resize(tokens);
+  device_.Upload(samples_ + most_samples_, host_tokens_.data(), tokens * sizeof(int32_t));
+
+  std::iota(host_tokens_.begin(), host_tokens_.end(), most_samples_);
+  int sample = 0;
+  for (const SampledRows* rows : {&input.sampled, &input.processed}) {
+    for (const int32_t row : rows->rows) host_tokens_[row] = sample++;
+  }
+  ops_.Feed({tokens, samples_, Upload(device_, next_tokens_, host_tokens_, 0, tokens)});
 }
 
 void Sampler::TraceLogits(Tracer& tracer) {
@@ -50,7 +70,9 @@ void Sampler::ForEachLogits(const LogitRows& rows, LogProbResults& results, cons
   results.ranks.resize(rows.ranked ? rows.size() : 0);
   for (int first = 0; first < rows.size(); first += fp32_logits_.rows) {
     const int count = std::min(fp32_logits_.rows, rows.size() - first);
-    work(decoder_.Logits(ops_, Upload(device_, rows_, rows.rows, first, count), count), first);
+    const int32_t* chosen = Upload(device_, rows_, rows.rows, first, count);
+    work(drafting_ ? decoder_.MtpLogits(ops_, chosen, count) : decoder_.Logits(ops_, chosen, count),
+         first);
   }
 }
 
@@ -68,6 +90,7 @@ void Sampler::Sample(const SampledRows& rows, int32_t* samples, bool processed,
     if (!kept.empty()) {
       device_.Download(&kept[first * words], kept_, logits.rows * words * sizeof(uint32_t));
     }
+    if (drafting_) return;
     FindLogProbs(processed ? penalized : logits, samples + first, rows, first, results);
   });
 }

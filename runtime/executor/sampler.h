@@ -16,7 +16,8 @@ class Sampler {
       : ops_(ops), device_(device), decoder_(decoder) {}
 
   // Logits are made `logit_rows` at a time.
-  void LayOutArrays(Arena& arena, int logit_rows, int sequences, int vocab_size);
+  // A step has up to `samples` samples. `tokens` is 0 unless FindNextTokens is to be called.
+  void LayOutArrays(Arena& arena, int logit_rows, int samples, int tokens, int vocab_size);
 
   // For the batch that the decoder ran last. The result is filled once the device has finished.
   void Run(const StepInput& input, StepResult& result);
@@ -25,6 +26,10 @@ class Sampler {
 
   // The last step's samples on the device, in the order that StepInput::overlapped describes.
   const int32_t* samples() const { return samples_; }
+
+  // After Run, leaves the token that follows each row of the step in `next_tokens`, on the device.
+  void FindNextTokens(const StepInput& input);
+  const int32_t* next_tokens() const { return next_tokens_.data; }
 
  private:
   // Sizes the results, and calls `work(logits, first)` for each batch of the rows.
@@ -47,12 +52,15 @@ class Sampler {
   DeviceArray<float> temperatures_;
   DeviceArray<SamplingRow> sampling_;
   DeviceArray<Penalty> penalties_;
+  DeviceArray<int32_t> next_tokens_;
+  int most_samples_ = 0;
+  bool drafting_ = false;  // in the step that is being issued
   Matrix fp32_logits_;
   float *logprobs_ = nullptr, *top_logprobs_ = nullptr;
   int32_t *samples_ = nullptr, *top_ids_ = nullptr, *ranks_ = nullptr;
   uint32_t* kept_ = nullptr;
   std::vector<Penalty> host_penalties_;
-  std::vector<int32_t> host_returned_;
+  std::vector<int32_t> host_returned_, host_tokens_;
 };
 
 }  // namespace lockstep

@@ -52,6 +52,7 @@ struct StepInput {
   // places among its samples: those of the sampled rows, and then of the processed ones.
   bool overlapped = false;
   bool as_graph = false;
+  int graph_tokens = 0;              // the most of one sequence that the graph's recurrences take
   int padding = 0;                   // rows at the end that only fill a graph
   std::vector<int32_t> rank_tokens;  // of each rank's step beside this one
 
@@ -61,10 +62,19 @@ struct StepInput {
   ScoredRows scored;
   std::vector<int32_t> traced;  // rows of the batch; a step that has some is not a graph
 
+  // For an MTP head: the token after each of the leading rows. That of a sampled row is its sample.
+  std::vector<int32_t> next_token_ids;
+  // Unless it is 0, the step runs the head alone, and its logits are the head's. At depth 1 it has
+  // no batch, and its rows are those of the step before. At any other, each token of the batch
+  // takes the head's output at one of that step's rows.
+  int draft_depth = 0;
+  std::vector<int32_t> mtp_rows;
+
   int tokens() const { return batch.tokens(); }
   static void Fields(auto& self, const auto& visit) {
-    visit(self.batch, self.overlapped, self.as_graph, self.padding, self.rank_tokens, self.sampled,
-          self.processed, self.return_kept, self.scored, self.traced);
+    visit(self.batch, self.overlapped, self.as_graph, self.graph_tokens, self.padding,
+          self.rank_tokens, self.sampled, self.processed, self.return_kept, self.scored,
+          self.traced, self.next_token_ids, self.draft_depth, self.mtp_rows);
   }
 
   // Keeps the arrays' memory.

@@ -1,5 +1,6 @@
 """Under sharing, eviction and preemption, a sample is what its seed gives alone."""
 
+import json
 import random
 
 import pytest
@@ -109,6 +110,54 @@ def test_random_traffic_on_emulated_cuda(checkpoint, family):
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19"]
     with emulated(folder, "--enable-rl", *flags) as a, emulated(folder, "--enable-rl", COLD) as b:
         assert_load_changes_nothing(a, b, list(traffic(0, 20, longest_prompt=24, longest_output=9)))
+
+
+def ngrams(tokens):
+    config = {"method": "ngram", "num_speculative_tokens": tokens, "adaptive": False}
+    return f"--speculative-config={json.dumps(config)}"
+
+
+def assert_some_drafts_were_accepted_and_some_not(daemon):
+    accepted = daemon.metric("spec_decode_num_accepted_tokens_total")
+    assert 0 < accepted < daemon.metric("spec_decode_num_draft_tokens_total")
+
+
+@pytest.mark.parametrize(
+    ("family", "block", "tokens", "ranks"),
+    [
+        ("qwen3_moe", 16, 4, 1),
+        ("qwen3_moe", 4, 3, 2),
+        ("glm_moe_dsa", 5, 2, 1),
+        ("deepseek_v4", 3, 7, 1),
+        ("gpt_oss", 2, 16, 1),
+        ("qwen3_5_moe", 4, 6, 1),
+    ],
+)
+def test_random_traffic_with_drafts_equals_each_seed_alone_without(
+    checkpoint, family, block, tokens, ranks
+):
+    flags = [f"--block-size={block}", f"--num-kv-blocks={280 // block}", ngrams(tokens)]
+    flags += ["--max-num-batched-tokens=48", "--max-num-seqs=8"]
+    flags += [f"--expert-parallel-size={ranks}"] if ranks > 1 else []
+    with (
+        Daemon(checkpoint(family), "--enable-rl", *flags) as a,
+        Daemon(checkpoint(family), "--enable-rl", "--threads=1", COLD) as cold,
+    ):
+        requests = traffic(tokens, 120, longest_prompt=110, longest_output=50)
+        assert_load_changes_nothing(a, cold, list(requests))
+        assert_some_drafts_were_accepted_and_some_not(a)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4", "qwen3_5_moe", "gpt_oss"])
+def test_random_traffic_with_drafts_on_emulated_cuda(checkpoint, family):
+    folder = checkpoint(family, cuda_sizes=True)
+    flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19", ngrams(3)]
+    requests = list(traffic(0, 12, longest_prompt=24, longest_output=9))
+    for request in requests[::2]:  # So that a sample repeats itself within so few tokens.
+        request["sampling"]["logit_bias"] = {7: 12.0, 8: 12.0}
+    with emulated(folder, "--enable-rl", *flags) as a, emulated(folder, "--enable-rl", COLD) as b:
+        assert_load_changes_nothing(a, b, requests)
+        assert_some_drafts_were_accepted_and_some_not(a)
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 32, 33])

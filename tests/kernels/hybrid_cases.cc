@@ -13,6 +13,8 @@ std::vector<RecurrentLayout> Layouts() {
           {{{1, kNew}, {2, kStored}, {70, kInPlace}, {3, kNew}}, 33},
           // A decode step, as a graph pads it.
           {{{1, kInPlace}, {1, kStored}, {1, kNew}, {1, kPadding}, {1, kPadding}}},
+          // One with drafts, where the graph has room for more sequences.
+          {{{3, kInPlace}, {1, kInPlace}, {1, kPadding}, {0, kPadding}, {0, kPadding}}, 1},
           // Three waves.
           {{{9, kNew}, {6, kPrevious}, {1, kPrevious}, {5, kInPlace}}, 4},
           {{{4, kInPlace}}, 1},

@@ -3,116 +3,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <deque>
-#include <future>
-#include <random>
-
-#include "kernels/cuda/device_backend.h"
-#include "runtime/engine/engine.h"
-#include "tests/cuda_emulator/emulator.h"
-#include "tests/kernels/fake_backend.h"
-#include "tests/runtime/dummy_model.h"
+#include "tests/runtime/traffic.h"
 
 namespace lockstep {
 namespace {
 
 using testing::ElementsAre;
-
-// Each sample's results, as bits.
-using Outcome = std::map<int, std::vector<uint32_t>>;
-
-struct Recorder : Sink {
-  absl::Status Deliver(const Delta& delta) override {
-    std::vector<uint32_t>& out = samples[delta.index];
-    for (const auto* ids :
-         {&delta.token_ids, &delta.top_token_ids, &delta.kept_token_ids, &delta.routes}) {
-      out.insert(out.end(), ids->begin(), ids->end());
-    }
-    for (const auto* values : {&delta.logprobs, &delta.top_logprobs}) {
-      std::ranges::transform(*values, std::back_inserter(out), BitsOf);
-    }
-    out.push_back(static_cast<uint32_t>(delta.finish_reason));
-    return absl::OkStatus();
-  }
-  void Close(absl::Status status) override {
-    if (!status.ok()) samples.clear();
-    closed.set_value();
-  }
-
-  Outcome samples;  // none if it failed
-  std::promise<void> closed;
-};
-
-// All the requests arrive before the first step.
-std::vector<Outcome> Serve(std::unique_ptr<Backend> backend, const ModelOptions& options,
-                           const std::vector<GenerateRequest>& requests,
-                           const ModelSpec& spec = SpecOf(kTinyConfig)) {
-  std::deque<Recorder> recorders;
-  Engine engine(DummyModel(std::move(backend), options, spec), {},
-                [](const absl::Status& fault) { ADD_FAILURE() << fault; });
-  engine.Set({.flow = Regime::Flow::kStop});
-  for (const GenerateRequest& request : requests) {
-    engine.Submit(request, recorders.emplace_back()).value();
-  }
-  engine.Set({.weights = engine.model().identity});
-  std::vector<Outcome> outcomes;
-  for (Recorder& recorder : recorders) {
-    recorder.closed.get_future().wait();
-    outcomes.push_back(recorder.samples);
-  }
-  EXPECT_EQ(engine.stats().held_blocks, 0);
-  return outcomes;
-}
-
-// Samples end in every way, and later prompts find what earlier ones left in the cache.
-std::vector<GenerateRequest> Traffic(uint32_t seed, int count, int longest) {
-  std::mt19937 random(seed);
-  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
-  std::vector<GenerateRequest> requests(count);
-  for (GenerateRequest& request : requests) {
-    request.prompt.resize(1 + below(9));
-    request.sampling = {.max_tokens = 1 + below(longest),
-                        .temperature = below(3) == 0 ? 0.0f : 1.0f,
-                        .top_k = below(2) * 20,
-                        .repetition_penalty = below(15) == 0 ? 1.3f : 1,
-                        .seed = random(),
-                        .n = 1 + below(3)};
-    if (below(15) == 0) request.sampling.frequency_penalty = 0.5f;
-    if (below(3) == 0) request.sampling.logit_bias = {{below(50), 2.0f}};
-    request.sampling.min_tokens = below(*request.sampling.max_tokens);
-    for (int token = below(8); token < 50; token += 8) {
-      request.sampling.stop_token_ids.push_back(token);
-    }
-    request.logprobs_mode = static_cast<LogProbsMode>(below(3));
-    request.top_logprobs = below(3);
-    request.return_routes = true;
-  }
-  return requests;
-}
-
-// Now and then sampling fails, as it would on NaN logits.
-struct FlakyOps : FakeOps {
-  explicit FlakyOps(int* overlapped_steps)
-      : FakeOps(Arithmetic::kFma), overlapped_steps(overlapped_steps) {}
-  void Feed(const FeedArgs& args) override {
-    ++*overlapped_steps;
-    ReferenceOps::Feed(args);
-  }
-  void Sample(const SampleArgs& args) override {
-    ReferenceOps::Sample(args);
-    for (int row = 0; row < args.logits.rows; ++row) {
-      if (args.rows[row].random % 200 == 0) args.token_ids[row] = kNoToken;
-    }
-  }
-
-  int* overlapped_steps;
-};
-
-std::unique_ptr<Backend> FlakyBackend(int* overlapped_steps) {
-  auto backend = std::make_unique<FakeBackend>(FlakyOps(overlapped_steps));
-  backend->fake_device().queues = overlapped_steps != nullptr;
-  return backend;
-}
 
 TEST(OverlapScheduling, ChangesNoBitUnderRandomLoad) {
   int overlapped_steps = 0;
@@ -132,10 +28,6 @@ TEST(OverlapScheduling, ChangesNoBitUnderRandomLoad) {
   }
   EXPECT_GT(overlapped_steps, 1000);
   EXPECT_GT(failures, 20);
-}
-
-std::unique_ptr<Backend> Emulated(emulator::Trace& trace) {
-  return cuda::MakeBackend(emulator::MakeDevice({.trace = &trace})).value();
 }
 
 TEST(Graphs, GiveTheReferencesBitsAsTheBatchShrinks) {

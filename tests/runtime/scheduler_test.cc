@@ -12,7 +12,7 @@ namespace {
 
 TEST(Scheduler, EverySequenceSeesItsOwnKeysAndFinishesUnderRandomLoad) {
   int64_t preemptions = 0, evictions = 0, copies = 0, reused = 0, overlapped = 0;
-  int64_t later_waves = 0, state_evictions = 0;
+  int64_t later_waves = 0, state_evictions = 0, accepted = 0, rejected = 0;
   for (uint32_t seed = 0; seed < 1500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -21,6 +21,7 @@ TEST(Scheduler, EverySequenceSeesItsOwnKeysAndFinishesUnderRandomLoad) {
     for (int& lookback : lookbacks) lookback = up_to(9);
     SchedulingLimits limits{up_to(8), up_to(24), up_to(5), up_to(12)};
     if (seed >= 900) limits.cached_prefixes = seed % 2 == 0 ? 0 : up_to(9);
+    if (seed % 3 > 0) limits.max_drafts = up_to(7);
     World world(seed < 900 ? WithWindows(lookbacks) : WithStates(lookbacks), limits, seed);
     for (int turn = 0; turn < 200; ++turn) {
       if (world.Below(10) == 0) world.Arrive();
@@ -36,12 +37,14 @@ TEST(Scheduler, EverySequenceSeesItsOwnKeysAndFinishesUnderRandomLoad) {
     later_waves += world.later_waves();
     state_evictions += cache.usage().state_evictions;
     copies += world.copies();
+    if (seed >= 1300) accepted += world.accepted_drafts();  // with all three kinds of group
+    if (seed >= 1300) rejected += world.rejected_drafts();
     overlapped += world.overlapped_chunks();
     reused += world.reused_with_several_windows();
   }
-  EXPECT_GT(
-      std::min({preemptions, evictions, copies, reused, overlapped, later_waves, state_evictions}),
-      100);
+  EXPECT_GT(std::min({preemptions, evictions, copies, reused, overlapped, later_waves,
+                      state_evictions, accepted, rejected}),
+            100);
 }
 
 std::vector<int32_t> Counting(int first, int count) {
@@ -178,6 +181,42 @@ TEST(Scheduler, WithNoRoomForSnapshotsAFullBatchDecodesInPlace) {
     scheduler.Finish();
     for (Client& sample : samples) sample.Append(0);
   }
+}
+
+TEST(Scheduler, DraftsTakeOnlyWhatThePlanHasLeft) {
+  const auto granted = [](const CacheSpec& cache, SchedulingLimits limits) {
+    limits.max_drafts = 5;
+    Scheduler scheduler(cache, limits);
+    Client first({1}), second({2});
+    scheduler.Add(first);
+    scheduler.Add(second);
+    scheduler.Plan();
+    scheduler.AddDrafts(0, 5);
+    scheduler.AddDrafts(1, 5);
+    EXPECT_EQ(scheduler.preemptions(), 0);
+    return std::pair(scheduler.chunks().at(0).drafts, scheduler.chunks().at(1).drafts);
+  };
+  EXPECT_EQ(granted({}, kRoomy), std::pair(5, 5));
+  EXPECT_EQ(granted({}, {2, 9, 4, 99}), std::pair(5, 2)) << "tokens";
+  EXPECT_EQ(granted({}, {2, 99, 4, 3}), std::pair(5, 3)) << "blocks";
+  EXPECT_EQ(granted(WithStates(), {3, 99, 4, 99, 50}), std::pair(5, 3)) << "states";
+}
+
+TEST(Scheduler, AcceptedDraftsLeaveTheSnapshotThatPlainStepsWould) {
+  SchedulingLimits limits = kRoomy;
+  limits.max_drafts = 7;
+  Scheduler scheduler(WithStates(), limits);
+  Client client({0});
+  scheduler.Add(client);
+  scheduler.Plan();
+  scheduler.AddDrafts(0, 7);
+  scheduler.Finish();
+  for (int token = 1; token <= 5; ++token) {
+    client.Append(token);
+    scheduler.AcceptDraft(client);
+  }
+  scheduler.Remove(client);
+  EXPECT_EQ(Reused(scheduler, Counting(0, 20)), 4);
 }
 
 TEST(Scheduler, APrefixHitIsTheLongestThatEveryGroupAccepts) {

@@ -28,7 +28,8 @@ struct Client : Sequence {
 
   std::vector<int32_t> own;
   int id = 0;
-  int length = 0;  // at which it ends
+  int length = 0;               // at which it ends
+  std::vector<int32_t> drafts;  // in the step that is running
 };
 
 // A sliding-window group for each lookback, after that of full attention.
@@ -85,8 +86,7 @@ class World {
 
   void Step() {
     if (Below(100) == 0) scheduler_.ForgetCache();
-    const std::vector<Chunk> chunks =
-        overlapped_.empty() ? scheduler_.Plan() : std::exchange(overlapped_, {});
+    const std::vector<Chunk> chunks = overlapped_.empty() ? Plan() : std::exchange(overlapped_, {});
     ASSERT_EQ(chunks.empty(), clients_.empty());
     if (clients_.empty()) return;
     EXPECT_EQ(chunks[0].sequence, clients_.begin()->second.get()) << "the oldest must advance";
@@ -98,7 +98,9 @@ class World {
     Batch batch = Write(chunks);
     Copy(batch);
     Read(chunks, batch);
-    const auto samples = [](const Chunk& c) { return c.end() == std::ssize(c.sequence->tokens); };
+    const auto samples = [](const Chunk& c) {
+      return c.end() == std::ssize(c.sequence->tokens) && c.drafts == 0;
+    };
     const bool overlaps = Below(2) == 0 && std::ssize(chunks) == scheduler_.running() &&
                           std::ranges::all_of(chunks, samples) && scheduler_.ReserveOverlapped() &&
                           Below(10) > 0;  // Another rank may refuse.
@@ -107,20 +109,15 @@ class World {
       if (overlaps && chunk.end() == client.length) RunPastItsStop(client);
     }
     scheduler_.Finish();
-    ExpectThePoolsCountTheHeldBlocks();
     for (const Chunk& chunk : chunks) {
       Client& client = *static_cast<Client*>(chunk.sequence);
       if (chunk.end() < std::ssize(client.tokens)) continue;
-      if (chunk.end() == client.length) {
-        Leave(client);
-        continue;
-      }
-      client.Append(Token());
-      if (!overlaps) continue;
+      if (!Sample(client) || !overlaps) continue;
       scheduler_.Advance(client);
       ++overlapped_chunks_;
       overlapped_.push_back({&client, chunk.end(), 1});
     }
+    ExpectThePoolsCountTheHeldBlocks();
   }
 
   int Below(int bound) { return static_cast<int>(random_() % bound); }
@@ -129,12 +126,49 @@ class World {
   int64_t reused_with_several_windows() const { return reused_; }
   int64_t later_waves() const { return later_waves_; }
   int64_t overlapped_chunks() const { return overlapped_chunks_; }
+  int64_t accepted_drafts() const { return accepted_; }
+  int64_t rejected_drafts() const { return rejected_; }
 
  private:
   int32_t Token() { return Below(8) / 7; }
 
+  std::vector<Chunk> Plan() {
+    const auto count = std::ssize(scheduler_.Plan());
+    for (int i = 0; i < count && limits_.max_drafts > 0; ++i) {
+      const Chunk& chunk = scheduler_.chunks()[i];
+      Client& client = *static_cast<Client*>(chunk.sequence);
+      if (chunk.count > 1 || chunk.end() < std::ssize(client.tokens)) continue;
+      if (chunk.end() > client.first_traced) continue;
+      scheduler_.AddDrafts(i, Below(limits_.max_drafts + 1));
+      std::generate_n(std::back_inserter(client.drafts), chunk.drafts, [&] { return Token(); });
+    }
+    return scheduler_.chunks();
+  }
+
+  // Gives it a token, and one more for each draft that is right. False if it has left instead,
+  // which it may do among its drafts.
+  bool Sample(Client& client) {
+    const std::vector<int32_t> drafts = std::exchange(client.drafts, {});
+    for (size_t i = 0;; ++i, ++accepted_) {
+      if (std::ssize(client.tokens) == client.length) {
+        Leave(client);
+        return false;
+      }
+      client.Append(Token());
+      if (i == drafts.size() || drafts[i] != client.own.back()) {
+        rejected_ += std::ssize(drafts) - static_cast<int64_t>(i);
+        break;
+      }
+      scheduler_.AcceptDraft(client);
+    }
+    if (!drafts.empty()) scheduler_.DropDrafts(client);
+    return true;
+  }
+
   static std::vector<int32_t> Key(const Client& client, int position) {
-    std::vector<int32_t> key(client.own.begin(), client.own.begin() + position + 1);
+    std::vector<int32_t> key = client.own;
+    key.insert(key.end(), client.drafts.begin(), client.drafts.end());
+    key.resize(position + 1);
     key.push_back(static_cast<int32_t>(client.scope));
     return key;
   }
@@ -151,7 +185,7 @@ class World {
       const Client& client = *static_cast<Client*>(chunk.sequence);
       EXPECT_GT(chunk.count, 0);
       EXPECT_LE(chunk.end(), std::ssize(client.tokens));
-      scheduler_.cache().Describe(client, chunk.first, chunk.end(), batch);
+      scheduler_.cache().Describe(client, chunk.first, chunk.end() + chunk.drafts, batch);
       for (int row = batch.sequences.back().first_query; row < std::ssize(batch.positions); ++row) {
         for (size_t group = 0; group < rows_.size(); ++group) {
           rows_[group].at(batch.groups[group].slots.at(row)) = Key(client, batch.positions[row]);
@@ -182,7 +216,7 @@ class World {
         EXPECT_LT(batch.recurrences[storer->second].wave, wave);
       }
       later_waves_ += wave > 0 ? 1 : 0;
-      ASSERT_EQ(tokens, chunks[i].count);
+      ASSERT_EQ(tokens, chunks[i].count + chunks[i].drafts);
       ASSERT_EQ(start == kNoRow, chunks[i].first == 0);
       if (start != kNoRow) {
         ASSERT_EQ(states_.at(start), Key(client, chunks[i].first - 1));
@@ -219,7 +253,8 @@ class World {
       const Client& client = *static_cast<Client*>(chunk.sequence);
       for (size_t group = 0; group < rows_.size(); ++group) {
         const int32_t* table = &batch.groups[group].block_table.at(batch.sequences[i].first_block);
-        for (int p = std::max(chunk.first - Lookback(group), 0); p < chunk.end(); ++p) {
+        const int end = chunk.end() + chunk.drafts;
+        for (int p = std::max(chunk.first - Lookback(group), 0); p < end; ++p) {
           ASSERT_EQ(rows_[group].at(table[p / size] + p % size), Key(client, p)) << group;
         }
       }
@@ -272,6 +307,7 @@ class World {
   std::vector<Chunk> overlapped_;  // the next step, if it has been planned already
   int next_id_ = 1;
   int64_t copies_ = 0, reused_ = 0, overlapped_chunks_ = 0, later_waves_ = 0;
+  int64_t accepted_ = 0, rejected_ = 0;
   std::mt19937 random_;
 };
 
