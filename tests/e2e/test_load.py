@@ -152,7 +152,7 @@ def test_random_traffic_with_drafts_equals_each_seed_alone_without(
 def test_random_traffic_with_drafts_on_emulated_cuda(checkpoint, family):
     folder = checkpoint(family, cuda_sizes=True)
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19", ngrams(3)]
-    requests = list(traffic(0, 12, longest_prompt=24, longest_output=9))
+    requests = list(traffic(0, 20, longest_prompt=24, longest_output=9))
     for request in requests[::2]:  # So that a sample repeats itself within so few tokens.
         request["sampling"]["logit_bias"] = {7: 12.0, 8: 12.0}
     with emulated(folder, "--enable-rl", *flags) as a, emulated(folder, "--enable-rl", COLD) as b:
