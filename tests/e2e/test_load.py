@@ -154,7 +154,7 @@ def test_random_traffic_with_drafts_on_emulated_cuda(checkpoint, family):
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19", ngrams(3)]
     requests = list(traffic(0, 20, longest_prompt=24, longest_output=9))
     for request in requests[::2]:  # So that a sample repeats itself within so few tokens.
-        request["sampling"]["logit_bias"] = {7: 12.0, 8: 12.0}
+        request["sampling"]["logit_bias"] = {7: 50.0}
     with emulated(folder, "--enable-rl", *flags) as a, emulated(folder, "--enable-rl", COLD) as b:
         assert_load_changes_nothing(a, b, requests)
         assert_some_drafts_were_accepted_and_some_not(a)
