@@ -80,7 +80,7 @@ class Loads:
         return float(result["prompt_tokens"] / result["seconds"])
 
     def prefill_kernels(self, tokens: int, prompts: int) -> dict[str, KernelUse]:
-        first = self._metrics()
+        first = self.metrics()
         self.prefill(tokens, prompts)
         return kernels_of(change_per_step(first, self._idle_metrics()))
 
@@ -91,12 +91,12 @@ class Loads:
 
         They come in groups of `samples`, and a group shares its prompt.
         """
-        start = self._metrics()
+        start = self.metrics()
         command = self._bench(streams, prompt, ENDLESS, *flags, samples=samples)
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as client:
 
             def read(until: Callable[[Metrics], bool]) -> Metrics:
-                while not until(now := self._metrics()):
+                while not until(now := self.metrics()):
                     if client.poll() is not None:
                         raise RuntimeError("lockstep bench ended before it had been measured")
                     time.sleep(0.2)
@@ -134,11 +134,11 @@ class Loads:
         return [str(self.client), "bench", *groups, *sizes, *fixed, *flags]
 
     def _idle_metrics(self) -> Metrics:
-        while (now := self._metrics())[RUNNING] > 0:
+        while (now := self.metrics())[RUNNING] > 0:
             time.sleep(0.01)
         return now
 
-    def _metrics(self) -> Metrics:
+    def metrics(self) -> Metrics:
         """The series that have no label but the model's name, or that and a kernel's."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{self.http_address}/metrics") as response:

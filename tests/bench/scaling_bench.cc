@@ -1,4 +1,4 @@
-// How the cost of scheduling and of tokenising grows, at a usual size and at ten times it.
+// How the costs of scheduling, drafting and tokenising grow, at a usual size and at ten times it.
 //
 //   scaling_bench [benchmark flags] TOKENIZER_JSON
 //
@@ -14,6 +14,7 @@
 
 #include "base/check.h"
 #include "loaders/tokenizer/tokenizer.h"
+#include "runtime/engine/ngram_index.h"
 #include "runtime/engine/scheduler.h"
 
 namespace lockstep {
@@ -97,6 +98,23 @@ BENCHMARK(Schedule)
     ->ArgNames({"queue", "prompt"})
     ->ArgsProduct({{4000, 40'000}, {8200, 82'000}})
     ->Unit(benchmark::kMillisecond);
+
+// For each token of a text, it predicts the token and then indexes it. Random tokens are the worst
+// case, since every run is new.
+void Draft(benchmark::State& state) {
+  std::minstd_rand random(1);
+  std::vector<int32_t> text(state.range(0));
+  std::ranges::generate(text, [&] { return random() % kVocabulary; });
+  for ([[maybe_unused]] auto iteration : state) {
+    NgramIndex index(1, 8);
+    for (size_t end = 0; end < text.size(); ++end) {
+      benchmark::DoNotOptimize(index.Predict(std::span(text).first(end)));
+      index.Add(std::span(text).first(end + 1));
+    }
+  }
+  state.counters["per_token"] = TimePer(std::ssize(text));
+}
+BENCHMARK(Draft)->ArgName("context")->Arg(8200)->Arg(82'000)->Unit(benchmark::kMillisecond);
 
 // A text is one kind of unit, chosen at random until it is long enough.
 struct TextKind {

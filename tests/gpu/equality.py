@@ -112,6 +112,29 @@ def batching(context: Context) -> None:
     _compare(context, "in small chunks and KV blocks", _samples(context), _samples(context, *odd))
 
 
+def speculation(context: Context) -> None:
+    """The last of three greedy samples drafts from the first two, and so is right."""
+    ngram = '{"method": "ngram", "num_speculative_tokens": 4, "adaptive": false}'
+    prompt = _tokens(20 if context.emulated else 505)
+
+    def results(model: Path, *flags: str) -> tuple[Any, float]:
+        with serve(context, model, KV_BLOCKS, UNTUNED, "--max-num-seqs=2", *flags) as daemon:
+            greedy = "--samples=3", "--max-tokens=12", "--temperature=0", "--seed=1", "--ignore-eos"
+            replies = {
+                "greedy": daemon.ask("generate", prompt, *greedy),
+                "sampled": _generate(daemon, prompt, 3, 12),
+            }
+            accepted = daemon.loads.metrics()["spec_decode_num_accepted_tokens_total"]
+            return {name: reply["completions"] for name, reply in replies.items()}, accepted
+
+    for model in context.small_model(), *map(context.hybrid, ["Qwen3.5-35B-A3B", "gpt-oss-20b"]):
+        actual, accepted = results(model, f"--speculative-config={ngram}")
+        expected, _ = results(model)
+        _compare(context, model.name, expected, actual)
+        if accepted == 0:
+            context.record.fail(f"{model.name}: no draft was accepted")
+
+
 def float32(context: Context) -> None:
     expected = _samples(context, FP32, CPU, program="lockstepd")
     _compare(context, "against the CPU", expected, _samples(context, FP32))

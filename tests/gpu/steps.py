@@ -31,6 +31,7 @@ STEPS = [
     Step("cublaslt", 60, equality.cublaslt, "cuBLASLt changes no bit of one real layer"),
     Step("golden", 120, scripts.golden, "whole models give the golden hashes"),
     Step("batching", 30, equality.batching, "chunks and KV blocks change no bit"),
+    Step("speculation", 90, equality.speculation, "drafts change no bit, in any cache group"),
     Step("float32", 30, equality.float32, "a small model in fp32 equals the CPU"),
     Step("emulator", 60, equality.emulator, "a small model in bf16 equals the emulator"),
     Step("subnormals", 30, conformance.subnormals, "subnormal sums equal the reference"),
