@@ -36,7 +36,9 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
     } else {
       Queue(delta);
     }
-    if (HasMessage()) AdvanceSoon();
+    // A step goes on after an accepted draft, and all its tokens are to share one message.
+    const bool more_follows = delta.draft_accepted && delta.finish_reason == FinishReason::kNone;
+    if (HasMessage() && !more_follows) AdvanceSoon();
     return absl::OkStatus();
   }
 

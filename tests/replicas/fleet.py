@@ -10,6 +10,7 @@ import lockstep
 from tests.harness.daemon import TIMEOUT, Daemon
 
 TOKENS = "generation_tokens_total"
+_DEPEND_ON_LOAD = "cached_tokens", "draft_counts"
 
 
 class Fleet(contextlib.ExitStack):
@@ -84,9 +85,9 @@ def states(client):
 
 
 def exact(value):
-    """Something that compares equal only if every bit does. The cache's share may differ."""
+    """Something that compares equal only if every bit does. What the load decides may differ."""
     if dataclasses.is_dataclass(value):
-        return {k: exact(v) for k, v in vars(value).items() if k != "cached_tokens"}
+        return {k: exact(v) for k, v in vars(value).items() if k not in _DEPEND_ON_LOAD}
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
     return list(map(exact, value)) if isinstance(value, list) else value
