@@ -1,165 +1,39 @@
-// The load generator.
-
-#include <unistd.h>
+// `lockstep bench`: one run of a workload, or several with and without speculation.
 
 #include <algorithm>
-#include <chrono>
-#include <cmath>
-#include <random>
+#include <array>
+#include <bit>
+#include <functional>
 
-#include "base/mutex.h"
 #include "base/status.h"
 #include "clients/cli/commands.h"
+#include "clients/cli/load_run.h"
 
 namespace lockstep::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double Milliseconds(Clock::duration time) {
-  return std::chrono::duration<double, std::milli>(time).count();
+// The mean acceptance length is vLLM's: the tokens that a step with drafts gives a sample.
+void PrintAcceptance(const DraftTotals& totals, Format format) {
+  const auto accepted = static_cast<double>(totals.accepted_tokens);
+  const double rate = accepted / std::max<int64_t>(totals.draft_tokens, 1);
+  const double length = 1 + accepted / std::max<int64_t>(totals.drafts, 1);
+  if (format == Format::kJson) {
+    absl::PrintF(R"(,"speculation":{"drafts":%d,"draft_tokens":%d,"accepted_tokens":%d,)"
+                 R"("acceptance_rate":%.6f,"mean_acceptance_length":%.6f})",
+                 totals.drafts, totals.draft_tokens, totals.accepted_tokens, rate, length);
+  } else {
+    absl::PrintF("%d of %d draft tokens accepted (%.1f%%); mean acceptance length %.2f\n",
+                 totals.accepted_tokens, totals.draft_tokens, 100 * rate, length);
+  }
 }
-
-// Makes the requests one at a time, so that a long run holds only those in flight.
-class Traffic {
- public:
-  Traffic(const Workload& load, const v1::ServerInfo& info)
-      : load_(load),
-        longest_(info.max_model_len() - load.prompt_tokens),
-        random_(load.sampling.has_seed() ? load.sampling.seed() : std::random_device()()),
-        token_(0, info.vocab_size() - 1),
-        prompt_(load.prompt_tokens) {
-    std::generate_n(prompt_.begin(), load.shared_tokens, [&] { return token_(random_); });
-  }
-
-  int samples_per_request() const { return load_.use_n ? load_.group_size : 1; }
-  int64_t samples() const { return int64_t{load_.groups} * load_.group_size; }
-  bool exhausted() const { return made_ == samples(); }
-
-  v1::GenerateRequest Next() {
-    if (made_ % load_.group_size == 0) {
-      std::generate(prompt_.begin() + load_.shared_tokens, prompt_.end(),
-                    [&] { return token_(random_); });
-    }
-    made_ += samples_per_request();
-    const double length = load_.output_tokens * std::exp(load_.spread * normal_(random_));
-
-    v1::GenerateRequest request;
-    request.mutable_prompt_token_ids()->Assign(prompt_.begin(), prompt_.end());
-    v1::SamplingParams& sampling = *request.mutable_sampling() = load_.sampling;
-    sampling.set_max_tokens(static_cast<int>(std::clamp<double>(std::round(length), 1, longest_)));
-    sampling.set_n(samples_per_request());
-    sampling.set_seed(random_());
-    sampling.set_ignore_eos(true);
-    return request;
-  }
-
- private:
-  const Workload& load_;
-  const int longest_;
-  std::mt19937_64 random_;
-  std::uniform_int_distribution<int32_t> token_;
-  std::normal_distribution<double> normal_;
-  std::vector<int32_t> prompt_;
-  int64_t made_ = 0;
-};
-
-struct Results {
-  int64_t samples = 0;
-  int64_t output_tokens = 0;
-  // In milliseconds.
-  std::vector<float> first_token, between_tokens, whole_sample;
-  double seconds = 0;
-};
-
-class Run {
- public:
-  Run(const Client& client, Traffic& traffic) : client_(client), traffic_(traffic) {}
-
-  absl::StatusOr<Results> Finish(int concurrency) && {
-    const Clock::time_point start = Clock::now();
-    const int most_requests = std::max(1, concurrency / traffic_.samples_per_request());
-    const bool terminal = isatty(STDERR_FILENO) != 0;
-    const MutexLock lock(mutex_);
-    while (HasMore() || in_flight_ > 0) {
-      if (HasMore() && in_flight_ < most_requests) {
-        ++in_flight_;
-        mutex_.Unlock();
-        Start(traffic_.Next());
-        mutex_.Lock();
-        continue;
-      }
-      const int before = in_flight_;
-      ended_.WaitFor(mutex_, std::chrono::milliseconds(200),
-                     [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return in_flight_ < before; });
-      results_.seconds = Milliseconds(Clock::now() - start) / 1000;
-      if (terminal) ShowProgress();
-    }
-    results_.seconds = Milliseconds(Clock::now() - start) / 1000;
-    if (terminal) absl::FPrintF(stderr, "\n");
-    LS_RETURN_IF_ERROR(status_);
-    return std::move(results_);
-  }
-
- private:
-  bool HasMore() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return status_.ok() && !traffic_.exhausted();
-  }
-
-  void Start(v1::GenerateRequest request) {
-    const Clock::time_point sent = Clock::now();
-    auto on_delta = [this, sent, last = std::vector(request.sampling().n(), sent)](
-                        const v1::GenerateResponse& delta) mutable {
-      const Clock::time_point now = Clock::now();
-      const MutexLock lock(mutex_);
-      for (const v1::Completion& sample : delta.completions()) {
-        const int tokens = sample.token_ids_size();
-        const Clock::time_point before = std::exchange(last.at(sample.index()), now);
-        results_.output_tokens += tokens;
-        if (before == sent) {
-          results_.first_token.push_back(Milliseconds(now - sent));
-          // Those that came with the first took no time after it.
-          results_.between_tokens.insert(results_.between_tokens.end(), std::max(tokens - 1, 0), 0);
-        } else if (tokens > 0) {  // A message may join several steps.
-          results_.between_tokens.insert(results_.between_tokens.end(), tokens,
-                                         Milliseconds(now - before) / tokens);
-        }
-        if (sample.finish_reason().empty()) continue;
-        ++results_.samples;
-        results_.whole_sample.push_back(Milliseconds(now - sent));
-      }
-    };
-    client_.StartStream(std::move(request), std::move(on_delta), [this](const absl::Status& end) {
-      const MutexLock lock(mutex_);
-      status_.Update(end);
-      --in_flight_;
-      ended_.NotifyOne();
-    });
-  }
-
-  void ShowProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    constexpr int kWidth = 30;
-    const std::string bar(kWidth * results_.samples / traffic_.samples(), '#');
-    absl::FPrintF(stderr, "\r[%-*s] %d/%d samples, %.1f output tokens/s ", kWidth, bar,
-                  results_.samples, traffic_.samples(), results_.output_tokens / results_.seconds);
-  }
-
-  const Client& client_;
-  Traffic& traffic_;
-  Mutex mutex_;
-  CondVar ended_;
-  int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  Results results_ ABSL_GUARDED_BY(mutex_);
-};
 
 // By nearest rank.
 float Percentile(const std::vector<float>& sorted, int percent) {
   return sorted[(sorted.size() * percent + 99) / 100 - 1];
 }
 
-void Report(Results results, const Workload& load, Format format) {
-  const int64_t prompt_tokens = int64_t{load.groups} * load.prompt_tokens;
+void Report(LoadResults results, const Workload& load, const v1::ServerInfo& info, Format format) {
+  const int64_t prompt_tokens = results.prompt_tokens;
   const double output_rate = results.output_tokens / results.seconds;
   const bool json = format == Format::kJson;
   if (json) {
@@ -173,8 +47,9 @@ void Report(Results results, const Workload& load, Format format) {
     absl::PrintF("%d prompt tokens, %.1f a second; %d output tokens, %.1f a second\n",
                  prompt_tokens, prompt_tokens / results.seconds, results.output_tokens,
                  output_rate);
-    absl::PrintF("%-16s%12s%12s%12s%12s\n", "milliseconds", "p50", "p90", "p99", "max");
   }
+  if (info.has_speculative_config()) PrintAcceptance(results.speculation, format);
+  if (!json) absl::PrintF("%-16s%12s%12s%12s%12s\n", "milliseconds", "p50", "p90", "p99", "max");
   for (const auto& [name, times] : {std::pair{"first_token", &results.first_token},
                                     {"between_tokens", &results.between_tokens},
                                     {"whole_sample", &results.whole_sample}}) {
@@ -191,21 +66,150 @@ void Report(Results results, const Workload& load, Format format) {
   if (json) absl::PrintF("}\n");
 }
 
+// What a run's samples were, in bits.
+class Transcript {
+ public:
+  void Add(int64_t sample, const v1::Completion& news) {
+    if (sample >= std::ssize(samples_)) samples_.resize(sample + 1);
+    for (int i = 0; i < news.token_ids_size(); ++i) {
+      samples_[sample].push_back({news.token_ids(i), std::bit_cast<uint32_t>(news.logprobs(i))});
+    }
+  }
+
+  // `run` says what this run was. The first one never speculates.
+  absl::Status RequireEqual(const Transcript& first, const std::string& run) const {
+    if (samples_.size() != first.samples_.size()) {
+      return absl::DataLossError(absl::StrFormat("%s gave %d samples, and the first run %d", run,
+                                                 samples_.size(), first.samples_.size()));
+    }
+    for (size_t i = 0; i < samples_.size(); ++i) {
+      const std::vector<Token>& own = samples_[i];
+      const std::vector<Token>& theirs = first.samples_[i];
+      if (own == theirs) continue;
+      const size_t at = std::ranges::mismatch(own, theirs).in1 - own.begin();
+      return absl::DataLossError(absl::StrFormat(
+          "sample %d differs at output token %d: %s has %s, and the first run, without "
+          "speculation, has %s",
+          i, at, run, Shown(own, at), Shown(theirs, at)));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Token {
+    int32_t id = 0;
+    uint32_t logprob_bits = 0;
+
+    bool operator==(const Token&) const = default;
+  };
+
+  static std::string Shown(const std::vector<Token>& sample, size_t at) {
+    if (at == sample.size()) return "ended";
+    return absl::StrFormat("token %d with the log-prob %.9g", sample[at].id,
+                           std::bit_cast<float>(sample[at].logprob_bits));
+  }
+
+  std::vector<std::vector<Token>> samples_;
+};
+
+// The runs with speculation, or those without.
+struct Side {
+  std::vector<double> seconds;
+  int64_t cached_tokens = 0;
+  DraftTotals speculation;
+
+  void Add(const LoadResults& run) {
+    seconds.insert(std::ranges::upper_bound(seconds, run.seconds), run.seconds);
+    cached_tokens += run.cached_tokens;
+    speculation.drafts += run.speculation.drafts;
+    speculation.draft_tokens += run.speculation.draft_tokens;
+    speculation.accepted_tokens += run.speculation.accepted_tokens;
+  }
+
+  double median() const {
+    return (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
+  }
+
+  void Print(const char* name, Format format) const {
+    const int64_t runs = std::ssize(seconds);
+    if (format == Format::kJson) {
+      absl::PrintF(R"(,"%s":{"runs":%d,"median_seconds":%.6f,"min_seconds":%.6f,)"
+                   R"("max_seconds":%.6f,"cached_tokens":%d})",
+                   name, runs, median(), seconds.front(), seconds.back(), cached_tokens / runs);
+    } else {
+      absl::PrintF("%-8sspeculation: %.2f s (%.2f to %.2f in %d runs), %d prompt tokens cached\n",
+                   name, median(), seconds.front(), seconds.back(), runs, cached_tokens / runs);
+    }
+  }
+};
+
+// `run` is any of them, since all have the same samples.
+void ReportSides(const Side& without, const Side& with, const LoadResults& run, Format format) {
+  const bool json = format == Format::kJson;
+  if (json) {
+    absl::PrintF(R"({"samples":%d,"prompt_tokens":%d,"output_tokens":%d)", run.samples,
+                 run.prompt_tokens, run.output_tokens);
+  } else {
+    absl::PrintF("%d samples with %d output tokens, equal in every bit in all runs\n", run.samples,
+                 run.output_tokens);
+  }
+  without.Print("without", format);
+  with.Print("with", format);
+  PrintAcceptance(with.speculation, format);
+  const double speedup = without.median() / with.median();
+  if (json) {
+    absl::PrintF(R"(,"speedup":%.6f})"
+                 "\n",
+                 speedup);
+  } else {
+    absl::PrintF("the batch finishes %.2f times as fast with speculation\n", speedup);
+  }
+}
+
 }  // namespace
 
 absl::Status Bench(const Client& client, const Workload& workload, Format format) {
-  if (workload.shared_tokens > workload.prompt_tokens) {
-    return Invalid("--shared-tokens is %d, more than --prompt-tokens, %d", workload.shared_tokens,
-                   workload.prompt_tokens);
-  }
   LS_ASSIGN_OR_RETURN(const v1::ServerInfo info, client.Info());
-  if (workload.prompt_tokens >= info.max_model_len()) {
-    return Invalid("--prompt-tokens is %d, which leaves no room in max_model_len, %d",
-                   workload.prompt_tokens, info.max_model_len());
+  LS_ASSIGN_OR_RETURN(Traffic traffic, Traffic::For(workload, client, info));
+  LS_ASSIGN_OR_RETURN(LoadResults results,
+                      RunLoad(client, std::move(traffic), {.concurrency = workload.concurrency}));
+  Report(std::move(results), workload, info, format);
+  return absl::OkStatus();
+}
+
+absl::Status CompareSpeculation(const Client& client, const Workload& workload, int rounds,
+                                Format format) {
+  LS_ASSIGN_OR_RETURN(const v1::ServerInfo info, client.Info());
+  if (!info.has_speculative_config()) {
+    return absl::FailedPreconditionError(
+        "--compare-speculation needs a daemon that was started with --speculative-config");
   }
-  Traffic traffic(workload, info);
-  LS_ASSIGN_OR_RETURN(Results results, Run(client, traffic).Finish(workload.concurrency));
-  Report(std::move(results), workload, format);
+  LS_ASSIGN_OR_RETURN(const Traffic traffic, Traffic::For(workload, client, info));
+  // Without this the first run alone would have to compute the prompts.
+  const auto prompt_only = [](v1::GenerateRequest& each) {
+    each.mutable_sampling()->set_max_tokens(1);
+  };
+  LS_RETURN_IF_ERROR(RunLoad(client, traffic, {workload.concurrency, prompt_only}).status());
+
+  constexpr std::array kSpeculates = {false, true, true, false};
+  Side without, with;
+  Transcript first;
+  LoadResults results;
+  for (int run = 0; run < rounds * std::ssize(kSpeculates); ++run) {
+    const bool speculate = kSpeculates[run % kSpeculates.size()];
+    Transcript transcript;
+    const LoadOptions options{
+        .concurrency = workload.concurrency,
+        .adjust = [&](v1::GenerateRequest& each) { each.set_speculate(speculate); },
+        .observe = std::bind_front(&Transcript::Add, run == 0 ? &first : &transcript)};
+    LS_ASSIGN_OR_RETURN(results, RunLoad(client, traffic, options));
+    (speculate ? with : without).Add(results);
+    if (run == 0) continue;
+    LS_RETURN_IF_ERROR(transcript.RequireEqual(
+        first,
+        absl::StrFormat("run %d, %s speculation,", run + 1, speculate ? "with" : "without")));
+  }
+  ReportSides(without, with, results, format);
   return absl::OkStatus();
 }
 

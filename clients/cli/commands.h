@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "clients/cli/client.h"
+#include "clients/cli/workload.h"
 
 namespace lockstep::cli {
 
@@ -41,20 +42,11 @@ absl::Status Score(const Client& client, const Input& input, v1::ScoreRequest re
 absl::Status Verify(const Client& client, const std::optional<Endpoint>& replay,
                     const Input& prompt, const v1::SamplingParams& sampling, Format format);
 
-// Rollout-shaped traffic: groups of samples that share a prompt of random tokens.
-struct Workload {
-  int groups = 16;
-  int group_size = 8;
-  int prompt_tokens = 256;
-  int shared_tokens = 0;    // how many of them all groups share
-  int output_tokens = 128;  // the median
-  float spread = 0.8f;      // the standard deviation of the output lengths' logarithm
-  int concurrency = 256;    // samples in flight
-  bool use_n = false;       // a group is one request, and its samples have one length
-  v1::SamplingParams sampling;
-};
-
-// Prints throughput and latency percentiles, with a progress bar on a terminal.
+// Prints throughput and latency percentiles, and the acceptance of drafts if the daemon makes any.
 absl::Status Bench(const Client& client, const Workload& workload, Format format);
+// Times one batch without and with speculation, A B B A in each round. Fails if any token or
+// log-prob differs between two runs.
+absl::Status CompareSpeculation(const Client& client, const Workload& workload, int rounds,
+                                Format format);
 
 }  // namespace lockstep::cli

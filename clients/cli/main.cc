@@ -79,14 +79,15 @@ void AddSampling(CLI::App& command, v1::SamplingParams& sampling) {
 }
 
 template <typename T>
-void AddNumber(CLI::App& command, const std::string& flag, T& target, T lowest, T highest,
-               const std::string& help) {
+CLI::Option* AddNumber(CLI::App& command, const std::string& flag, T& target, T lowest, T highest,
+                       const std::string& help) {
   const auto take = [=, &target](const std::string& text) {
     target = Parse<T>(flag, text);
     if (target >= lowest && target <= highest) return;
     throw CLI::ValidationError(flag, absl::StrCat("expected ", lowest, " to ", highest));
   };
-  command.add_option_function<std::string>(flag, take, absl::StrCat(help, " (", target, ")"))
+  return command
+      .add_option_function<std::string>(flag, take, absl::StrCat(help, " (", target, ")"))
       ->type_name(std::is_integral_v<T> ? "N" : "X");
 }
 
@@ -97,6 +98,20 @@ void AddWorkload(CLI::App& command, Workload& load) {
   AddNumber(command, "--prompt-tokens", load.prompt_tokens, 1, kMost, "Tokens in a prompt");
   AddNumber(command, "--shared-tokens", load.shared_tokens, 0, kMost,
             "How many of those all prompts share");
+  CLI::Option* prompts =
+      command
+          .add_option("--prompts", load.prompts_file,
+                      "Texts in place of random tokens: one a line, or JSON Lines in a .jsonl")
+          ->type_name("FILE")
+          ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; })
+          ->excludes("--prompt-tokens", "--shared-tokens");
+  command.add_flag("--chat", load.chat, "Each text is a user's message, for the chat template")
+      ->needs(prompts);
+  command
+      .add_flag_callback(
+          "--ignore-eos", [&load] { load.sampling.set_ignore_eos(true); },
+          "Samples of those texts go on past end-of-sequence, as those of random tokens do")
+      ->needs(prompts);
   AddNumber(command, "--output-tokens", load.output_tokens, 1, kMost, "The median output length");
   AddNumber(command, "--spread", load.spread, 0.0f, 4.0f,
             "The sigma of the log-normal output lengths; 0 makes them equal");
@@ -254,6 +269,12 @@ int Main(int argc, char** argv) {
   CLI::App& bench = *app.add_subcommand("bench", "Measure throughput and latency under rollouts");
   Workload workload;
   AddWorkload(bench, workload);
+  bool compare = false;
+  CLI::Option* comparing =
+      bench.add_flag("--compare-speculation", compare,
+                     "Time the batch without and with speculation, and fail if any bit differs");
+  int rounds = 1;
+  AddNumber(bench, "--rounds", rounds, 1, 1000, "How often that runs A B B A")->needs(comparing);
 
   CLI::App& convert = *app.add_subcommand("convert", "Write a checkpoint in another layout");
   ConvertOptions conversion;
@@ -288,6 +309,7 @@ int Main(int argc, char** argv) {
                               : generate ? Generate(*client, input, request, format)
                               : score    ? Score(*client, input, scoring, format)
                               : verify   ? Verify(*client, replay, input, checking, format)
+                              : compare  ? CompareSpeculation(*client, workload, rounds, format)
                               : bench    ? Bench(*client, workload, format)
                                          : Info(*client, format);
   return ExitCode(status);
