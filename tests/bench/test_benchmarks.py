@@ -10,10 +10,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.bench import exactness_price, gpu_targets
+from tests.bench import exactness_price, gpu_targets, speculation
 from tests.bench.loads import Decode, Loads
 from tests.bench.shape import GPT_OSS, QWEN, QWEN3_5, RELEASES, Shape, write_cut
 from tests.harness.daemon import BIN, Daemon
+from tests.http_api import repeating_model
 from tests.python.equality import emulated_kernels
 
 
@@ -130,6 +131,24 @@ def test_every_load_runs_on_a_daemon(tiny):
         report = run_module("gpu_targets", *where, "--model", tiny, "--context=130")
     loads = re.findall(r"^(.*): [1-9]\d* tokens/s", report, re.M)
     assert loads == ["1 stream", "prefill", "64 streams", "32 groups of 8 samples"]
+
+
+def test_every_case_of_speculation_runs(tmp_path):
+    folder = repeating_model.write(tmp_path)
+    models = "--model", folder, "--groups-model", folder
+    report = run_module("speculation", *models, "--rounds=1", "--tokens=24", "--threads=1")
+    assert re.findall(r"^(\w+): .* times as fast", report, re.M) == speculation.CASES
+
+
+def test_speculation_is_not_timed_against_a_daemon_with_other_bits(tiny):
+    request = {"prompt_token_ids": [1, 2], "sampling": {"seed": 1, "max_tokens": 8}}
+    with (
+        Daemon(tiny, "--load-format=dummy") as one,
+        Daemon(tiny, "--load-format=dummy", "--lm-head-fp32") as other,
+    ):
+        speculation.compare(one, one, [request])
+        with pytest.raises(ArithmeticError):
+            speculation.compare(one, other, [request])
 
 
 def test_every_kernel_has_a_counterpart_that_computes_the_same(tiny):
