@@ -26,8 +26,8 @@ class NgramDrafter final : public Drafter {
     const uint64_t key = Checksum(std::as_bytes(sample.prompt()), sample.scope);
     const auto group =
         groups_.try_emplace(key, NgramIndex(options_.shortest_ngram, options_.longest_ngram)).first;
-    ++group->second.samples;
-    samples_[&sample] = {.group = group};
+    if (group->second.samples++ == 0) group->second.unindexed = sample.prompt().size();
+    samples_[&sample] = {.group = group, .unindexed = sample.tokens.size()};
   }
 
   void Remove(const Task& sample) override {
@@ -35,20 +35,25 @@ class NgramDrafter final : public Drafter {
     if (--group->second.samples == 0) groups_.erase(group);
   }
 
+  void NextStep() override { given_tokens_left_ = kGivenTokensPerStep; }
+
   void Observe(const Task& sample, int /*row*/, int /*accepted*/) override {
     Sample& state = samples_.at(&sample);
     Group& group = state.group->second;
     const std::span<const int32_t> tokens = sample.tokens;
-    if (state.indexed == 0 && std::exchange(group.has_prompt, true)) {
-      state.indexed = sample.prompt().size();
-    }
-    while (state.indexed + 1 < tokens.size()) group.index.Add(tokens.first(++state.indexed));
+    const auto catch_up = [&](size_t first, size_t& end) {
+      for (; end > first && given_tokens_left_ > 0; --end, --given_tokens_left_) {
+        group.index.AddEarlier(tokens.first(end));
+      }
+    };
+    catch_up(sample.prompt().size(), state.unindexed);
+    catch_up(0, group.unindexed);
 
-    const auto predicted = group.index.Predict(tokens.first(state.indexed));
+    const auto predicted = group.index.Predict(tokens.first(tokens.size() - 1));
     const bool right = predicted && predicted->token == tokens.back();
     if (predicted) RateOf(*predicted, state.streak).Observe(right);
     state.streak = right ? state.streak + 1 : 0;
-    group.index.Add(tokens.first(++state.indexed));
+    group.index.Add(tokens);
   }
 
   void Propose(const Task& sample, int most, Drafts& drafts) override {
@@ -67,20 +72,23 @@ class NgramDrafter final : public Drafter {
  private:
   // Lengths and streaks are told apart by their numbers of bits, up to this many.
   static constexpr int kBits = 5;
+  // Prompts are indexed from their ends, at this rate for all samples together. Each turn of an
+  // agent brings a long prompt that needs little prefill, and would otherwise stall the batch.
+  static constexpr int kGivenTokensPerStep = 1024;
 
   struct Group {
     explicit Group(NgramIndex index) : index(std::move(index)) {}
 
     NgramIndex index;
     int samples = 0;
-    bool has_prompt = false;  // It is indexed at a first token, so a group that waits is small.
+    size_t unindexed = 0;  // leading tokens of the prompt
   };
   using Groups = std::map<uint64_t, Group>;
 
   struct Sample {
     Groups::iterator group;
-    size_t indexed = 0;  // leading tokens
-    int streak = 0;      // of last tokens that it predicted
+    size_t unindexed = 0;  // the end of what is left of the output that it was continued from
+    int streak = 0;        // of last tokens that it predicted
   };
 
   static float PriorOf(const NgramIndex::Prediction& predicted) {
@@ -94,6 +102,7 @@ class NgramDrafter final : public Drafter {
 
   const SpeculationOptions options_;
   Groups groups_;
+  int given_tokens_left_ = 0;  // in this step
   absl::flat_hash_map<const Task*, Sample> samples_;
   AcceptanceRate rates_[kBits + 1][kBits + 1][NgramIndex::kMostVotes + 1];
   std::vector<int32_t> text_;

@@ -19,8 +19,8 @@ NgramIndex::NgramIndex(int shortest, int longest) {
   std::ranges::reverse(lengths_);
 }
 
-// A majority vote, in which a tie goes to the later token.
-void NgramIndex::Add(std::span<const int32_t> text) {
+// Boyer and Moore's majority vote, which needs one counter.
+void NgramIndex::Vote(std::span<const int32_t> text, bool wins_ties) {
   const int32_t token = text.back();
   const auto before = text.first(text.size() - 1);
   for (const int length : lengths_) {
@@ -29,7 +29,7 @@ void NgramIndex::Add(std::span<const int32_t> text) {
         followers_.try_emplace(HashOfRun(before.last(length)), Follower{token}).first->second;
     if (follower.token == token) {
       follower.votes = std::min(follower.votes + 1, kMostVotes);
-    } else if (follower.votes > 1) {
+    } else if (follower.votes > (wins_ties ? 1 : 0)) {
       --follower.votes;
     } else {
       follower = {token};

@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <tuple>
+
+#include "runtime/engine/drafter.h"
 
 namespace lockstep {
 namespace {
@@ -44,6 +47,52 @@ TEST(NgramIndex, AUsualFollowerOutlivesAnExceptionButNotAChange) {
   AddText(index, {1, 3});
   AddText(index, {1, 3});
   EXPECT_EQ(Predicted(index, {1}), std::tuple(3, 1, 0));
+}
+
+TEST(NgramIndex, OfTwoFollowersTheLaterWinsInWhicheverOrderTheyAreAdded) {
+  const std::vector<int32_t> earlier = {1, 2}, later = {1, 3};
+  NgramIndex forward(1, 1), backward(1, 1);
+  forward.Add(earlier);
+  forward.Add(later);
+  backward.Add(later);
+  backward.AddEarlier(earlier);
+  EXPECT_EQ(Predicted(forward, {1}), std::tuple(3, 1, 0));
+  EXPECT_EQ(Predicted(backward, {1}), std::tuple(3, 1, 0));
+}
+
+// A sample whose tokens the test gives.
+struct GivenSample final : Task {
+  explicit GivenSample(std::vector<int32_t> prompt) : own(std::move(prompt)) { tokens = own; }
+  void Plan(const Chunk& /*chunk*/, StepInput& /*step*/) override {}
+  absl::StatusOr<bool> Absorb(const StepResult& /*result*/, const RouteStore& /*routes*/,
+                              Delta& /*delta*/) override {
+    return false;
+  }
+  bool Abort(Delta& /*delta*/) override { return false; }
+  std::span<const int32_t> prompt() const override { return tokens.first(prompt_tokens); }
+
+  std::vector<int32_t> own;
+  const size_t prompt_tokens = own.size();
+};
+
+TEST(NgramDrafter, IndexesALongPromptFromItsEndOverSeveralSteps) {
+  std::vector<int32_t> prompt(5000);
+  std::iota(prompt.begin(), prompt.end(), 0);
+  GivenSample sample(prompt);
+  const std::unique_ptr<Drafter> drafter = MakeNgramDrafter({});
+  drafter->Add(sample);
+  const auto drafts_after = [&](int32_t token) {
+    sample.own.push_back(token);
+    sample.tokens = sample.own;
+    drafter->NextStep();
+    drafter->Observe(sample, 0, 0);
+    Drafts drafts;
+    drafter->Propose(sample, 2, drafts);
+    return drafts.tokens;
+  };
+  EXPECT_EQ(drafts_after(4500), (std::vector{4501, 4502}));
+  for (const int32_t token : {10, 20, 30}) EXPECT_TRUE(drafts_after(token).empty());
+  EXPECT_EQ(drafts_after(0), (std::vector{1, 2}));
 }
 
 }  // namespace
