@@ -22,7 +22,7 @@ constexpr int kBlockRows = 96;
 constexpr int kBlockCols = 256;
 constexpr int kBlockElements = 48 * 1024;  // of x
 constexpr int kMaxDepth = 4096;
-// Threads share the columns in strips.
+// A plain weight is packed so many columns at a time.
 constexpr int kStripCols = 64;
 
 // Rows a power of two apart would compete for the same cache sets.
@@ -30,7 +30,7 @@ constexpr int kRowPadding = kCacheLine / sizeof(float);
 constexpr int kSumsStride = kBlockCols + kRowPadding;
 
 static_assert(kBlockCols % kStripCols == 0 && kStripCols % kPanel == 0);
-static_assert(kMxBlock % kLanes == 0 &&
+static_assert(kMxBlock % kLanes == 0 && kMxBlock % kRoundLines == 0 &&
               kDequantizedBytes <= sizeof(float) * kMaxDepth * kStripCols);
 
 struct Factor {
@@ -65,6 +65,22 @@ struct Block {
   int cols;
 };
 
+// A GEMM's blocks: each block of rows, cut into the same blocks of columns.
+struct Grid {
+  int size() const { return static_cast<int>(row_blocks.size()) * col_blocks; }
+  Block operator[](int index) const {
+    const auto edge = [&](int64_t col_block) {
+      return std::min<int>(cols, col_block * CeilDiv(cols, kPanel) / col_blocks * kPanel);
+    };
+    const int first_col = edge(index % col_blocks);
+    return {row_blocks[index / col_blocks], first_col, edge(index % col_blocks + 1) - first_col};
+  }
+
+  std::span<const RowBlock> row_blocks;
+  int cols;
+  int col_blocks;
+};
+
 struct Workspace {
   float* x;
   float* sums[2];  // for each factor
@@ -79,9 +95,8 @@ Workspace LayOut(Arena& arena) {
 }
 
 const char* PackedLine(const Weight& weight, const Block& block, int k) {
-  const int64_t line = int64_t{block.first_col / kPanel} * weight.cols + k;
   return static_cast<const char*>(weight.GroupData(block.rows.group)) +
-         line * LineBytes(weight.dtype);
+         PackedLayout(weight).Offset(block.first_col / kPanel, k);
 }
 
 // Packs a strip at a time, and so goes through the same inner loop as a packed weight.
@@ -141,7 +156,9 @@ void Accumulate(Arithmetic arithmetic, const Gemm& gemm, const Block& block,
         continue;
       }
       part.panels = PackedLine(weight, block, k);
-      part.panel_bytes = int64_t{total_depth} * LineBytes(weight.dtype);
+      const PackedLayout layout(weight);
+      part.panel_bytes = layout.panel_bytes;
+      part.lines = layout.lines;
       part.upcoming = factor + 1 < factors ? PackedLine(*gemm.factors[factor + 1].weight, block, k)
                                            : PackedLine(*gemm.factors[0].weight, block, k + depth);
       Multiply(part);
@@ -195,35 +212,30 @@ std::span<const RowBlock> PlanRowBlocks(const Gemm& gemm, Scratch& scratch) {
   return {blocks, count};
 }
 
+// Wide blocks read memory fastest. They are narrowed only so that the threads get as many each.
+Grid PlanGrid(std::span<const RowBlock> row_blocks, int cols, int threads) {
+  const int count = static_cast<int>(row_blocks.size());
+  const int blocks = RoundUp(count * CeilDiv(cols, kBlockCols), threads);
+  return {row_blocks, cols, std::min(blocks / count, CeilDiv(cols, kPanel))};
+}
+
 void Run(Context& context, const Gemm& gemm) {
-  if (gemm.out.rows == 0) return;
+  if (gemm.out.rows == 0 || gemm.out.cols == 0) return;
   const std::span<const RowBlock> row_blocks = PlanRowBlocks(gemm, context.shared);
   if (row_blocks.empty()) return;
-  const int strips = CeilDiv(gemm.out.cols, kStripCols);
-  constexpr int kBlockStrips = kBlockCols / kStripCols;
+  const Grid grid = PlanGrid(row_blocks, gemm.out.cols, context.pool.threads());
   context.per_thread.Reserve(LayOut);
 
   // Reading a line from memory takes about as long as using it for eight rows.
   const int64_t rows = std::max<int64_t>(8, gemm.out.rows / std::ssize(row_blocks));
-  Loop loop = LoopOver(static_cast<int>(row_blocks.size()) * strips,
-                       rows * gemm.x.cols * kStripCols / kPanel);
-  loop.max_chunk = kBlockStrips;
-  // Whole blocks read memory faster, if there are enough of them to share out.
-  if (loop.count >= 4 * kBlockStrips * context.pool.threads()) {
-    loop.min_chunk = RoundUp(loop.min_chunk, kBlockStrips);
-  }
+  Loop loop = LoopOver(grid.size(), rows * gemm.x.cols * CeilDiv(grid[0].cols, kPanel));
+  loop.max_chunk = 1;
   context.pool.Run(loop, [&](int begin, int end, int thread) {
     const Workspace workspace = context.per_thread.Get(LayOut, thread);
-    while (begin < end) {
-      const int strip = begin % strips;
-      const int count = std::min({end - begin, strips - strip, kBlockStrips});
-      const int first_col = strip * kStripCols;
-      const Block block{.rows = row_blocks[begin / strips],
-                        .first_col = first_col,
-                        .cols = std::min(count * kStripCols, gemm.out.cols - first_col)};
+    for (int i = begin; i < end; ++i) {
+      const Block block = grid[i];
       Accumulate(context.ArithmeticOf(gemm.x.dtype), gemm, block, workspace);
       StoreBlock(gemm, block, workspace);
-      begin += count;
     }
   });
 }

@@ -21,18 +21,20 @@ namespace {
 // A row has two accumulators. The other registers hold a line, an element of x and a mask.
 constexpr int kTileRows = kRegisters == 16 ? 6 : 12;
 
-// A core reads memory fastest in many streams: 26 GB/s in two and 31 in eight, on two Ice Lake
-// cores. So a tile of few rows takes as many panels as there are registers for.
-constexpr int kMostPanels = 8;
-// How much of such a tile's panels, in all, is requested ahead of it.
-constexpr int kStreamAheadBytes = 4096;
+// A tile of few rows has few chains, so it takes several panels to hide the latency of a step.
+constexpr int kMostPanels = 2;
+// But a panel in main memory is kStripes streams already. Zen 3, with AVX2, reads four streams
+// fastest, and Ice Lake eight.
+constexpr int kMostStreamedPanels = kLanes == 8 ? 1 : 2;
+// How far ahead each stream is requested. Twice as far is slower on Zen 3.
+constexpr int kStreamAheadBytes = 512;
 
 // The part of a GEMM that one set of accumulators covers.
 struct Tile {
   const float* x;
   const char* panel;
   float* sums;
-  // Moves on by `prefetch_step` bytes for each cache line that the tile reads.
+  // Moves on by `prefetch_step` bytes for each round of lines that the tile reads.
   const char* prefetch;
   int prefetch_step;
 };
@@ -52,8 +54,7 @@ LS_INLINE void LoadLine(const char* line, Vec& low, Vec& high) {
 template <DType kType, int kRows, int kPanels>
 void MultiplyTile(const PanelGemm& gemm, const Tile& tile) {
   constexpr int kLine = LineBytes(kType);
-  constexpr int kStepsPerPrefetch = std::max(1, kCacheLine / kLine);
-  constexpr int kPrefetchesPerStep = std::max(1, kLine / kCacheLine);
+  const LineLayout lines = gemm.lines;
   const int64_t x_stride = gemm.x_stride;
   const int64_t panel_bytes = gemm.panel_bytes;
   const int64_t prefetch_step = tile.prefetch_step;
@@ -71,9 +72,9 @@ void MultiplyTile(const PanelGemm& gemm, const Tile& tile) {
   }
 
   const float* x = tile.x;
-  const char* line = tile.panel;
+  const char* round = tile.panel;
   const char* prefetch = tile.prefetch;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&](const char* line) __attribute__((always_inline)) {
 #pragma GCC unroll 16
     for (int panel = 0; panel < kPanels; ++panel) {
       Vec low, high;
@@ -86,19 +87,24 @@ void MultiplyTile(const PanelGemm& gemm, const Tile& tile) {
       }
     }
     ++x;
-    line += kLine;
   };
-  int left = gemm.depth;
-  for (; left >= kStepsPerPrefetch; left -= kStepsPerPrefetch) {
-    for (int i = 0; i < kPrefetchesPerStep; ++i, prefetch += prefetch_step) {
-      for (int panel = 0; panel < kPanels; ++panel) {
-        __builtin_prefetch(prefetch + panel * panel_bytes);
+  for (int left = gemm.depth / kRoundLines; left > 0; --left) {
+    int64_t slice = 0;
+#pragma GCC unroll 1
+    for (int stripe = 0; stripe < kStripes; ++stripe, slice += lines.stripe_bytes) {
+      for (int i = 0; i < kSliceLines * kLine; i += kCacheLine) {
+        for (int panel = 0; panel < kPanels; ++panel) {
+          __builtin_prefetch(prefetch + slice + panel * panel_bytes + i);
+        }
       }
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < kStepsPerPrefetch; ++i) step();
+      for (int i = 0; i < kSliceLines; ++i) step(round + slice + i * kLine);
+    }
+    round += lines.round_bytes;
+    prefetch += prefetch_step;
   }
-  for (; left > 0; --left) step();
+#pragma GCC unroll 1
+  for (int i = 0; i < gemm.depth % kRoundLines; ++i) step(round + lines.Offset(i));
 
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
@@ -131,14 +137,16 @@ template <int kPanels>
 void MultiplyFewRows(const PanelGemm& gemm, int panel) {
   const bool streamed = gemm.upcoming != nullptr;
   if constexpr (MostRows(kPanels) > 0) {
-    for (; gemm.rows <= MostRows(kPanels) && panel + kPanels <= gemm.num_panels; panel += kPanels) {
+    const bool fits =
+        gemm.rows <= MostRows(kPanels) && (!streamed || kPanels <= kMostStreamedPanels);
+    for (; fits && panel + kPanels <= gemm.num_panels; panel += kPanels) {
       const char* data = gemm.panels + panel * gemm.panel_bytes;
       Kernel<kPanels>(gemm.dtype, gemm.rows)(
           gemm, {.x = gemm.x,
                  .panel = data,
                  .sums = gemm.sums + panel * kPanel,
-                 .prefetch = streamed ? data + kStreamAheadBytes / kPanels : data,
-                 .prefetch_step = streamed ? kCacheLine : 0});
+                 .prefetch = streamed ? data + kStreamAheadBytes : data,
+                 .prefetch_step = streamed ? static_cast<int>(gemm.lines.round_bytes) : 0});
     }
   }
   if constexpr (kPanels > 1) MultiplyFewRows<kPanels / 2>(gemm, panel);
@@ -149,8 +157,8 @@ void MultiplyManyRows(const PanelGemm& gemm) {
   const int tiles = CeilDiv(gemm.rows, kTileRows);
   const int short_rows = gemm.rows / tiles;
   const int long_tiles = gemm.rows % tiles;
-  const int step = gemm.upcoming != nullptr ? CeilDiv(kCacheLine, tiles) : 0;
-  const int share = step > 0 ? gemm.depth * LineBytes(gemm.dtype) / tiles : 0;
+  const int step = gemm.upcoming != nullptr ? CeilDiv(gemm.lines.round_bytes, tiles) : 0;
+  const int share = step > 0 ? gemm.depth / kRoundLines * gemm.lines.round_bytes / tiles : 0;
 
   for (int panel = 0; panel < gemm.num_panels; ++panel) {
     const char* data = gemm.panels + panel * gemm.panel_bytes;
@@ -169,8 +177,8 @@ void MultiplyManyRows(const PanelGemm& gemm) {
   }
 }
 
-template <DType kType>
-void PackPanelOf(const ScatteredRows& channels, char* panel) {
+template <DType kType, typename LineAt>
+void PackPanelOf(const ScatteredRows& channels, const LineAt line_at) {
   const auto [rows, offset, depth] = channels;
   constexpr int kLine = LineBytes(kType);
   constexpr int kSize = kLine / kPanel;
@@ -187,14 +195,15 @@ void PackPanelOf(const ScatteredRows& channels, char* panel) {
         first = Or(And(low[word], SplatWord(0xffff)), ShiftLeft<16>(high[word]));
         second = Or(ShiftRight<16>(low[word]), UpperHalves(high[word]));
       }
-      StoreWords(first, panel);
-      StoreWords(second, panel + 4 * kLanes);
-      panel += 8 * kLanes;
+      char* const to = line_at(k + word * kSteps / 4);
+      StoreWords(first, to);
+      StoreWords(second, to + 4 * kLanes);
     }
   }
-  for (; k < depth; ++k, panel += kLine) {
+  for (; k < depth; ++k) {
+    char* const line = line_at(k);
     for (int channel = 0; channel < kPanel; ++channel) {
-      std::memcpy(panel + PlaceInLine(kType, channel) * kSize, rows[channel] + offset + k * kSize,
+      std::memcpy(line + PlaceInLine(kType, channel) * kSize, rows[channel] + offset + k * kSize,
                   kSize);
     }
   }
@@ -212,7 +221,20 @@ LS_INLINE void PackLine(DType dtype, const char* channels, char* line) {
 }  // namespace
 
 void PackPanel(DType dtype, const ScatteredRows& channels, char* panel) {
-  (dtype == DType::kBf16 ? PackPanelOf<DType::kBf16> : PackPanelOf<DType::kF32>)(channels, panel);
+  if (dtype == DType::kBf16) {
+    PackPanelOf<DType::kBf16>(channels, [=](int k) { return panel + k * LineBytes(DType::kBf16); });
+  } else {
+    PackPanelOf<DType::kF32>(channels, [=](int k) { return panel + k * LineBytes(DType::kF32); });
+  }
+}
+
+void PackPanel(DType dtype, const ScatteredRows& channels, char* panel, const LineLayout& lines) {
+  const auto line_at = [=](int k) { return panel + lines.Offset(k); };
+  if (dtype == DType::kBf16) {
+    PackPanelOf<DType::kBf16>(channels, line_at);
+  } else {
+    PackPanelOf<DType::kF32>(channels, line_at);
+  }
 }
 
 void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* first_line,

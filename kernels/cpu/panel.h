@@ -3,13 +3,18 @@
 // A panel holds kPanel output channels, as one line of kPanel elements for each step along K. An
 // fp32 line has the channels in order. In a bf16 line, 32-bit word i has channel i in its lower
 // half and channel kLanes + i in its upper half, so a shift and a mask upcast one load to two
-// vectors. A packed weight is its panels, one after another.
+// vectors.
+//
+// A core reads memory fastest in several streams at once, and a tile of many rows has registers for
+// one panel only. So a packed weight is kStripes long stripes, each with a part of every panel. A
+// panel deals its lines to them in turn, a slice at a time.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "kernels/backend.h"
+#include "kernels/cpu/context.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/views.h"
 
@@ -23,6 +28,45 @@ constexpr int LineBytes(DType dtype) { return kPanel * (dtype == DType::kBf16 ? 
 constexpr int PlaceInLine(DType dtype, int channel) {
   return dtype == DType::kBf16 ? channel % kLanes * 2 + channel / kLanes : channel;
 }
+
+inline constexpr int kStripes = 4;
+inline constexpr int kSliceLines = std::max(2, kCacheLine / LineBytes(DType::kBf16));
+inline constexpr int kRoundLines = kStripes * kSliceLines;
+
+// Where the lines of a panel lie, from its first one. A round is one slice in each stripe.
+struct LineLayout {
+  static constexpr LineLayout Consecutive(DType dtype) {
+    return {LineBytes(dtype), kSliceLines * LineBytes(dtype), kRoundLines * LineBytes(dtype)};
+  }
+
+  constexpr int64_t Offset(int line) const {
+    return line / kRoundLines * round_bytes + line / kSliceLines % kStripes * stripe_bytes +
+           line % kSliceLines * line_bytes;
+  }
+
+  int line_bytes;
+  int64_t stripe_bytes;  // from one slice to the next
+  int64_t round_bytes;   // from one slice to the next in the same stripe
+};
+
+// One matrix of a packed weight.
+struct PackedLayout {
+  PackedLayout(DType dtype, int rows, int cols)
+      : panel_bytes(int64_t{CeilDiv(cols, kRoundLines)} * kSliceLines * LineBytes(dtype)),
+        lines{LineBytes(dtype), CeilDiv(rows, kPanel) * panel_bytes + kGapLines * LineBytes(dtype),
+              kSliceLines * LineBytes(dtype)} {}
+  explicit PackedLayout(const Weight& weight)
+      : PackedLayout(weight.dtype, weight.rows, weight.cols) {}
+
+  // Stripes a power of two apart would compete for the same cache sets.
+  static constexpr int kGapLines = 5 * kSliceLines;
+
+  int64_t Offset(int panel, int line = 0) const { return panel * panel_bytes + lines.Offset(line); }
+  int64_t bytes() const { return kStripes * lines.stripe_bytes; }
+
+  int64_t panel_bytes;  // from one panel to the next
+  LineLayout lines;
+};
 
 // `count` elements at `offset` bytes into each of some rows, which may lie anywhere.
 struct ScatteredRows {
@@ -47,8 +91,9 @@ struct PanelRows {
   const char* rows[kPanel];
 };
 
-// Makes one panel whose channels are kPanel rows.
+// Makes one panel whose channels are kPanel rows. Without a layout its lines are consecutive.
 void PackPanel(DType dtype, const ScatteredRows& channels, char* panel);
+void PackPanel(DType dtype, const ScatteredRows& channels, char* panel, const LineLayout& lines);
 
 // Makes `num_lines` lines, one of each row, in as many panels as a row fills. The channels beyond a
 // row's end are zero.
@@ -68,6 +113,7 @@ struct PanelGemm {
   const char* panels = nullptr;
   int64_t panel_bytes = 0;  // from one panel to the next
   int num_panels = 0;
+  LineLayout lines = LineLayout::Consecutive(dtype);
 
   float* sums = nullptr;  // [rows, num_panels * kPanel]
   int sums_stride = 0;

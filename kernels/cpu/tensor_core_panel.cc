@@ -15,7 +15,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/row.h"
@@ -37,8 +36,10 @@ constexpr float kMostUnits = 62 * 0x1p25f;
 // A block of x stays in the L1 cache while the panels pass by.
 constexpr int kBlockRows = 32;
 constexpr int kBlockElements = 2048;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchLines = 1024 / kLine;
 
+// A step is whole rounds or half of one, so its lines lie as the first ones of a panel do.
+static_assert(kRoundLines == 8 || kRoundLines == 16);
 static_assert(kMxBlock % kLongestStep == 0 && kKeyTile % kLongestStep == 0,
               "callers cut K at these, which must not cut a step");
 
@@ -94,11 +95,12 @@ struct Block {
 template <const TensorCore& kCore>
 class Step {
  public:
-  LS_INLINE explicit Step(const char* lines) {
+  // The lines beyond `count` are zero.
+  LS_INLINE Step(const char* first_line, const LineLayout& lines, int count) {
     Words greatest = SplatWord(0);
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < kCore.products; ++i) {
-      const Words line = LoadWords(lines + i * kLine);
+      const Words line = i < count ? LoadWords(first_line + lines.Offset(i)) : SplatWord(0);
       const Words codes = ExponentCodes(line);
       Store(AsVec(ShiftLeft<16>(line)), values_[i]);
       Store(AsVec(UpperHalves(line)), values_[i] + kLanes);
@@ -207,25 +209,23 @@ class Step {
 // Multiplies a block of x, which begins at `first_row` and `k`, by every panel.
 template <const TensorCore& kCore>
 void MultiplyBlock(const PanelGemm& gemm, int first_row, int rows, int k, int depth) {
-  constexpr int kStepBytes = kCore.products * kLine;
+  const LineLayout lines = gemm.lines;
   const Block block(gemm, first_row, rows, k, depth);
   const int64_t sums_stride = gemm.sums_stride;
   for (int panel = 0; panel < gemm.num_panels; ++panel) {
-    const char* const first_line = gemm.panels + panel * gemm.panel_bytes + k * kLine;
+    const char* const data = gemm.panels + panel * gemm.panel_bytes;
     float* const sums = gemm.sums + first_row * sums_stride + panel * kPanel;
     for (int done = 0; done < depth; done += kCore.products) {
-      const char* lines = first_line + done * kLine;
-      const int ahead = done * kLine + kPrefetchBytes;
+      const int ahead = done + kPrefetchLines;
       const char* const wanted =
-          first_line + (ahead < depth * kLine ? ahead : ahead - depth * kLine + gemm.panel_bytes);
-      for (int i = 0; i < kStepBytes; i += kCacheLine) __builtin_prefetch(wanted + i);
-
-      char padded[kStepBytes];
-      if (depth - done < kCore.products) {
-        std::memset(padded, 0, kStepBytes);
-        lines = static_cast<char*>(std::memcpy(padded, lines, (depth - done) * kLine));
+          ahead < depth ? data + lines.Offset(k + ahead)
+                        : data + gemm.panel_bytes +
+                              lines.Offset(k + (ahead - depth) / kCore.products * kCore.products);
+      for (int i = 0; i < kCore.products; i += std::max(1, kCacheLine / kLine)) {
+        __builtin_prefetch(wanted + lines.Offset(i));
       }
-      const Step<kCore> step(lines);
+
+      const Step<kCore> step(data + lines.Offset(k + done), lines, depth - done);
       for (int row = 0; row < rows; ++row) {
         const int at = row * block.stride + done;
         step.Accumulate(block.values + at, block.codes + at, sums + row * sums_stride);

@@ -12,8 +12,7 @@ LS_BEGIN_TARGET
 namespace {
 
 char* PanelAt(const Weight& weight, int group, int panel) {
-  return static_cast<char*>(weight.GroupData(group)) +
-         int64_t{panel} * weight.cols * LineBytes(weight.dtype);
+  return static_cast<char*>(weight.GroupData(group)) + PackedLayout(weight).Offset(panel);
 }
 
 // One row of a packed weight has an element in every line of its panel.
@@ -22,14 +21,11 @@ char* RowInPanel(const Weight& weight, int group, int row) {
          PlaceInLine(weight.dtype, row % kPanel) * SizeOf(weight.dtype);
 }
 
-void CopyStrided(DType dtype, int count, const char* from, int64_t from_step, char* to,
-                 int64_t to_step) {
-  for (int i = 0; i < count; ++i, from += from_step, to += to_step) {
-    if (dtype == DType::kBf16) {
-      std::memcpy(to, from, sizeof(Bf16));
-    } else {
-      std::memcpy(to, from, sizeof(float));
-    }
+void CopyElement(DType dtype, const void* from, void* to) {
+  if (dtype == DType::kBf16) {
+    std::memcpy(to, from, sizeof(Bf16));
+  } else {
+    std::memcpy(to, from, sizeof(float));
   }
 }
 
@@ -37,20 +33,26 @@ void WritePanel(const Weight& weight, int group, int panel, int first_row, const
   const PanelRows given(weight, panel, first_row, host.rows, host.data,
                         host.stride * SizeOf(host.dtype));
   const char* const* rows = given.rows;
+  const LineLayout lines = PackedLayout(weight).lines;
   if (given.complete()) {
-    PackPanel(weight.dtype, {rows, 0, weight.cols}, PanelAt(weight, group, panel));
+    PackPanel(weight.dtype, {rows, 0, weight.cols}, PanelAt(weight, group, panel), lines);
     return;
   }
   for (int channel = 0; channel < kPanel; ++channel) {
     if (rows[channel] == nullptr) continue;
-    CopyStrided(weight.dtype, weight.cols, rows[channel], SizeOf(weight.dtype),
-                RowInPanel(weight, group, panel * kPanel + channel), LineBytes(weight.dtype));
+    char* const to = RowInPanel(weight, group, panel * kPanel + channel);
+    for (int k = 0; k < weight.cols; ++k) {
+      CopyElement(weight.dtype, rows[channel] + k * SizeOf(weight.dtype), to + lines.Offset(k));
+    }
   }
 }
 
 }  // namespace
 
-int64_t PackedSize(int rows, int cols) { return int64_t{RoundUp(rows, kPanel)} * cols; }
+// Both types take as many elements.
+int64_t PackedSize(int rows, int cols) {
+  return PackedLayout(DType::kBf16, rows, cols).bytes() / SizeOf(DType::kBf16);
+}
 
 void WriteWeight(Context& context, const Weight& weight, int group, int first_row,
                  const Matrix& host) {
@@ -71,11 +73,13 @@ void Embed(Context& context, const EmbedArgs& args) {
                        .to = args.out});
     return;
   }
+  const LineLayout lines = PackedLayout(table).lines;
   context.pool.Run(LoopOver(args.out.rows, 4 * table.cols), [&](int begin, int end, int) {
     for (int row = begin; row < end; ++row) {
-      CopyStrided(table.dtype, table.cols, RowInPanel(table, 0, args.token_ids[row]),
-                  LineBytes(table.dtype), static_cast<char*>(args.out.Address(row)),
-                  SizeOf(table.dtype));
+      const char* const from = RowInPanel(table, 0, args.token_ids[row]);
+      for (int k = 0; k < table.cols; ++k) {
+        CopyElement(table.dtype, from + lines.Offset(k), args.out.Address(row, k));
+      }
     }
   });
 }

@@ -65,6 +65,34 @@ void Blocks(benchmark::State& state, int groups, int outputs, int inputs) {
   bench.Report(bytes, static_cast<double>(bytes) * rows);
 }
 
+// The GEMMs of one layer of a dense model.
+void DenseLayer(benchmark::State& state, int hidden, int qkv_width, int mlp_width) {
+  Bench bench(state);
+  const int rows = state.range(0);
+  const int64_t bytes = int64_t{2} * hidden * (qkv_width + hidden + 3 * mlp_width);
+  const int layers = CopiesBeyondCache(bytes);
+  const Weight qkv = bench.Weights(layers, qkv_width, hidden);
+  const Weight output = bench.Weights(layers, hidden, hidden);
+  const Weight gate = bench.Weights(layers, mlp_width, hidden);
+  const Weight up = bench.Weights(layers, mlp_width, hidden);
+  const Weight down = bench.Weights(layers, hidden, mlp_width);
+  const Matrix x = bench.Noise(rows, hidden);
+  const Matrix projected = bench.Noise(rows, qkv_width);
+  const Matrix inner = bench.Noise(rows, mlp_width);
+  const Matrix out = bench.Noise(rows, hidden);
+  int turn = 0;
+  for (auto _ : state) {
+    const int layer = turn++ % layers;
+    bench->ops().MatMul({.x = x, .weight = qkv.Single(layer), .out = projected});
+    bench->ops().MatMul(
+        {.x = projected.Cols(0, hidden), .weight = output.Single(layer), .out = out});
+    bench->ops().GatedMatMul(
+        {.x = out, .gate = gate.Single(layer), .up = up.Single(layer), .out = inner});
+    bench->ops().MatMul({.x = inner, .weight = down.Single(layer), .out = out});
+  }
+  bench.Report(bytes, static_cast<double>(bytes) * rows);
+}
+
 // A whole MoE layer, from the router logits to the combination.
 void Experts(benchmark::State& state, const Model& model, Quantization blocks) {
   Bench bench(state);
@@ -301,6 +329,12 @@ void AllBatches(Benchmark* bench) {
   for (const int rows : {1, 2, 4, 8, 16, 32, 512}) bench->Arg(rows);
   Timed(bench);
 }
+// A step that verifies a few draft tokens.
+void Drafts(Benchmark* bench) { Timed(bench->DenseRange(1, 9)); }
+void DraftContexts(Benchmark* bench) {
+  for (const int queries : {1, 2, 5, 9}) bench->Args({1, queries, 384});
+  Timed(bench);
+}
 void Contexts(Benchmark* bench) {
   Timed(bench->Args({1, 512, 512})->Args({1, 512, 8192})->Args({1, 1, 8192})->Args({32, 1, 256}));
 }
@@ -314,6 +348,8 @@ BENCHMARK_CAPTURE(Dense, qwen_qkv_plain, 5120, 2048, false)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Dense, granite_qkv, 2048, 1024, true)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Dense, granite_head, kGranite.vocabulary, 1024, true)->Apply(FewBatches);
 BENCHMARK_CAPTURE(Dense, qwen3_5_linear, 12352, 2048, true)->Apply(SomeBatches);
+BENCHMARK_CAPTURE(Dense, smollm_head, 49152, 576, true)->Apply(Drafts);
+BENCHMARK_CAPTURE(DenseLayer, smollm, 576, 960, 1536)->Apply(Drafts);
 BENCHMARK_CAPTURE(Blocks, glm_keys, 64, 512, 192)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Blocks, glm_values, 64, 256, 512)->Apply(SomeBatches);
 BENCHMARK_CAPTURE(Blocks, v4_output, 8, 1024, 4096)->Apply(SomeBatches);
@@ -332,6 +368,7 @@ BENCHMARK_CAPTURE(Attention, gpt_oss, 64, 8, 64)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, gpt_oss_sliding, 64, 8, 64, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, group_1, 8, 8, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(Attention, group_3, 9, 3, 64)->Apply(Contexts);
+BENCHMARK_CAPTURE(Attention, smollm, 9, 3, 64)->Apply(DraftContexts);
 BENCHMARK_CAPTURE(Attention, group_12, 24, 2, 128)->Apply(Contexts);
 BENCHMARK_CAPTURE(SparseAttention, v3, 128, 576, 0)->Apply(LongContexts);
 BENCHMARK_CAPTURE(SparseAttention, glm, 64, 576, 2048)->Apply(LongContexts);
