@@ -149,7 +149,7 @@ def test_random_traffic_with_drafts_equals_each_seed_alone_without(
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4", "qwen3_5_moe", "gpt_oss"])
-def test_random_traffic_with_drafts_on_emulated_cuda(checkpoint, family):
+def test_random_traffic_on_emulated_cuda_with_drafts(checkpoint, family):
     folder = checkpoint(family, cuda_sizes=True)
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19", ngrams(3)]
     requests = list(traffic(0, 20, longest_prompt=24, longest_output=9))
