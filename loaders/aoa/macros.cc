@@ -167,6 +167,14 @@ class Expander {
     return instances;
   }
 
+  bool MayLack(const std::string& input, const Numbers& numbers) const {
+    const auto& optional = sides_.may_be_absent;
+    const auto filled = [&](const Name& name) { return Fill(name.text, numbers); };
+    return sides_.partial ||
+           (optional &&
+            (optional(input) || std::ranges::all_of(statement_->right, optional, filled)));
+  }
+
   // False if a star matches nothing where that is no error.
   absl::StatusOr<bool> List(const std::vector<Name>& names, const Numbers& numbers,
                             const TensorMap* tensors, std::vector<Operand>& operands) {
@@ -189,7 +197,9 @@ class Expander {
       }
       if (stars.empty()) {
         if (statement_->left.empty() || statement_->right.empty()) return false;
-        if (&names == &statement_->left ? sides_.partial : sides_.partial_right) return false;
+        if (&names == &statement_->left ? MayLack(filled, numbers) : sides_.partial_right) {
+          return false;
+        }
         return statement_->Error(
             name.place, tensors == nullptr ? "nothing shows what * stands for; add count=N"
                                            : absl::StrCat("no tensor matches ", Quoted(filled)));

@@ -1,6 +1,7 @@
 // The macros that make names: $LAYER_ID, $EXPERT_ID, $LAYER_ID_OFFSET, name[a:b] and *.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "loaders/aoa/program.h"
@@ -33,6 +34,8 @@ struct Sides {
   bool partial = false;
   // The right side may be incomplete, so a star there may match nothing.
   bool partial_right = false;
+  // Nor need a star on the left match anything in one of these names, or if it makes only these.
+  std::function<bool(const std::string&)> may_be_absent;
 };
 
 absl::StatusOr<Expansion> Expand(const Program& program, const Sides& sides, Budget& budget);

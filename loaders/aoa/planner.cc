@@ -165,7 +165,7 @@ class Planner {
 
   absl::StatusOr<Plan> Run() && {
     const Sides sides{&sources_, options_.destination, options_.partial,
-                      options_.partial_destination};
+                      options_.partial_destination, options_.may_be_absent};
     LS_ASSIGN_OR_RETURN(Expansion expansion, Expand(program_, sides, budget_));
     plan_.idle = std::move(expansion.idle);
     for (const Step& step : expansion.steps) LS_RETURN_IF_ERROR(Run(step));
@@ -213,8 +213,10 @@ class Planner {
   }
 
   absl::Status PassOver(const Step& step, const Operand& missing, bool has_others) {
+    const auto& optional = options_.may_be_absent;
     const bool excused = options_.partial || skipped_.contains(missing.name) ||
-                         (options_.may_be_absent && options_.may_be_absent(missing.name));
+                         (optional && (optional(missing.name) ||
+                                       std::ranges::all_of(step.right, optional, &Operand::name)));
     if (has_others || !excused) {
       return step.statement->Error(
           missing.written->place,

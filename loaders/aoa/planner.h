@@ -36,7 +36,7 @@ struct PlanOptions {
   const TensorMap* destination = nullptr;
   // The sources are some of a checkpoint's. A statement with none of its inputs is passed over.
   bool partial = false;
-  // Otherwise that holds only for these inputs.
+  // Otherwise that holds only where these are the inputs, or all the results.
   std::function<bool(const std::string&)> may_be_absent;
   // The same for a statement whose * matches none of the destination.
   bool partial_destination = false;

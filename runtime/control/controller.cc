@@ -22,8 +22,8 @@ std::string HolderName(const std::string& holder) {
 
 std::vector<std::string> SlotNames(const TensorTable& table) {
   std::vector<std::string> names;
-  names.reserve(table.slots.size());
-  for (const Slot& slot : table.slots) names.push_back(slot.name);
+  names.reserve(table.target_slots());
+  for (int slot = 0; slot < table.target_slots(); ++slot) names.push_back(table.slots[slot].name);
   return names;
 }
 

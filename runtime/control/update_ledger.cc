@@ -46,8 +46,10 @@ std::optional<WeightIdentity> UpdateLedger::CommittedBy(const std::string& id) c
 }
 
 void UpdateLedger::AddPart(Slots slots) {
-  for (const int slot : slots) states_[slot] = State::kWritten;
-  partly_updated_ |= !slots.empty();
+  for (const int slot : Counted(slots)) {
+    states_[slot] = State::kWritten;
+    partly_updated_ = true;
+  }
   ++parts_;
 }
 
@@ -87,7 +89,7 @@ absl::Status UpdateLedger::CheckBase(const std::string& hash) const {
 
 absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bool may_add) const {
   std::vector<bool> sent(states_.size());
-  for (const int slot : slots) sent[slot] = true;
+  for (const int slot : Counted(slots)) sent[slot] = true;
   if (std::ranges::count(sent, false) == 0) return absl::OkStatus();
   if (open_) {
     return absl::AbortedError(absl::StrCat("the update ", Quoted(*open_),
@@ -101,7 +103,8 @@ absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bo
   }
   // A repeated call sends the same tensors. Others under the same name are a further part.
   const auto is_latest = [&](int slot) { return latest_[slot]; };
-  if (!may_add && version == committed_->version && !std::ranges::all_of(slots, is_latest)) {
+  if (!may_add && version == committed_->version &&
+      !std::ranges::all_of(Counted(slots), is_latest)) {
     return absl::FailedPreconditionError(
         absl::StrCat("weight_version ", Quoted(version),
                      " is being served already, without these tensors; send an update's parts "
@@ -111,12 +114,12 @@ absl::Status UpdateLedger::AdmitLone(Slots slots, const std::string& version, bo
 }
 
 void UpdateLedger::CommitLone(Slots slots, WeightIdentity weights) {
-  for (const int slot : slots) states_[slot] = State::kWritten;
+  for (const int slot : Counted(slots)) states_[slot] = State::kWritten;
   Publish(std::move(weights));
 }
 
 void UpdateLedger::Owe(Slots slots) {
-  for (const int slot : slots) states_[slot] = State::kOwed;
+  for (const int slot : Counted(slots)) states_[slot] = State::kOwed;
 }
 
 void UpdateLedger::Discard() {
@@ -127,6 +130,12 @@ void UpdateLedger::Discard() {
 void UpdateLedger::Relabel(std::string version) {
   committed_ =
       std::make_shared<WeightIdentity>(WeightIdentity{std::move(version), committed_->hash});
+}
+
+std::vector<int> UpdateLedger::Counted(Slots slots) const {
+  std::vector<int> counted(slots.begin(), slots.end());
+  std::erase_if(counted, [&](int slot) { return slot >= std::ssize(names_); });
+  return counted;
 }
 
 void UpdateLedger::Publish(WeightIdentity weights) {

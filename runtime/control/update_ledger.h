@@ -18,7 +18,8 @@ class UpdateLedger {
  public:
   using Slots = std::span<const int>;  // indices into the tensor table
 
-  // `names` has one entry a slot.
+  // `names` has one entry for each of the first slots. Any later slots are an MTP head's. No result
+  // depends on those, so they are never missing or owed, and it keeps no account of them.
   UpdateLedger(std::vector<std::string> names, std::shared_ptr<const WeightIdentity> loaded);
 
   // The id of the open transaction.
@@ -65,6 +66,7 @@ class UpdateLedger {
  private:
   enum class State : uint8_t { kCommitted, kWritten, kOwed };
 
+  std::vector<int> Counted(Slots slots) const;
   void Publish(WeightIdentity weights);
 
   const std::vector<std::string> names_;

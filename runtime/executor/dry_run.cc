@@ -1,6 +1,7 @@
 #include "runtime/executor/dry_run.h"
 
 #include <algorithm>
+#include <span>
 
 #include "absl/strings/str_split.h"
 #include "loaders/folded_names.h"
@@ -66,16 +67,24 @@ std::string ListTensors(const TensorTable& table) {
   return Columns(rows);
 }
 
-std::string DescribeModel(const ModelSpec& spec, const TensorTable& table) {
-  int64_t parameters = 0;
-  for (const Slot& slot : table.slots) {
-    if (slot.role != Slot::Role::kExpertIds) parameters += slot.size();
+std::string CountParameters(std::span<const Slot> slots) {
+  int64_t count = 0;
+  for (const Slot& slot : slots) {
+    if (slot.role != Slot::Role::kExpertIds) count += slot.size();
   }
-  std::string text = absl::StrFormat(
-      "%s: %d layers, %d parameters (%.1f billion)\n\nTensors, with the types that they are served "
-      "in\n%s",
-      spec.model_type, spec.num_layers(), parameters, static_cast<double>(parameters) * 1e-9,
-      ListTensors(table));
+  return absl::StrFormat("%d parameters (%.1f billion)", count, static_cast<double>(count) * 1e-9);
+}
+
+std::string DescribeModel(const ModelSpec& spec, const TensorTable& table) {
+  const std::span slots(table.slots);
+  std::string text = absl::StrFormat("%s: %d layers, %s", spec.model_type, spec.num_layers(),
+                                     CountParameters(slots.first(table.target_slots())));
+  if (table.mtp) {
+    absl::StrAppend(&text, ", and an MTP head of ",
+                    CountParameters(slots.subspan(table.target_slots())));
+  }
+  absl::StrAppend(&text, "\n\nTensors, with the types that they are served in\n",
+                  ListTensors(table));
   const QuantizationConfig& quantization = spec.quantization;
   if (quantization.matrices.enabled()) {
     absl::StrAppend(&text,
@@ -102,6 +111,10 @@ std::string DescribeMemory(const ModelSpec& spec, const ModelOptions& options,
   }
   if (spec.quantization.kept_layers() > 0) {
     absl::StrAppend(&experts, ", in ", NameOf(spec.quantization.experts));
+  }
+  if (const std::optional<MtpTensors>& mtp = need.table.mtp) {
+    const auto bytes = static_cast<double>(need.weights) - static_cast<double>(mtp->first_byte);
+    absl::StrAppendFormat(&experts, "; %.3f GB is the MTP head's", bytes * 1e-9);
   }
   std::vector<Row> rows = {
       {"weights", Size(need.weights), experts},

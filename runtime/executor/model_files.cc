@@ -31,6 +31,11 @@ absl::StatusOr<PlannedSource> PlanCheckpoint(const ModelFiles& files, const Tens
   }
   if (planned.mapped != nullptr) planned.source = planned.mapped.get();
   LS_ASSIGN_OR_RETURN(planned.plan, PlanLoad(*planned.source, table, /*allow_missing=*/false));
+  if (const absl::Status head = CheckThatMtpIsFilled(planned.plan, table); !head.ok()) {
+    return RefuseMtp(
+        absl::StrCat("the checkpoint lacks tensors of the head, which transformers does not save: ",
+                     head.message()));
+  }
   return planned;
 }
 

@@ -130,6 +130,10 @@ void Worker::LogLoaded(int wanted_length) const {
     LogInfo("the routed experts of %d layers stay quantised (%s)", kept,
             NameOf(quantization.experts));
   }
+  if (const std::optional<MtpTensors>& mtp = table().mtp) {
+    LogInfo("the MTP head, %s*, takes %.2f GB of the weights", mtp->prefix,
+            Gigabytes(weights_->bytes() - mtp->first_byte));
+  }
   if (const int64_t state = model_.cache.StateBytes(); state > 0) {
     LogInfo(
         "room for the recurrent states of %d sequences (--max-num-seqs) and %d snapshots "
@@ -158,12 +162,8 @@ absl::Status Worker::Finish(const Step& step) {
 }
 
 absl::Status Worker::Sleep(bool discard_weights) {
-  absl::Status status;
-  if (discard_weights) {
-    weights_->Discard();
-  } else {
-    status = weights_->Offload(*group_);
-  }
+  const absl::Status status =
+      discard_weights ? weights_->Discard(*group_) : weights_->Offload(*group_);
   if (status.ok()) {
     runner_ = nullptr;
     cache_ = KvCache();

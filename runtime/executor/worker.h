@@ -68,7 +68,8 @@ class Worker {
   absl::Status JoinBroadcast(const command::JoinBroadcast& join, std::function<bool()> give_up);
   void LeaveBroadcast(const std::string& name) { trainers_.erase(name); }
 
-  // Frees the KV cache and the activations, and offloads the weights to the host or drops them.
+  // Frees the KV cache and the activations, and offloads the weights to the host or drops all but
+  // an MTP head's.
   absl::Status Sleep(bool discard_weights);
   // After a failure it still sleeps, and may be woken again.
   absl::Status Wake();

@@ -18,8 +18,7 @@ bool SuitsTheHead(const LayerSpec& layer) {
 }  // namespace
 
 absl::Status RefuseMtp(const std::string& why) {
-  return Invalid(R"(--speculative-config: "mtp" cannot be used, since %s; "ngram" needs no head)",
-                 why);
+  return Invalid(R"(--speculative-config: use "ngram" in place of "mtp", since %s)", why);
 }
 
 // config.json does not describe the head's layer. It has the sizes of the model's own.

@@ -16,6 +16,12 @@ using Range = LoadPlan::Range;
 
 constexpr int64_t kMostHeldBytes = int64_t{4} << 30;
 
+// Any further layers under its prefix are not served.
+bool IsOfServedMtp(absl::string_view name, const TensorTable& table) {
+  return table.mtp && absl::ConsumePrefix(&name, table.mtp->prefix) &&
+         (!absl::StartsWith(name, "layers.") || absl::StartsWith(name, "layers.0."));
+}
+
 class Planner {
  public:
   Planner(const TensorSource& source, const TensorTable& table, TensorProblems problems)
@@ -30,7 +36,7 @@ class Planner {
     const auto entry = table_.entries.find(plain);
     if (entry == table_.entries.end()) {
       if (table_.IsUnused(plain)) return absl::OkStatus();
-      if (IsPastTheLastLayer(plain, table_.layers)) {
+      if (IsPastTheLastLayer(plain, table_.layers) && !IsOfServedMtp(plain, table_)) {
         ++plan_.skipped;
       } else if (const std::optional<std::string> owner = OwnerOfScales(name, table_)) {
         if (!source_.tensors().contains(*owner)) {
@@ -66,8 +72,7 @@ class Planner {
   }
 
   absl::StatusOr<LoadPlan> Finish(bool allow_missing) && {
-    plan_.complete = std::ranges::count(mentioned_, false) == 0;
-    for (size_t i = 0; i < mentioned_.size() && !allow_missing; ++i) {
+    for (int i = 0; i < table_.target_slots() && !allow_missing; ++i) {
       if (!mentioned_[i]) problems_.Add(table_.slots[i].name, "missing");
     }
     LS_RETURN_IF_ERROR(problems_.status());
@@ -146,6 +151,16 @@ absl::StatusOr<LoadPlan> PlanLoad(const TensorSource& source, const TensorTable&
   Planner planner(source, table, std::move(problems));
   for (const auto& [name, tensor] : source.tensors()) LS_RETURN_IF_ERROR(planner.Add(name, tensor));
   return std::move(planner).Finish(allow_missing);
+}
+
+absl::Status CheckThatMtpIsFilled(const LoadPlan& plan, const TensorTable& table) {
+  std::vector<bool> filled(table.slots.size());
+  for (const Read& read : plan.reads) filled[read.slot] = true;
+  TensorProblems problems;
+  for (size_t i = table.target_slots(); i < filled.size(); ++i) {
+    if (!filled[i]) problems.Add(table.slots[i].name, "missing");
+  }
+  return problems.status();
 }
 
 }  // namespace lockstep

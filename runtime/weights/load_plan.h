@@ -40,18 +40,20 @@ struct LoadPlan {
   };
 
   std::vector<Read> reads;  // in the source's order
-  bool complete = false;    // it fills every slot
-  int skipped = 0;          // tensors of layers past the last, such as multi-token prediction
+  int skipped = 0;  // tensors of layers past the last, such as an MTP head that is not served
 };
 
-// Such tensors, which multi-token prediction has, are skipped.
+// Such tensors are skipped, unless they belong to an MTP head that is served.
 bool IsPastTheLastLayer(absl::string_view name, size_t layers);
 
 // Lists, after the `problems` that the caller has found, every tensor that is misshapen, unknown,
 // of an unsupported type, given twice, parted from its scales, or missing where that is not
-// allowed. Two tensors may hold one weight if they are equal; in a sequential source, only tied
-// embeddings may. The plan points into `source`.
+// allowed. Those of an MTP head may always be missing. Two tensors may hold one weight if they are
+// equal; in a sequential source, only tied embeddings may. The plan points into `source`.
 absl::StatusOr<LoadPlan> PlanLoad(const TensorSource& source, const TensorTable& table,
                                   bool allow_missing, TensorProblems problems = {});
+
+// Lists the tensors of a served MTP head that the plan does not fill.
+absl::Status CheckThatMtpIsFilled(const LoadPlan& plan, const TensorTable& table);
 
 }  // namespace lockstep

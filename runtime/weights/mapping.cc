@@ -32,17 +32,18 @@ class Fitting {
       : program_(program), given_(source.tensors()), table_(table), model_(TensorsOf(table)) {}
 
   absl::StatusOr<aoa::Plan> Plan(bool partial) {
+    const auto optional = [&](const std::string& name) {
+      return IsPastTheLastLayer(name, table_.layers) || table_.IsUnused(name);
+    };
     if (!program_.reverse) {
-      LS_ASSIGN_OR_RETURN(aoa::Plan plan, aoa::PlanForward(program_, given_, {&model_, partial}));
+      LS_ASSIGN_OR_RETURN(aoa::Plan plan,
+                          aoa::PlanForward(program_, given_, {&model_, partial, optional}));
       LS_RETURN_IF_ERROR(CheckShapes(plan, model_, "the model"));
       return plan;
     }
-    const auto unserved = [&](const std::string& name) {
-      return IsPastTheLastLayer(name, table_.layers) || table_.IsUnused(name);
-    };
     LS_ASSIGN_OR_RETURN(const aoa::Plan forward, aoa::PlanForward(program_, model_,
                                                                   {.destination = &given_,
-                                                                   .may_be_absent = unserved,
+                                                                   .may_be_absent = optional,
                                                                    .partial_destination = true}));
     LS_RETURN_IF_ERROR(CheckShapes(forward, given_, "the checkpoint"));
     return aoa::Invert(forward, model_, given_, /*whole=*/false);

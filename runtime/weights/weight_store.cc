@@ -272,28 +272,40 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
 
 absl::Status WeightStore::Offload(Group& group) {
   if (memory_.data() == nullptr || !device_.Memory()) return group.Agree(absl::OkStatus());
-  std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[memory_.size()]);
-  const std::string lack =
-      absl::StrFormat("the host has no room for %d bytes of weights", memory_.size());
+  return KeepOnHost(group, 0);
+}
+
+absl::Status WeightStore::Discard(Group& group) {
+  ++changes_;
+  return KeepOnHost(group, table_.mtp ? table_.mtp->first_byte : size_);
+}
+
+absl::Status WeightStore::KeepOnHost(Group& group, size_t first) {
+  const size_t bytes = size_ - first;
+  std::unique_ptr<std::byte[]> room(new (std::nothrow) std::byte[bytes]);
+  const std::string lack = absl::StrFormat("the host has no room for %d bytes of weights", bytes);
   LS_RETURN_IF_ERROR(group.Agree(room ? absl::OkStatus() : absl::ResourceExhaustedError(lack)));
+  if (memory_.data() == nullptr) {
+    std::copy_n(offloaded_.get() + (first - offloaded_from_), bytes, room.get());
+  } else if (bytes > 0) {
+    device_.Download(room.get(), static_cast<std::byte*>(memory_.data()) + first, bytes);
+  }
   offloaded_ = std::move(room);
-  device_.Download(offloaded_.get(), memory_.data(), memory_.size());
+  offloaded_from_ = first;
   LS_RETURN_IF_ERROR(device_.Synchronize());
   memory_ = Arena();
   return absl::OkStatus();
-}
-
-void WeightStore::Discard() {
-  ++changes_;
-  memory_ = Arena();
-  offloaded_.reset();
 }
 
 absl::Status WeightStore::Restore() {
   if (memory_.data() != nullptr) return absl::OkStatus();
   LS_ASSIGN_OR_RETURN(memory_, Arena::Make(device_, "the weights",
                                            [&](Arena& arena) { table_ = lay_out_(arena); }));
-  if (offloaded_ != nullptr) device_.Upload(memory_.data(), offloaded_.get(), memory_.size());
+  size_ = memory_.size();
+  if (offloaded_ != nullptr && offloaded_from_ < size_) {
+    device_.Upload(static_cast<std::byte*>(memory_.data()) + offloaded_from_, offloaded_.get(),
+                   size_ - offloaded_from_);
+  }
   offloaded_.reset();
   return absl::OkStatus();
 }

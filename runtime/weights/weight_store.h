@@ -51,14 +51,15 @@ class WeightStore {
   absl::StatusOr<bool> Holds(int slot, const Input& input);
   // Rises whenever a weight may have changed, even in a Write that fails.
   int64_t changes() const { return changes_; }
-  // Of the values as they are served, whatever their layout. docs/updates.md defines it. Every rank
-  // calls it, and it fails if two differ in a tensor that both hold.
+  // Of the values as they are served, whatever their layout, and without an MTP head's.
+  // docs/updates.md defines it. Every rank calls it, and it fails if two differ in a tensor that
+  // both hold.
   absl::StatusOr<std::string> Hash(Group& group) const;
 
-  // These two give the device's memory back. The first keeps the weights, in the host's, if every
-  // rank has room.
+  // These two give the device's memory back, if every rank's host has room for what they keep. The
+  // first keeps all the weights. The second keeps only an MTP head's, which no update need bring.
   absl::Status Offload(Group& group);
-  void Discard();
+  absl::Status Discard(Group& group);
   // Undoes either. Nothing may be written or run in between.
   absl::Status Restore();
 
@@ -68,6 +69,8 @@ class WeightStore {
   WeightStore(Device& device, WeightPacker& packer, int rank, LayOut lay_out)
       : device_(device), packer_(packer), rank_(rank), lay_out_(std::move(lay_out)) {}
 
+  // Frees the device's memory, and keeps the bytes from `first` on in the host's.
+  absl::Status KeepOnHost(Group& group, size_t first);
   // Calls `take` with each run of the slot's rows, as they are given.
   using Take = std::function<absl::Status(int first_row, int rows, std::byte* bytes)>;
   absl::Status Read(const Slot& slot, const Input& input, const Take& take);
@@ -85,7 +88,9 @@ class WeightStore {
   const int rank_;
   const LayOut lay_out_;
   Arena memory_;
-  std::unique_ptr<std::byte[]> offloaded_;
+  std::unique_ptr<std::byte[]> offloaded_;  // the end of the arena, while that is away
+  size_t offloaded_from_ = 0;
+  size_t size_ = 0;  // of the arena, even then
   TensorTable table_;
   std::vector<Digest> digests_;  // by slot
   int64_t changes_ = 0;

@@ -33,10 +33,11 @@ std::string Shown(const Mapping* mapping) {
 }
 
 // Rank 0 relays an update's bytes as they are stored, so all ranks must read them alike.
-std::string Shown(const QuantizationConfig& quantization) {
+std::string ShownQuantization(const ModelSpec& spec) {
+  const QuantizationConfig& quantization = spec.quantization;
   std::vector<int> kept;
-  for (int layer = 0; layer < std::ssize(quantization.layer_is_kept); ++layer) {
-    if (quantization.keeps(layer)) kept.push_back(layer);
+  for (int layer = 0; layer < spec.num_layers() + (spec.mtp ? 1 : 0); ++layer) {
+    if (spec.KeepsExpertsQuantized(layer)) kept.push_back(layer);
   }
   if (!quantization.matrices.enabled()) return "none";
   return absl::StrFormat("%s (experts %s, kept so in layers [%s])", Shown(quantization.matrices),
@@ -73,8 +74,9 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
       {"arithmetic", NameOf(arithmetic)},
       {"model_type", spec.model_type},  // It orders the tensors that ranks relay and hash.
       {"--load-format", options.dummy_weights ? "dummy" : "auto"},
+      {"--speculative-config", DescribeSpeculation(options.speculation)},
       {"--dequantize", Shown(options.dequantize)},
-      {"quantization_config", Shown(spec.quantization)},
+      {"quantization_config", ShownQuantization(spec)},
       {"--aoa-apply", kMappedWhen[static_cast<int>(options.mapping.when)]},
       {"--aoa-tp-degree", absl::StrCat(options.mapping.tp_degree)},
       {"--aoa-config", Shown(files.mapping.get())},
@@ -84,7 +86,6 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
        absl::StrCat(options.max_num_seqs.value_or(ModelOptions::kUsualSequences))},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
       {"--block-size", absl::StrCat(options.block_size)},
-      {"--speculative-config", DescribeSpeculation(options.speculation)},
   }));
   if (arithmetic != Arithmetic::kUnknown) return absl::OkStatus();
   return Invalid(
