@@ -25,12 +25,15 @@ def make_model(family, **overrides):
     options = json.loads(json.dumps(FAMILIES[family].config | overrides))
     torch.manual_seed(0)
     config = AutoConfig.for_model(options.pop("model_type", family), **options)
-    model = AutoModelForCausalLM.from_config(config)
+    return randomize(AutoModelForCausalLM.from_config(config), config)
+
+
+def randomize(model, config):
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             noise = torch.randn(tensor.shape)
             if name.endswith("tid2eid"):
-                order = torch.rand(len(tensor), options["n_routed_experts"]).argsort()
+                order = torch.rand(len(tensor), config.n_routed_experts).argsort()
                 value = order[:, : tensor.shape[1]]
             elif "norm" in name:
                 value = tensor.mean().round() + 0.3 * noise  # Some norms are centred on 0.

@@ -21,6 +21,7 @@ QK_NORM_FAMILIES = [name for name, family in FAMILIES.items() if family.has_qk_n
 SHARED_KEY_FAMILIES = [name for name, family in FAMILIES.items() if family.heads_share_a_key]
 RECURRENT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_recurrent]
 INDEXER_FAMILIES = [name for name, family in FAMILIES.items() if family.has_indexer]
+MTP_FAMILIES = [name for name, family in FAMILIES.items() if family.mtp_layout]
 
 
 def and_the_rest(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tests.golden.models import VOCAB, Config, Model, num_experts
 
@@ -84,6 +85,8 @@ class Family:
     golden: Mapping[str, Model]
     # Whether it has a norm that --high-precision-norm acts on.
     has_qk_norm: bool = True
+    # Where its checkpoints have an MTP head, if one is served: as one more layer, or under "mtp.".
+    mtp_layout: Literal["next_layer", "module"] | None = None
     # Changes to `config` that give other models to compare with transformers.
     variants: Sequence[Config] = ()
     # Changes to a saved config.json that neither transformers nor the daemon may heed.

@@ -21,6 +21,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=CUDA_MLA,
     fingerprint="ed3232da71c03af21536eb5f6b75c9de",
+    mtp_layout="next_layer",
     numerics_changes=[
         *same_key(q_lora_rank=None, kv_lora_rank=28, qk_nope_head_dim=14, qk_rope_head_dim=12),
         *same_key(v_head_dim=20, rope_interleave=False),

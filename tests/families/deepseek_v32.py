@@ -67,6 +67,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=CUDA_MLA | CUDA_INDEXER,
     fingerprint="e31054670fb22fc5c9220783138a5a21",
+    mtp_layout="next_layer",
     numerics_changes=[
         *same_key(index_n_heads=12, index_head_dim=16, index_topk=10, n_group=4, topk_group=1),
         ({"first_k_dense_replace": 2}, "mlp_layer_types[1]"),

@@ -33,6 +33,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=CUDA_SIZES,
     fingerprint="97656e4077789cc7429d354d4d6c7ed4",
+    mtp_layout="next_layer",
     numerics_changes=[
         *same_key(use_qk_norm=False, n_shared_experts=1, routed_scaling_factor=2.0),
         *same_key(n_group=4, topk_group=1),

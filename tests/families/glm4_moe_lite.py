@@ -48,6 +48,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=CUDA_MLA | HEADS | {"v_head_dim": 32},
     fingerprint="2905db55e9938f4ffe330aa9821bc077",
+    mtp_layout="next_layer",
     numerics_changes=[
         *same_key(rms_norm_eps=1e-6, v_head_dim=13, q_lora_rank=None, rope_interleave=False),
         *same_key(routed_scaling_factor=2.5, n_shared_experts=2, norm_topk_prob=False),

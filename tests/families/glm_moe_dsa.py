@@ -54,6 +54,7 @@ FAMILY = Family(
     config=AWKWARD_MLA | AWKWARD_INDEXER | {"index_topk_pattern": "FSF"},
     cuda_sizes=CUDA_MLA | CUDA_INDEXER,
     fingerprint="b6e2f7252d249bdfc5b90d5178b84a33",
+    mtp_layout="next_layer",
     numerics_changes=[
         *same_key(index_n_heads=12, index_head_dim=16, index_topk=10),
         ({"index_topk_pattern": "FFF"}, "indexer_types[1]"),

@@ -20,6 +20,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
     fingerprint="712e787d46e524b0d2fc66b2af1c00fa",
+    mtp_layout="module",
     numerics_changes=[*hybrid.NUMERICS_CHANGES, *same_key(intermediate_size=54)],
     golden={"qwen3_5": models.Model(GOLDEN, models.decoder(hybrid.mixer(False)))},
     variants=[

@@ -31,6 +31,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
     fingerprint="14d70554d67030831121cfc977523ce7",
+    mtp_layout="module",
     numerics_changes=[*hybrid.NUMERICS_CHANGES, *same_key(shared_expert_intermediate_size=32)],
     golden={"qwen3_5_moe": models.Model(GOLDEN, LAYOUT)},
     ignored=[{"norm_topk_prob": False, "mlp_only_layers": [1]}],

@@ -24,6 +24,7 @@ FAMILY = Family(
     config=CONFIG,
     cuda_sizes=hybrid.CUDA_HYBRID,
     fingerprint="da85a9f4ae3cb85eee4866ce1c99b857",
+    mtp_layout="module",
     numerics_changes=[
         *hybrid.NUMERICS_CHANGES,
         *same_key(norm_topk_prob=False),
