@@ -83,7 +83,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
         False,
         "it replaces each layer's forward pass; use enable_gradient_checkpointing",
     ),
-    "actor_rollout_ref.model.mtp.enable": (False, "neither side runs the MTP layers"),
+    "actor_rollout_ref.model.mtp.enable": (False, "the trainer does not run the MTP layers"),
     "actor_rollout_ref.model.lora.rank": (0, "that is Megatron's; use model.lora_rank"),
     "actor_rollout_ref.actor.use_fused_kernels": (False, _OWN_KERNELS),
     "actor_rollout_ref.actor.use_prefix_grouper": (False, _OWN_KERNELS),
