@@ -1,7 +1,6 @@
 #include "runtime/cache/cache_group.h"
 
 #include <algorithm>
-#include <climits>
 
 namespace lockstep {
 namespace {

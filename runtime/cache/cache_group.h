@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <climits>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,7 +20,7 @@ struct BlockTable {
   int first = 0;                // Those before it have been given back.
   int committed = 0;            // leading blocks that are full and have been offered for reuse
   std::optional<int> latest;    // of a recurrent group: the block whose snapshot the next replaces
-  std::vector<int32_t> drafts;  // of a recurrent group: the state after each draft, the first last
+  std::vector<int32_t> drafts;  // of a recurrent group: the state after each draft of this step
 };
 
 // A sequence as the cache knows it.
@@ -67,7 +68,9 @@ class CacheGroup {
   virtual void Retire(CachedSequence& /*sequence*/, int /*end*/) {}
   virtual void Release(CachedSequence& sequence) = 0;
 
-  // How many drafts could follow a sequence's `end` tokens in the step that is being planned.
+  // A bound on the drafts of all sequences together in the step that is being planned.
+  virtual int StepDraftRoom() const { return INT_MAX; }
+  // How many drafts could follow a sequence's `end` tokens in that step.
   virtual int DraftRoom(const CachedSequence& sequence, int end) const;
   virtual void ReserveDrafts(CachedSequence& sequence, int end, int count);
   // The step has run, and the next draft has become the last of `end` tokens.

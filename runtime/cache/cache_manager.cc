@@ -126,6 +126,12 @@ int CacheManager::ReserveDrafts(CachedSequence& sequence, int end, int most) {
   return most;
 }
 
+int CacheManager::StepDraftRoom() const {
+  int room = INT_MAX;
+  for (const auto& group : groups_) room = std::min(room, group->StepDraftRoom());
+  return room;
+}
+
 void CacheManager::AcceptDraft(CachedSequence& sequence, int end) {
   for (const auto& group : groups_) group->AcceptDraft(sequence, end);
   Commit(sequence, end, /*tail_too=*/false);

@@ -59,6 +59,7 @@ class CacheManager {
   // a draft is offered to other sequences until it has been accepted.
   int ReserveDrafts(CachedSequence& sequence, int end, int most);
   // As CacheGroup's.
+  int StepDraftRoom() const;
   void AcceptDraft(CachedSequence& sequence, int end);
   void DropDrafts(CachedSequence& sequence, int end);
 

@@ -102,10 +102,6 @@ void RecurrentGroup::ReleaseBefore(BlockTable& table, int end) {
   }
 }
 
-int RecurrentGroup::DraftRoom(const CachedSequence& /*sequence*/, int /*end*/) const {
-  return std::max(pool_.available() - snapshots_, 0);
-}
-
 void RecurrentGroup::ReserveDrafts(CachedSequence& sequence, int /*end*/, int count) {
   std::generate_n(std::back_inserter(sequence.tables[index_].drafts), count,
                   [&] { return pool_.Take(); });
@@ -118,8 +114,8 @@ void RecurrentGroup::AcceptDraft(CachedSequence& sequence, int end) {
     pool_.Release(table.blocks.back());
     table.blocks.pop_back();
   }
-  table.blocks.push_back(table.drafts.back());
-  table.drafts.pop_back();
+  table.blocks.push_back(table.drafts.front());
+  table.drafts.erase(table.drafts.begin());
 }
 
 void RecurrentGroup::DropDrafts(CachedSequence& sequence, int /*end*/) {
@@ -139,12 +135,12 @@ void RecurrentGroup::Describe(const CachedSequence& sequence, int first, int end
   }
   batch.recurrences.push_back(described);
   const std::vector<int32_t>& drafts = sequence.tables[index_].drafts;
-  const int known = end - static_cast<int>(drafts.size());
+  const int known = end - static_cast<int>(drafts.size());  // The drafts are the last tokens.
   for (int done = first + 1; done <= known; ++done) {
     const bool stores = done == known || done % block_size_ == 0;
     batch.slots.push_back(stores ? blocks[BlocksFor(done) - 1] : kNoRow);
   }
-  batch.slots.insert(batch.slots.end(), drafts.rbegin(), drafts.rend());
+  batch.slots.insert(batch.slots.end(), drafts.begin(), drafts.end());
 }
 
 }  // namespace lockstep

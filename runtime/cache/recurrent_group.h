@@ -1,6 +1,8 @@
 // Blocks that each hold one recurrent state: a running sequence's own, or a snapshot.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/cache/cache_group.h"
 
 namespace lockstep {
@@ -32,7 +34,8 @@ class RecurrentGroup final : public CacheGroup {
   void Commit(CachedSequence& sequence, int end) override;
   void Retire(CachedSequence& sequence, int end) override;
   void Release(CachedSequence& sequence) override;
-  int DraftRoom(const CachedSequence& sequence, int end) const override;
+  int StepDraftRoom() const override { return std::max(pool_.available() - snapshots_, 0); }
+  int DraftRoom(const CachedSequence&, int) const override { return StepDraftRoom(); }
   void ReserveDrafts(CachedSequence& sequence, int end, int count) override;
   void AcceptDraft(CachedSequence& sequence, int end) override;
   void DropDrafts(CachedSequence& sequence, int end) override;

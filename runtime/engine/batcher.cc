@@ -68,39 +68,54 @@ int Batcher::CachedTokens(std::span<const int32_t> prompt) const {
   return scheduler_.cache().CachedTokens(kSharedScope, prompt);
 }
 
-void Batcher::Schedule(StepLoad& load, std::vector<float>& chances) {
+DraftOffer Batcher::Schedule() {
   now_ = Clock::now();
+  DraftOffer offer;
+  int tokens = 0;
   for (const Chunk& chunk : scheduler_.Plan()) {
     Task& task = TaskOf(chunk);
     if (!task.started) Begin(task);
-    const bool decodes =
-        chunk.count == 1 && chunk.end() == std::ssize(task.tokens) && chunk.first > task.reused();
-    load.prefills |= !decodes;
+    tokens += chunk.count;
     task.drafts.Truncate(0);
-    if (!decodes) continue;
-    ++load.sequences;
-    load.keys += chunk.end();
-    Propose(task, task.drafts, chances);
+    if (chunk.count == 1 && chunk.end() == std::ssize(task.tokens)) {
+      Offer(task, task.drafts, offer);
+    } else {
+      offer.load.prefills = true;
+    }
   }
+  draft_room_ = scheduler_.DraftRoom(tokens);
+  offer.Limit(draft_room_);
+  return offer;
 }
 
-void Batcher::Propose(Task& task, Drafts& drafts, std::vector<float>& chances) {
-  if (!task.speculates) return;
+void Batcher::Offer(const Task& task, Drafts& drafts, DraftOffer& offer) {
+  const auto length = static_cast<int>(task.tokens.size());
+  ++offer.load.sequences;
+  offer.load.keys += length;
+  // One that has only just been admitted has left nothing in the last step to draft from.
+  if (!task.speculates || length == task.reused() + 1) return;
   drafter_->Propose(task, std::min(task.DraftRoom(), max_drafts_), drafts);
-  chances.insert(chances.end(), drafts.chances.begin(), drafts.chances.end());
+  offer.chances.insert(offer.chances.end(), drafts.chances.begin(), drafts.chances.end());
 }
 
+// Depth by depth, so that scarce room goes to the likelier drafts, and to all samples alike.
 int Batcher::TakeDrafts(float least_chance, StepLoad& load) {
+  const std::vector<Chunk>& chunks = scheduler_.chunks();
+  std::vector<int> counts(chunks.size());
+  for (int depth = 0; depth < max_drafts_; ++depth) {
+    for (size_t i = 0; i < chunks.size() && draft_room_ > 0; ++i) {
+      const Drafts& drafts = TaskOf(chunks[i]).drafts;
+      if (depth >= drafts.size() || drafts.chances[depth] < least_chance) continue;
+      ++counts[i];
+      --draft_room_;
+    }
+  }
   int most = 0;
-  for (int i = 0; i < std::ssize(scheduler_.chunks()); ++i) {
-    const Chunk& chunk = scheduler_.chunks()[i];
-    Drafts& drafts = TaskOf(chunk).drafts;
-    const auto worth =
-        std::ranges::count_if(drafts.chances, [&](float chance) { return chance >= least_chance; });
-    if (worth > 0) scheduler_.AddDrafts(i, static_cast<int>(worth));
-    drafts.Truncate(chunk.drafts);
-    load.drafts += chunk.drafts;
-    most = std::max(most, chunk.drafts);
+  for (int i = 0; i < std::ssize(chunks); ++i) {
+    if (counts[i] > 0) scheduler_.AddDrafts(i, counts[i]);
+    TaskOf(chunks[i]).drafts.Truncate(chunks[i].drafts);
+    load.drafts += chunks[i].drafts;
+    most = std::max(most, chunks[i].drafts);
   }
   return most;
 }
@@ -135,14 +150,15 @@ Step& Batcher::Plan() {
 }
 
 // The drafts are for the token that the running step samples, so they only indicate the next ones.
-void Batcher::Foresee(StepLoad& load, std::vector<float>& chances) {
+DraftOffer Batcher::Foresee() {
+  DraftOffer offer;
+  Drafts drafts;
   for (const Member& member : oldest_->tasks) {
-    Task& task = *Find(member);
-    ++load.sequences;
-    load.keys += std::ssize(task.tokens);
-    foreseen_.Truncate(0);
-    Propose(task, foreseen_, chances);
+    drafts.Truncate(0);
+    Offer(*Find(member), drafts, offer);
   }
+  offer.Limit(scheduler_.DraftRoom(offer.load.sequences));
+  return offer;
 }
 
 bool Batcher::ReserveOverlapped() {
@@ -156,7 +172,7 @@ Step& Batcher::PlanOverlapped() {
   const auto& [last, tasks] = *oldest_;
   Step& step = overlapped_->step;
   step.input.Clear();
-  step.input.overlapped = true;
+  step.input.fed = true;
   overlapped_->tasks = tasks;
   for (Member& member : overlapped_->tasks) {
     Task& task = *Find(member);

@@ -60,17 +60,18 @@ class Batcher {
   int sequences() const { return scheduler_.running() + scheduler_.waiting() + held_back_; }
   int CachedTokens(std::span<const int32_t> prompt) const;
 
-  // Chooses the next step's chunks. Adds them to `load`, and the chances of the drafts on offer to
-  // `chances`. Until the caller has absorbed every step that follows, it calls nothing but these.
-  void Schedule(StepLoad& load, std::vector<float>& chances);
-  // Takes those drafts that have that chance or more, and returns the most of any sequence.
+  // Chooses the next step's chunks, and proposes drafts for them. Until the caller has absorbed
+  // every step that follows, it calls nothing but these.
+  DraftOffer Schedule();
+  // Takes the drafts that have that chance or more, and adds their number to `load`. Returns the
+  // most of any sequence.
   int TakeDrafts(float least_chance, StepLoad& load);
   // As Drafter::PlanStep. The caller runs these steps first.
   Step* PlanDrafting(int depth);
   // The step itself, which is empty without work.
   Step& Plan();
-  // Adds, as Schedule does, what is known of the step after the one that is running.
-  void Foresee(StepLoad& load, std::vector<float>& chances);
+  // What Schedule is likely to offer after the step that is running.
+  DraftOffer Foresee();
   // Whether the step after the one that is running is sure to be one more token for each sequence.
   bool ReserveOverlapped();
   // That step. A sample that turns out to have ended wastes its row.
@@ -98,7 +99,8 @@ class Batcher {
   Task* Find(const Member& member) const;
   void Enter(Job& job);
   void Begin(Task& task);
-  void Propose(Task& task, Drafts& drafts, std::vector<float>& chances);
+  // Adds a task that decodes to the offer, with what it proposes in `drafts`.
+  void Offer(const Task& task, Drafts& drafts, DraftOffer& offer);
   // False if the task's logits gave no distribution.
   bool AbsorbTask(const Member& member);
   // Starts such a task again, on blocks of its own and without drafts, unless it ran that way.
@@ -124,7 +126,7 @@ class Batcher {
   std::unique_ptr<Planned> oldest_ = std::make_unique<Planned>();
   std::unique_ptr<Planned> overlapped_ = std::make_unique<Planned>();  // unused if it has no tasks
   Delta delta_;
-  Drafts foreseen_;
+  int draft_room_ = 0;  // in the step that is being planned
   std::chrono::steady_clock::time_point now_;
   EngineStats& stats_;
 };

@@ -56,19 +56,18 @@ std::shared_ptr<const int> Batchers::Place(std::span<const int32_t> prompt) {
   return rank;
 }
 
-float Batchers::ChooseDrafts(void (Batcher::*offer)(StepLoad&, std::vector<float>&),
-                             StepLoad& load) {
-  chances_.clear();
-  for (Batcher& batcher : batchers_) (batcher.*offer)(load, chances_);
-  if (chances_.empty()) return DraftPolicy::kNoDrafts;
-  return adaptive_ ? policy_.LeastChance(load, chances_) : 0;
+float Batchers::LeastChance(DraftOffer offer) const {
+  if (offer.chances.empty()) return DraftPolicy::kNoDrafts;
+  return adaptive_ ? policy_.LeastChance(std::move(offer)) : 0;
 }
 
 std::vector<Batchers::Steps> Batchers::Schedule() {
   const auto timer = Timer(stats_.scheduler_seconds);
   oldest_began_ = std::chrono::steady_clock::now();
-  StepLoad& load = loads_.emplace_back();
-  const float least_chance = ChooseDrafts(&Batcher::Schedule, load);
+  DraftOffer offer;
+  for (Batcher& batcher : batchers_) offer.Join(batcher.Schedule());
+  StepLoad& load = loads_.emplace_back(offer.load);
+  const float least_chance = LeastChance(std::move(offer));
   int most = 0;
   for (Batcher& batcher : batchers_) most = std::max(most, batcher.TakeDrafts(least_chance, load));
 
@@ -91,8 +90,10 @@ Batchers::Steps Batchers::Plan() {
 Batchers::Steps Batchers::PlanOverlapped() {
   const auto timer = Timer(stats_.scheduler_seconds);
   Steps steps;
-  StepLoad load;
-  if (!has_work() || ChooseDrafts(&Batcher::Foresee, load) != DraftPolicy::kNoDrafts ||
+  DraftOffer offer;
+  for (Batcher& batcher : batchers_) offer.Join(batcher.Foresee());
+  const StepLoad load = offer.load;
+  if (!has_work() || LeastChance(std::move(offer)) != DraftPolicy::kNoDrafts ||
       !std::ranges::all_of(batchers_, &Batcher::ReserveOverlapped)) {
     return steps;
   }

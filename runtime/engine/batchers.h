@@ -38,9 +38,8 @@ class Batchers {
  private:
   std::shared_ptr<const int> Place(std::span<const int32_t> prompt);
   void Count(const Steps& steps);
-  // Asks each batcher for its load and its drafts, and returns the least chance that is to be
-  // verified.
-  float ChooseDrafts(void (Batcher::*offer)(StepLoad&, std::vector<float>&), StepLoad& load);
+  // As DraftPolicy's, unless every draft is to be verified.
+  float LeastChance(DraftOffer offer) const;
 
   const RoutesShape routes_;
   EngineStats stats_;
@@ -50,7 +49,6 @@ class Batchers {
 
   const bool adaptive_;
   DraftPolicy policy_;
-  std::vector<float> chances_;
   std::deque<StepLoad> loads_;  // of the steps that have not been absorbed, the oldest first
   std::chrono::steady_clock::time_point oldest_began_;  // or its turn came, if it overlaps another
 };

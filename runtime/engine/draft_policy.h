@@ -21,13 +21,23 @@ struct StepLoad {
   int drafts = 0;
 };
 
+// A step without its drafts, and the chances of those that it could take.
+struct DraftOffer {
+  StepLoad load;
+  std::vector<float> chances;
+
+  // Leaves no more than `room` chances, the greatest.
+  void Limit(int room);
+  // Adds another rank's.
+  void Join(const DraftOffer& other);
+};
+
 class DraftPolicy {
  public:
   static constexpr float kNoDrafts = std::numeric_limits<float>::infinity();
 
-  // The least chance of being accepted for which a draft is worth verifying. `chances` has those of
-  // all the drafts on offer, and is reordered.
-  float LeastChance(const StepLoad& load, std::vector<float>& chances) const;
+  // The least chance of being accepted for which a draft is worth verifying.
+  float LeastChance(DraftOffer offer) const;
 
   // Takes in a step and its time, which includes any drafting.
   void Observe(const StepLoad& load, double seconds);
@@ -44,7 +54,7 @@ class DraftPolicy {
    public:
     void Add(double x, double y);
     void Fade();
-    Costs Solve() const;
+    Costs Solve(double prior_marginal) const;
 
    private:
     double weight_ = 0, x_ = 0, xx_ = 0, y_ = 0, xy_ = 0;  // sums
@@ -53,6 +63,7 @@ class DraftPolicy {
   // LeastChance for those costs. The chances are in descending order.
   static float BestCut(std::span<const float> chances, int sequences, Costs costs);
   static int SizeOf(const StepLoad& load);
+  Costs CostsOf(const StepLoad& load) const;
   bool HasPlainTimeOf(const StepLoad& load) const;
 
   std::array<Fit, 32> fits_;  // by SizeOf

@@ -46,22 +46,20 @@ class MtpDrafter final : public Drafter {
   Step* PlanStep(int depth, std::span<const Chunk> chunks, const CacheManager& cache) override {
     StepInput& step = steps_[depth - 1].input;
     step.Clear();
-    step.draft_depth = depth;
-    step.overlapped = depth > 1;
-    int earlier = 0;  // chunks that were in the step before
+    step.kind = depth == 1 ? StepInput::Kind::kFirstDrafts : StepInput::Kind::kFurtherDrafts;
+    step.fed = depth > 1;
+    int place = -1;  // of a chunk among the samples of the step before
     for (const Chunk& chunk : chunks) {
-      const int place = earlier;
-      if (chunk.drafts >= depth - 1) ++earlier;
+      if (chunk.drafts >= depth - 1) ++place;
       if (chunk.drafts < depth) continue;
       Task& sample = TaskOf(chunk);
-      int row = rows_.at(&sample);
       if (depth > 1) {
         // The step that verifies the drafts writes these keys again.
         cache.DescribeForMtp(sample, chunk.first + depth - 2, step.batch);
         step.batch.token_ids.push_back(place);
         step.mtp_rows.push_back(steps_[depth - 2].input.sampled.rows[place]);
-        row = step.tokens() - 1;
       }
+      const int row = depth == 1 ? rows_.at(&sample) : step.tokens() - 1;
       sample.PlanDraft(chunk.first + depth, row, step.sampled);
     }
     return &steps_[depth - 1];

@@ -1,6 +1,7 @@
 // Decides which tokens each step computes. Plain host code.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 #include <cstdint>
 #include <list>
@@ -61,6 +62,10 @@ class Scheduler {
   const std::vector<Chunk>& Plan();
   void Finish();
 
+  // A bound on the drafts of a step that has so many other tokens.
+  int DraftRoom(int tokens) const {
+    return std::min(limits_.max_tokens - tokens, cache_.StepDraftRoom());
+  }
   // Adds up to `most` drafts to a chunk of that plan, which has its sequence's last token. They
   // take only the tokens and blocks that the plan has left, so they delay and preempt nothing.
   void AddDrafts(int chunk, int most);

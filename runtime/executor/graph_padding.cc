@@ -27,7 +27,7 @@ bool OnlyDecodes(const StepInput& input) {
   ForEachArray([&](Per per, const auto& array) { copies |= per == Per::kCopy && !array.empty(); },
                batch);
   return !copies && batch.waves() == 1 && batch.tokens() == std::ssize(batch.sequences) &&
-         input.traced.empty() && input.draft_depth != 1;
+         input.traced.empty() && input.kind != StepInput::Kind::kFirstDrafts;
 }
 
 // Fills a decode step up with copies of its shortest sequence. They write what it writes and choose
@@ -47,7 +47,7 @@ void Repeat(Batch& batch, int rows) {
 void Pad(StepInput& input, int rows, const ModelInfo& model) {
   Batch& batch = input.batch;
   input.padding = rows - input.tokens();
-  input.overlapped &= input.tokens() > 0;
+  input.fed &= input.tokens() > 0;
   // A copy of a sequence would race it for its recurrent state, which is updated in place. In an
   // MTP head it would write other keys, since it has no sample to follow it.
   if (input.tokens() > 0 && model.cache.StateBytes() == 0 && !model.spec.mtp) Repeat(batch, rows);
@@ -55,7 +55,7 @@ void Pad(StepInput& input, int rows, const ModelInfo& model) {
   for (Batch::Group& group : batch.groups) {
     if (!group.recurrences.empty()) group.recurrences.resize(rows, {rows, 0});
   }
-  if (input.draft_depth > 0) input.mtp_rows.resize(rows);
+  if (input.kind == StepInput::Kind::kFurtherDrafts) input.mtp_rows.resize(rows);
 }
 
 }  // namespace

@@ -87,11 +87,16 @@ absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity
 // What follows the layers varies with the requests, and is issued while their graph runs.
 void Runner::Start(Step& step, const KvCache& cache) {
   const StepInput& input = step.input;
-  if (input.draft_depth != 1) Prepare(input);
-  if (input.draft_depth > 1) Issue(Part::kMtpAlone, input, cache);
-  if (input.draft_depth == 0) RunLayers(step, cache);
-  sampler_.Run(input, step.result);
-  if (has_mtp_ && input.draft_depth == 0) {
+  using enum StepInput::Kind;
+  if (input.kind != kFirstDrafts) Prepare(input);
+  if (input.kind == kFurtherDrafts) Issue(Part::kMtpAlone, input, cache);
+  if (input.kind == kModel) {
+    RunLayers(step, cache);
+    sampler_.Run(input, step.result);
+  } else {
+    sampler_.Draft(input.sampled, step.result.sampled.token_ids);
+  }
+  if (input.kind == kModel && has_mtp_) {
     sampler_.FindNextTokens(input);
     Issue(Part::kMtpAfterLayers, input, cache);
   }
@@ -120,7 +125,7 @@ void Runner::Prepare(const StepInput& input) {
     batch_.max_keys = max_positions_;
     batch_.max_recurrent_tokens = input.graph_tokens;
   }
-  if (input.overlapped) ops_.Feed({input.tokens(), sampler_.samples(), batch_.token_ids.data});
+  if (input.fed) ops_.Feed({input.tokens(), sampler_.samples(), batch_.token_ids.data});
   Upload(device_, mtp_rows_, input.mtp_rows, 0, input.mtp_rows.size());
 }
 

@@ -30,12 +30,24 @@ void Sampler::LayOutArrays(Arena& arena, int logit_rows, int samples, int tokens
 }
 
 void Sampler::Run(const StepInput& input, StepResult& result) {
-  drafting_ = input.draft_depth > 0;
   result.kept.resize(input.return_kept ? input.processed.size() * KeptWords(fp32_logits_.cols) : 0);
   Sample(input.sampled, samples_, /*processed=*/false, result.sampled, {});
   Sample(input.processed, samples_ + input.sampled.size(), /*processed=*/true, result.processed,
          result.kept);
   Score(input.scored, result);
+}
+
+void Sampler::Draft(const SampledRows& rows, std::vector<int32_t>& token_ids) {
+  token_ids.resize(rows.size());
+  for (int first = 0; first < rows.size(); first += fp32_logits_.rows) {
+    const int count = std::min(fp32_logits_.rows, rows.size() - first);
+    const Matrix logits =
+        decoder_.MtpLogits(ops_, Upload(device_, rows_, rows.rows, first, count), count);
+    ops_.Sample({.logits = Penalized(logits, rows.penalties, first),
+                 .rows = Upload(device_, sampling_, rows.sampling, first, count),
+                 .token_ids = samples_ + first});
+  }
+  Download(device_, token_ids, 0, samples_, token_ids.size());
 }
 
 // The tokens that the host knows go behind the samples, so that one Feed takes both.
@@ -70,9 +82,7 @@ void Sampler::ForEachLogits(const LogitRows& rows, LogProbResults& results, cons
   results.ranks.resize(rows.ranked ? rows.size() : 0);
   for (int first = 0; first < rows.size(); first += fp32_logits_.rows) {
     const int count = std::min(fp32_logits_.rows, rows.size() - first);
-    const int32_t* chosen = Upload(device_, rows_, rows.rows, first, count);
-    work(drafting_ ? decoder_.MtpLogits(ops_, chosen, count) : decoder_.Logits(ops_, chosen, count),
-         first);
+    work(decoder_.Logits(ops_, Upload(device_, rows_, rows.rows, first, count), count), first);
   }
 }
 
@@ -90,7 +100,6 @@ void Sampler::Sample(const SampledRows& rows, int32_t* samples, bool processed,
     if (!kept.empty()) {
       device_.Download(&kept[first * words], kept_, logits.rows * words * sizeof(uint32_t));
     }
-    if (drafting_) return;
     FindLogProbs(processed ? penalized : logits, samples + first, rows, first, results);
   });
 }

@@ -21,10 +21,12 @@ class Sampler {
 
   // For the batch that the decoder ran last. The result is filled once the device has finished.
   void Run(const StepInput& input, StepResult& result);
+  // The same from the MTP head's last output, and without log-probs.
+  void Draft(const SampledRows& rows, std::vector<int32_t>& token_ids);
   // Adds the logits of the tracer's rows of that batch.
   void TraceLogits(Tracer& tracer);
 
-  // The last step's samples on the device, in the order that StepInput::overlapped describes.
+  // The last step's samples on the device, in the order that StepInput::fed describes.
   const int32_t* samples() const { return samples_; }
 
   // After Run, leaves the token that follows each row of the step in `next_tokens`, on the device.
@@ -54,7 +56,6 @@ class Sampler {
   DeviceArray<Penalty> penalties_;
   DeviceArray<int32_t> next_tokens_;
   int most_samples_ = 0;
-  bool drafting_ = false;  // in the step that is being issued
   Matrix fp32_logits_;
   float *logprobs_ = nullptr, *top_logprobs_ = nullptr;
   int32_t *samples_ = nullptr, *top_ids_ = nullptr, *ranks_ = nullptr;

@@ -47,10 +47,17 @@ struct ScoredRows : LogitRows {
 };
 
 struct StepInput {
+  enum class Kind : uint8_t {
+    kModel,          // runs the batch through the model, and then through any MTP head
+    kFirstDrafts,    // has no batch, and samples from rows of that head's last output
+    kFurtherDrafts,  // runs the batch through the head alone, and samples from that
+  };
+
+  Kind kind = Kind::kModel;
   Batch batch;
-  // With overlap scheduling the step before is still running, and the batch's `token_ids` are
-  // places among its samples: those of the sampled rows, and then of the processed ones.
-  bool overlapped = false;
+  // If so, the step before may still be running, and the batch's `token_ids` are places among its
+  // samples: those of the sampled rows, and then of the processed ones.
+  bool fed = false;
   bool as_graph = false;
   int graph_tokens = 0;              // the most of one sequence that the graph's recurrences take
   int padding = 0;                   // rows at the end that only fill a graph
@@ -64,17 +71,14 @@ struct StepInput {
 
   // For an MTP head: the token after each of the leading rows. That of a sampled row is its sample.
   std::vector<int32_t> next_token_ids;
-  // Unless it is 0, the step runs the head alone, and its logits are the head's. At depth 1 it has
-  // no batch, and its rows are those of the step before. At any other, each token of the batch
-  // takes the head's output at one of that step's rows.
-  int draft_depth = 0;
+  // With kFurtherDrafts, the row of the head's last output that each token takes.
   std::vector<int32_t> mtp_rows;
 
   int tokens() const { return batch.tokens(); }
   static void Fields(auto& self, const auto& visit) {
-    visit(self.batch, self.overlapped, self.as_graph, self.graph_tokens, self.padding,
+    visit(self.kind, self.batch, self.fed, self.as_graph, self.graph_tokens, self.padding,
           self.rank_tokens, self.sampled, self.processed, self.return_kept, self.scored,
-          self.traced, self.next_token_ids, self.draft_depth, self.mtp_rows);
+          self.traced, self.next_token_ids, self.mtp_rows);
   }
 
   // Keeps the arrays' memory.
@@ -88,7 +92,7 @@ struct StepInput {
   static void ClearField(Batch& field) { field.Clear(); }
   template <typename T>
   static void ClearField(T& field) {
-    if constexpr (std::is_arithmetic_v<T>) {
+    if constexpr (std::is_scalar_v<T>) {
       field = {};
     } else if constexpr (requires { field.clear(); }) {
       field.clear();

@@ -15,7 +15,8 @@ struct Situation {
   int sequences = 1;
   double fixed = 0;  // These two are as in draft_policy.h.
   double marginal = 0;
-  float rate = 0;  // of acceptance
+  float rate = 0;         // of acceptance
+  bool prefills = false;  // in every step
 
   static constexpr int kDrafts = 8;  // on offer for each sequence
 
@@ -37,13 +38,14 @@ double Efficiency(DraftPolicy& policy, const Situation& situation, int steps, ui
   std::uniform_real_distribution<double> noise(0.9, 1.1);
   double tokens = 0, time = 0;
   for (int step = 0; step < steps; ++step) {
-    StepLoad load{situation.sequences, int64_t{situation.sequences} * (500 + step)};
+    StepLoad load{situation.sequences, int64_t{situation.sequences} * (500 + step),
+                  situation.prefills};
     std::vector<float> chances;
     for (int depth = 1; depth <= Situation::kDrafts; ++depth) {
       chances.insert(chances.end(), load.sequences,
                      static_cast<float>(std::pow(situation.rate, depth)));
     }
-    const float least = policy.LeastChance(load, chances);
+    const float least = policy.LeastChance({load, chances});
     load.drafts = static_cast<int>(
         std::ranges::count_if(chances, [&](float chance) { return chance >= least; }));
     const int drafts = load.drafts / load.sequences;
@@ -71,6 +73,13 @@ TEST(DraftPolicy, AllButStopsWhenTheBatchIsBoundByCompute) {
     DraftPolicy policy;
     EXPECT_GT(Efficiency(policy, {32, 0, 1, rate}, 1000), 0.97) << rate;
   }
+}
+
+TEST(DraftPolicy, StepsWithPrefillsTakeDraftsOnlyOnceOthersHaveShownThemCheap) {
+  DraftPolicy policy;
+  EXPECT_EQ(Efficiency(policy, {32, 0, 1, 0.6f, true}, 100), 1);
+  Efficiency(policy, {32, 0, 0.05, 0.8f}, 100);
+  EXPECT_GT(Efficiency(policy, {32, 0, 0.05, 0.8f, true}, 100), 0.9);
 }
 
 TEST(DraftPolicy, ALargeBatchDoesNotKeepTheTailFromSpeculating) {

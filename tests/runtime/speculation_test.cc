@@ -115,7 +115,7 @@ TEST_P(UnderRandomLoad, NoDrafterChangesABit) {
     mtp_hits += serve({Method::kMtp, tokens, seed % 3 == 0}, MakeDrafter).accepted_tokens;
   }
   EXPECT_GT(std::min({preemptions, failures, ngram_hits, mtp_hits, rejected}), 0);
-  EXPECT_GT(overlapped_steps, 0);
+  EXPECT_GT(std::min(overlapped_steps, mtp_feeds), 0);
 }
 
 TEST_P(UnderRandomLoad, NorDoesOneInTheGraphsOfTheEmulator) {
@@ -179,6 +179,28 @@ TEST(Speculation, RightDraftsSaveTheirSteps) {
   EXPECT_EQ(StepsOf(stats), 1 + 40 / 5);
   EXPECT_EQ(std::tuple(stats.drafts, stats.draft_tokens, stats.accepted_tokens),
             std::tuple(8, 32, 32));
+}
+
+TEST(Speculation, ScarceRoomIsSharedAmongTheSamples) {
+  std::vector<GenerateRequest> requests = OneLongSample();
+  requests[0].sampling.n = 2;
+  const std::vector<Outcome> alone = Serve(Hopper(), {}, requests);
+  EngineStats stats;
+  Serve(Hopper(), {.max_num_batched_tokens = 4, .speculation = Always(4)}, requests,
+        SpecOf(kTinyConfig), Scripted(alone, 0), &stats);
+  EXPECT_EQ(std::pair(stats.drafts, stats.draft_tokens), (std::pair<int64_t, int64_t>(40, 40)));
+}
+
+TEST(Speculation, StepsThatHaveNoRoomForDraftsStillOverlap) {
+  const std::vector<Outcome> alone = Serve(Hopper(), {}, OneLongSample());
+  const auto overlapped = [&](const SpeculationOptions& speculation) {
+    emulator::Trace trace;
+    Serve(Emulated(trace),
+          {.max_num_batched_tokens = 1, .autotune = false, .speculation = speculation},
+          OneLongSample(), SpecOf(kTinyConfig), Scripted(alone, 0));
+    return trace.launches;  // An overlapped step has one more.
+  };
+  EXPECT_EQ(overlapped(Always(4)), overlapped({}));
 }
 
 TEST(Speculation, ARequestCanDoWithout) {
