@@ -52,8 +52,9 @@ void MtpHead::Run(const Pass& pass, const int32_t* next_ids, const Matrix& hidde
   };
   ops.Embed({.table = embedding_, .token_ids = next_ids, .out = out});
   normalize(out, embedding_norm_, 0);
-  if (rows != nullptr)
+  if (rows != nullptr) {
     ops.CopyRows({.count = tokens, .from = hidden, .from_rows = rows, .to = out});
+  }
   normalize(rows != nullptr ? out : hidden.Rows(0, tokens), hidden_norm_, width);
   projection_.Run(ops, joined, residual_->embeddings(tokens));
 
