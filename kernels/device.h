@@ -55,6 +55,9 @@ struct KernelTime {
 };
 using KernelTimes = std::map<std::string, KernelTime>;  // by the kernel's name
 
+// Which GEMMs take a CPU's bf16 dot instruction. kAlways is for checks.
+enum class DotUse : uint8_t { kNever, kAlways, kWhereFaster };
+
 // A point in a device's queue of work.
 using Fence = uint64_t;
 
@@ -71,6 +74,10 @@ class Device {
 
   // For checks: makes small inputs take the tiles that only large ones would. It changes no result.
   virtual void PreferLargeTiles(bool /*prefer*/) {}
+  // Whether it has a bf16 dot instruction that should give the bits of fused multiply-adds. The
+  // use starts as kNever, and the self-check changes it once it has seen those bits.
+  virtual bool HasBf16Dot() const { return false; }
+  virtual void UseBf16Dot(DotUse /*use*/) {}
   // Chooses among kernels that give equal bits, and returns what it chose as lines for the log.
   // Graphs that were recorded earlier keep their kernels.
   virtual absl::StatusOr<std::vector<std::string>> Tune(const TuningRequest& /*request*/) {

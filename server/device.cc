@@ -85,6 +85,10 @@ absl::StatusOr<OpenedDevice> OpenDevice(const ServerOptions& options, const Mode
 
   LogInfo("device: %s; self-check passed; arithmetic %s, numerics_version %d",
           device.backend->device().Description(), NameOf(device.arithmetic), kNumericsVersion);
+  if (!checked->dot_refusal.empty()) {
+    LogWarning("this CPU's bf16 dot instruction would change results, so it is not used: %s",
+               checked->dot_refusal);
+  }
   if (device.arithmetic == Arithmetic::kUnknown) {
     LogWarning(
         "this GPU matches no known tensor core: align and other ranks will refuse its arithmetic");

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "kernels/check/dot_cases.h"
 #include "kernels/check/self_check_cases.h"
 #include "kernels/reference/reference.h"
 
@@ -40,6 +41,23 @@ absl::Status CheckLargeTiles(Backend& backend, OpCase op, const Outputs& expecte
   const absl::StatusOr<Outputs> actual = Run(backend, op);
   backend.device().PreferLargeTiles(false);
   return actual.ok() ? CheckEqual(op, *actual, expected) : actual.status();
+}
+
+absl::Status CheckDotCases(Backend& backend) {
+  for (const OpCase& op : DotCases()) {
+    LS_ASSIGN_OR_RETURN(const Outputs actual, Run(backend, op));
+    LS_RETURN_IF_ERROR(CheckAgainst(Arithmetic::kFma, op, actual));
+  }
+  return absl::OkStatus();
+}
+
+// Returns why the instruction is refused, or OK.
+absl::Status AdmitBf16Dot(Backend& backend) {
+  if (!backend.device().HasBf16Dot()) return absl::OkStatus();
+  backend.device().UseBf16Dot(DotUse::kAlways);
+  absl::Status status = CheckDotCases(backend);
+  backend.device().UseBf16Dot(status.ok() ? DotUse::kWhereFaster : DotUse::kNever);
+  return status;
 }
 
 // The results that tensor cores took part in, which tell one arithmetic from another.
@@ -186,7 +204,10 @@ class SelfCheckRun {
 }  // namespace check
 
 absl::StatusOr<SelfCheckResult> RunSelfCheck(Backend& backend, std::optional<Arithmetic> required) {
-  return check::SelfCheckRun(backend, required).Result();
+  backend.device().UseBf16Dot(DotUse::kNever);
+  LS_ASSIGN_OR_RETURN(SelfCheckResult result, check::SelfCheckRun(backend, required).Result());
+  result.dot_refusal = std::string(check::AdmitBf16Dot(backend).message());
+  return result;
 }
 
 absl::StatusOr<Arithmetic> SelfCheck(Backend& backend, std::optional<Arithmetic> required) {

@@ -8,6 +8,7 @@
 #include <new>
 
 #include "kernels/backend.h"
+#include "kernels/cpu/bf16_dot.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace lockstep::cpu {
@@ -85,6 +86,7 @@ struct Context {
   }
 
   const Arithmetic arithmetic;
+  DotChoice dot;
   ThreadPool pool;
   Scratch per_thread;
   Scratch shared;

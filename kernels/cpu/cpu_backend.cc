@@ -8,8 +8,7 @@ namespace lockstep {
 namespace cpu {
 
 // target_backend.cc defines it once for each target in CMakeLists.txt.
-using Factory = std::unique_ptr<Backend>(Arithmetic arithmetic, int threads,
-                                         std::string description);
+using Factory = std::unique_ptr<Backend>(const CpuOptions& options, std::string description);
 namespace avx3 {
 Factory MakeBackend;
 }
@@ -65,9 +64,8 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const CpuOptions& option
   }
   for (const Target& target : RunnableTargets()) {
     if (!options.target.empty() && options.target != target.name) continue;
-    return target.make(options.arithmetic, options.threads,
-                       absl::StrFormat("%s, %d thread%s", target.name, options.threads,
-                                       options.threads == 1 ? "" : "s"));
+    return target.make(options, absl::StrFormat("%s, %d thread%s", target.name, options.threads,
+                                                options.threads == 1 ? "" : "s"));
   }
   return absl::InvalidArgumentError(
       absl::StrFormat("CPU target: \"%s\", expected one that this machine runs (%s)",

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cpu/bf16_dot.h"
 
 namespace lockstep {
 
@@ -16,6 +17,8 @@ struct CpuOptions {
   std::string target;  // one of CpuTargets(); empty: the best one that this CPU runs
   // That of a GPU gives the GPU's bits, in several times the time.
   Arithmetic arithmetic = Arithmetic::kFma;
+  // For tests: stands in for the bf16 dot instruction, on any target.
+  cpu::DotModel dot_model = nullptr;
 };
 
 // Every SIMD target that this machine can run, best first. The last is always "portable".

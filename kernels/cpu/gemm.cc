@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <span>
 
+#include "kernels/cpu/dot_panel.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/panel.h"
 #include "kernels/cpu/quantized.h"
@@ -30,7 +31,7 @@ constexpr int kRowPadding = kCacheLine / sizeof(float);
 constexpr int kSumsStride = kBlockCols + kRowPadding;
 
 static_assert(kBlockCols % kStripCols == 0 && kStripCols % kPanel == 0);
-static_assert(kMxBlock % kLanes == 0 && kMxBlock % kRoundLines == 0 &&
+static_assert(kMxBlock % kPanel == 0 && kMxBlock % kRoundLines == 0 &&
               kDequantizedBytes <= sizeof(float) * kMaxDepth * kStripCols);
 
 struct Factor {
@@ -83,12 +84,14 @@ struct Grid {
 
 struct Workspace {
   float* x;
+  uint32_t* paired_x;
   float* sums[2];  // for each factor
   char* panels;    // a strip of a plain weight, or a piece of a quantised one
 };
 
 Workspace LayOut(Arena& arena) {
   return {.x = arena.Take<float>(kBlockElements + kBlockRows * kRowPadding),
+          .paired_x = arena.Take<uint32_t>((kBlockElements + kBlockRows * kRowPadding) / 2),
           .sums = {arena.Take<float>(kBlockRows * kSumsStride),
                    arena.Take<float>(kBlockRows * kSumsStride)},
           .panels = arena.Take<char>(sizeof(float) * kMaxDepth * kStripCols)};
@@ -118,7 +121,7 @@ void MultiplyByPlain(PanelGemm gemm, const Matrix& weight, const Block& block, i
   }
 }
 
-void Accumulate(Arithmetic arithmetic, const Gemm& gemm, const Block& block,
+void Accumulate(const Context& context, const Gemm& gemm, const Block& block,
                 const Workspace& workspace) {
   const int total_depth = gemm.x.cols;
   const int deepest = std::min(kMaxDepth, kBlockElements / block.rows.count / kMxBlock * kMxBlock);
@@ -126,21 +129,28 @@ void Accumulate(Arithmetic arithmetic, const Gemm& gemm, const Block& block,
   const int x_stride = block_depth + kRowPadding;
   const int x_col = block.rows.group * gemm.x_step;
   const int factors = static_cast<int>(gemm.factors.size());
+  const bool dots = gemm.x.dtype == DType::kBf16 && total_depth % 2 == 0 &&
+                    block.rows.count >= context.dot.least_rows;
 
   for (int k = 0; k < total_depth; k += block_depth) {
     const int depth = std::min(block_depth, total_depth - k);
+    PairedRows paired{.words = dots ? workspace.paired_x : nullptr, .model = context.dot.model};
     for (int i = 0; i < block.rows.count; ++i) {
       const int row = block.rows.first + i;
       const int source = gemm.groups.sources != nullptr ? gemm.groups.sources[row] : row;
       Convert(Row(gemm.x, source, x_col + k), Row(workspace.x + i * x_stride), depth);
+      if (!dots) continue;
+      PairUp(static_cast<const Bf16*>(gemm.x.Address(source, x_col + k)), depth,
+             workspace.paired_x + i * x_stride / 2, paired.range);
     }
     for (int factor = 0; factor < factors; ++factor) {
       const Weight& weight = *gemm.factors[factor].weight;
-      PanelGemm part{.arithmetic = arithmetic,
+      PanelGemm part{.arithmetic = context.ArithmeticOf(gemm.x.dtype),
                      .x = workspace.x,
                      .x_stride = x_stride,
                      .rows = block.rows.count,
                      .depth = depth,
+                     .paired = paired,
                      .dtype = weight.dtype,
                      .sums = workspace.sums[factor],
                      .sums_stride = kSumsStride,
@@ -234,7 +244,7 @@ void Run(Context& context, const Gemm& gemm) {
     const Workspace workspace = context.per_thread.Get(LayOut, thread);
     for (int i = begin; i < end; ++i) {
       const Block block = grid[i];
-      Accumulate(context.ArithmeticOf(gemm.x.dtype), gemm, block, workspace);
+      Accumulate(context, gemm, block, workspace);
       StoreBlock(gemm, block, workspace);
     }
   });

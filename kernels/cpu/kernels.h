@@ -13,6 +13,9 @@ namespace lockstep::cpu::LS_TARGET {
 LS_FOR_EACH_CPU_OP(LS_DECLARE)
 #undef LS_DECLARE
 
+// dot_timing.cc: DotChoice::least_rows for this CPU.
+int MeasureLeastDotRows(DotModel model);
+
 // weights.cc
 int64_t PackedSize(int rows, int cols);
 void WriteWeight(Context& context, const Weight& weight, int group, int first_row,

@@ -12,14 +12,12 @@
 #include <utility>
 
 #include "kernels/cpu/context.h"
+#include "kernels/cpu/dot_panel.h"
 #include "kernels/cpu/row.h"
 #include "kernels/cpu/tensor_core_panel.h"
 
 LS_BEGIN_TARGET
 namespace {
-
-// A row has two accumulators. The other registers hold a line, an element of x and a mask.
-constexpr int kTileRows = kRegisters == 16 ? 6 : 12;
 
 // A tile of few rows has few chains, so it takes several panels to hide the latency of a step.
 constexpr int kMostPanels = 2;
@@ -258,6 +256,8 @@ void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* fir
 void Multiply(const PanelGemm& gemm) {
   if (gemm.arithmetic != Arithmetic::kFma) {
     MultiplyAsTensorCores(gemm);
+  } else if (gemm.paired.words != nullptr) {
+    MultiplyByDots(gemm);
   } else if (gemm.rows <= kTileRows) {
     MultiplyFewRows<kMostPanels>(gemm, 0);
   } else {

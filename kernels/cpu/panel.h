@@ -100,14 +100,41 @@ void PackPanel(DType dtype, const ScatteredRows& channels, char* panel, const Li
 void PackLines(DType dtype, const ScatteredRows& steps, int num_lines, char* first_line,
                int64_t panel_bytes);
 
+// A row has two accumulators. The other registers hold a line, an element of x and a mask.
+inline constexpr int kTileRows = kRegisters == 16 ? 6 : 12;
+
+// The biased exponents of some bf16 values, other than zeros.
+struct ExponentRange {
+  int least = 255;
+  int greatest = 0;
+};
+
+// The rows of x once more, for the bf16 dot instruction: two steps to a word, at half the stride.
+struct PairedRows {
+  const uint32_t* words = nullptr;
+  ExponentRange range;
+  DotModel model = nullptr;
+};
+
 // sums[row][channel] is a chain of the arithmetic's steps, upward along `depth`.
 struct PanelGemm {
+  // The GEMM over `count` steps from `first` on, which is even. The caller moves the panels.
+  PanelGemm Steps(int first, int count) const {
+    PanelGemm part = *this;
+    part.x += first;
+    if (paired.words != nullptr) part.paired.words += first / 2;
+    part.depth = count;
+    part.resume = resume || first > 0;
+    return part;
+  }
+
   Arithmetic arithmetic = Arithmetic::kFma;  // any other needs bf16 values, in x too
 
   const float* x = nullptr;  // [rows, depth]
   int x_stride = 0;
   int rows = 0;
   int depth = 0;
+  PairedRows paired;  // optional
 
   DType dtype = DType::kBf16;
   const char* panels = nullptr;

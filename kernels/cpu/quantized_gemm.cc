@@ -101,16 +101,14 @@ void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, cha
   const Kernel kernel = KernelFor(layout.form(), direct ? gemm.rows : 0);
   const int depth = direct ? gemm.depth : kPieceDepth;
 
-  PanelGemm piece = gemm;
-  piece.panels = buffer;
-  piece.num_panels = 1;
-  for (int i = 0; i < gemm.num_panels; ++i, piece.sums += kPanel) {
+  for (int i = 0; i < gemm.num_panels; ++i) {
     const int panel = from.first_panel + i;
     for (int done = 0; done < gemm.depth; done += depth) {
       const int k = from.k + done;
-      piece.x = gemm.x + done;
-      piece.depth = std::min(depth, gemm.depth - done);
-      piece.resume = gemm.resume || done > 0;
+      PanelGemm piece = gemm.Steps(done, std::min(depth, gemm.depth - done));
+      piece.panels = buffer;
+      piece.num_panels = 1;
+      piece.sums += i * kPanel;
       piece.upcoming = data + (done + depth < gemm.depth ? layout.CodesAt(panel, k + depth)
                                                          : layout.CodesAt(panel + 1, from.k));
       kernel(piece, {.codes = data + layout.CodesAt(panel, k),

@@ -112,6 +112,20 @@ LS_INLINE Words MaxOfHalves(Words a, Words b) {
   return hn::BitCast(WordTag(), hn::Max(As<uint16_t>(a), As<uint16_t>(b)));
 }
 
+#if HWY_TARGET == HWY_AVX3
+inline constexpr bool kTargetHasDot = true;
+inline bool CpuHasDot() { return __builtin_cpu_supports("avx512bf16") != 0; }
+// The intrinsic would need a target of its own, and so a further copy of every kernel.
+LS_INLINE Vec DotInstruction(Vec sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+  return sums;
+}
+#else
+inline constexpr bool kTargetHasDot = false;
+inline bool CpuHasDot() { return false; }
+Vec DotInstruction(Vec sums, Words a, Words b);
+#endif
+
 // Each block of four lanes comes from every fourth row.
 template <typename Tag>
 LS_INLINE hn::Vec<Tag> LoadBlocks(const char* const* rows, int offset) {

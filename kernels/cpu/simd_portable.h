@@ -163,6 +163,12 @@ inline Words MaxOfHalves(const Words& a, const Words& b) {
   return EachPart<uint16_t>(a, b, [](auto& x, auto& y, int i) { return std::max(x[i], y[i]); });
 }
 
+// Whether CPUs that run this target may have vdpbf16ps, and whether this one does. Only then is
+// there a DotInstruction, which takes two bf16 values from each word of `a` and `b`.
+inline constexpr bool kTargetHasDot = false;
+inline bool CpuHasDot() { return false; }
+Vec DotInstruction(Vec sums, Words a, Words b);
+
 // Reads four words at `offset` in each of kLanes rows. Lane i of result j is word j of row i.
 inline std::array<Words, 4> LoadTransposed(const char* const* rows, int offset) {
   std::array<Words, 4> words;

@@ -4,8 +4,11 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/backend.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/simd.h"
 #include "kernels/host_device.h"
 
 namespace lockstep::cpu::LS_TARGET {
@@ -15,8 +18,24 @@ namespace target = LS_TARGET;
 
 // It owns the threads and the scratch memory, which the other parts share.
 struct CpuDevice final : HostDevice {
-  CpuDevice(Arithmetic arithmetic, int threads, std::string description)
-      : HostDevice(std::move(description)), context(arithmetic, threads) {}
+  CpuDevice(const CpuOptions& options, std::string description)
+      : HostDevice(std::move(description)), context(options.arithmetic, options.threads) {
+    context.dot.model = options.dot_model;
+  }
+
+  std::string Description() const override {
+    if (context.dot.least_rows == kNeverDot) return HostDevice::Description();
+    return absl::StrCat(HostDevice::Description(), ", bf16 dot products from ",
+                        context.dot.least_rows, " rows");
+  }
+  bool HasBf16Dot() const override {
+    return context.arithmetic == Arithmetic::kFma && (context.dot.model != nullptr || CpuHasDot());
+  }
+  void UseBf16Dot(DotUse use) override {
+    context.dot.least_rows = use == DotUse::kNever || !HasBf16Dot() ? kNeverDot
+                             : use == DotUse::kAlways               ? 1
+                                                      : MeasureLeastDotRows(context.dot.model);
+  }
 
   Context context;
 };
@@ -59,8 +78,8 @@ class TargetPacker final : public WeightPacker {
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeBackend(Arithmetic arithmetic, int threads, std::string description) {
-  auto device = std::make_unique<CpuDevice>(arithmetic, threads, std::move(description));
+std::unique_ptr<Backend> MakeBackend(const CpuOptions& options, std::string description) {
+  auto device = std::make_unique<CpuDevice>(options, std::move(description));
   Context& context = device->context;
   return std::make_unique<Backend>(Backend::Parts{std::move(device),
                                                   std::make_unique<TargetOps>(context),

@@ -34,7 +34,7 @@ def long_context(folder: Path, threads: int) -> None:
         rate, step = loads.prefill(LONG), loads.decode(1, LONG, 96)
     flops = shape.step_flops(LONG, LONG / 2, 1) * rate / LONG
     print(f"{LONG}-token prefill: {rate:.0f} tokens/s, ", end="")
-    print(f"{flops / limits['fma_gflop_per_s'] / 1e9:.0%} of the FMA peak")
+    print(f"{flops / limits['peak_gflop_per_s'] / 1e9:.0%} of the peak rate")
     read = shape.step_bytes(step.experts, step.context, 1) / step.seconds
     print(f"decode after it: {step.tokens_per_second:.1f} tokens/s, ", end="")
     print(f"{read / limits['read_gb_per_s'] / 1e9:.0%} of the bandwidth")

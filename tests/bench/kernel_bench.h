@@ -42,6 +42,7 @@ class Bench {
  public:
   explicit Bench(benchmark::State& state)
       : state_(state), backend_(MakeCpuBackend(Options()).value()) {
+    backend_->device().UseBf16Dot(DotUse::kWhereFaster);
     state.SetLabel(backend_->device().Description());
   }
 

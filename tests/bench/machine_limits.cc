@@ -1,11 +1,12 @@
 // Measures the two limits that the speed of a CPU backend is judged by.
 //
 //   $ machine_limits THREADS
-//   {"read_gb_per_s": 24.1, "burst_read_gb_per_s": 25.0, "fma_gflop_per_s": 170.3, "target":
-//   "AVX2"}
+//   {"read_gb_per_s": 24.1, "burst_read_gb_per_s": 25.0, "fma_gflop_per_s": 170.3,
+//    "peak_gflop_per_s": 170.3, "target": "AVX2"}
 //
 // The bandwidth is the median of the best of several access patterns. The burst is the fastest
 // single run, which is far higher where other tenants share the memory. The FMA peak is a best run.
+// The overall peak also counts AVX512-BF16's dot instruction, where the CPU has it.
 
 #include <sys/mman.h>
 
@@ -149,6 +150,30 @@ double FmaPeak(int threads) {
       .back();
 }
 
+#if HWY_ARCH_X86_64
+// RunFmaChains with vdpbf16ps, which does two multiply-adds in a lane.
+[[gnu::target("avx512f,avx512bf16")]] double RunDotChains(int steps) {
+  constexpr int kChains = 24;
+  volatile float opaque = 0.3f;
+  const auto factors = reinterpret_cast<__m512bh>(_mm512_set1_ps(opaque));
+  __m512 chains[kChains];
+  for (__m512& chain : chains) chain = _mm512_set1_ps(opaque);
+  for (int step = 0; step < steps; ++step) {
+#pragma GCC unroll 24
+    for (__m512& chain : chains) chain = _mm512_dpbf16_ps(chain, factors, factors);
+  }
+  for (const __m512& chain : chains) opaque = chain[0];
+  return 4.0 * kChains * 16 * steps;
+}
+
+double DotPeak(int threads) {
+  if (__builtin_cpu_supports("avx512bf16") == 0) return 0;
+  return Rates(threads, 20, [](int) { return RunDotChains(10'000'000); }).back();
+}
+#else
+double DotPeak(int /*threads*/) { return 0; }
+#endif
+
 int Main(int argc, char** argv) {
   char* end = nullptr;
   const int64_t threads = argc == 2 ? std::strtol(argv[1], &end, 10) : 0;
@@ -162,10 +187,11 @@ int Main(int argc, char** argv) {
     std::perror("machine_limits: cannot allocate the buffer to read");
     return 1;
   }
+  const double fma = FmaPeak(threads);
   std::printf(R"({"read_gb_per_s": %.2f, "burst_read_gb_per_s": %.2f, "fma_gflop_per_s": %.1f, )"
-              R"("target": "%s"})"
+              R"("peak_gflop_per_s": %.1f, "target": "%s"})"
               "\n",
-              bandwidth.sustained, bandwidth.burst, FmaPeak(threads), target);
+              bandwidth.sustained, bandwidth.burst, fma, std::max(fma, DotPeak(threads)), target);
   return 0;
 }
 

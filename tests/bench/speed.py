@@ -118,9 +118,9 @@ def measure(folder: Path, peers: dict[str, Side], args: argparse.Namespace) -> N
             limits = run_json(BUILD / "tests/bin/machine_limits", args.threads)
             for name in sides if turn % 2 == 0 else reversed(sides):
                 rounds[name].append(sides[name]())
-            for name in "read_gb_per_s", "burst_read_gb_per_s", "fma_gflop_per_s":
+            for name in "read_gb_per_s", "burst_read_gb_per_s", "peak_gflop_per_s":
                 machine[name].append(limits[name])
-            bandwidth, peak = limits["read_gb_per_s"] * 1e9, limits["fma_gflop_per_s"] * 1e9
+            bandwidth, peak = limits["read_gb_per_s"] * 1e9, limits["peak_gflop_per_s"] * 1e9
             rounds["Limit"].append(bounds(shape, ours.steps, bandwidth, peak))
         anonymous = daemon.anonymous_bytes()
 

@@ -1,5 +1,5 @@
 lockstep_test(cpu_conformance_test
-  SOURCES cpu_conformance_test.cc cpu_tensor_core_test.cc
+  SOURCES bf16_dot_test.cc cpu_conformance_test.cc cpu_tensor_core_test.cc
   LIBRARIES lockstep_conformance lockstep_cpu)
 set_source_files_properties(cpu_tensor_core_test.cc PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_TENSOR_CORE_RECORDS="${LOCKSTEP_TENSOR_CORE_RECORDS}")

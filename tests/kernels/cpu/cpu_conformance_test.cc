@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/kernels/conformance.h"
+#include "tests/kernels/cpu/dot_model.h"
 
 namespace lockstep {
 namespace {
@@ -19,12 +20,28 @@ using testing::HasSubstr;
 constexpr DType kBf16 = DType::kBf16;
 constexpr DType kF32 = DType::kF32;
 
+// Every GEMM that can takes the bf16 dot instruction, or the model of it.
+absl::StatusOr<std::unique_ptr<Backend>> MakeWithDots(const std::string& target,
+                                                      cpu::DotModel model) {
+  auto backend = MakeCpuBackend({.threads = 3, .target = target, .dot_model = model});
+  if (backend.ok()) (*backend)->device().UseBf16Dot(DotUse::kAlways);
+  return backend;
+}
+
 std::vector<Subject> CpuSubjects() {
   std::vector<Subject> subjects;
   for (const std::string& target : CpuTargets()) {
     for (const int threads : {1, 3}) {
       subjects.push_back({.name = target + "_threads" + std::to_string(threads),
                           .make = [=] { return MakeCpuBackend({threads, target}); },
+                          .arithmetic = Arithmetic::kFma});
+    }
+    subjects.push_back({.name = target + "_dot_model",
+                        .make = [=] { return MakeWithDots(target, IntelDot); },
+                        .arithmetic = Arithmetic::kFma});
+    if (MakeWithDots(target, nullptr).value()->device().HasBf16Dot()) {
+      subjects.push_back({.name = target + "_dot",
+                          .make = [=] { return MakeWithDots(target, nullptr); },
                           .arithmetic = Arithmetic::kFma});
     }
     for (const Arithmetic gpu : {Arithmetic::kHopper, Arithmetic::kAmpere}) {
