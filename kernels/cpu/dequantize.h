@@ -10,13 +10,13 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cpu/dequantize_rows.h"
 #include "kernels/cpu/quantized.h"
 #include "kernels/cpu/vector_math.h"
 
 LS_BEGIN_TARGET
 
-// How far ahead memory is requested.
-inline constexpr int kCodesAhead = 2048;
+// How far ahead scales are requested.
 inline constexpr int kScalesAhead = 256;
 
 // Some steps along K that share their scales.
@@ -33,8 +33,11 @@ struct Scaled {
     const Words odd = And(ShiftRight<16>(AsWords(x)), SplatWord(1));
     return AsVec(UpperHalves(Add(Add(AsWords(x), SplatWord(0x7fff)), odd)));
   }
+  LS_INLINE void Take(Vec first, Vec second) const {
+    sink.Take(Rounded(first * low), Rounded(second * high));
+  }
   LS_INLINE void Take(Words line) const {
-    sink.Take(Rounded(AsVec(ShiftLeft<16>(line)) * low), Rounded(AsVec(UpperHalves(line)) * high));
+    Take(AsVec(ShiftLeft<16>(line)), AsVec(UpperHalves(line)));
   }
 
   Vec low;
@@ -140,10 +143,21 @@ LS_INLINE void DequantizeByExponents(CodeRun run, const char* exponents, Sink& s
   LookUpE2m1<kGreatest>(run, Lowered<Sink>{drops, sink});
 }
 
+template <typename Sink>
+LS_INLINE void DequantizeByRows(Runs runs, const RowTables& tables, Sink& sink) {
+  if (tables.exact) [[likely]] {
+    LookUpRuns(runs, tables, sink);
+  } else {
+    LookUpRuns(runs, RowTables::Unscaled(),
+               Scaled<Sink>{Load(tables.scales), Load(tables.scales + kLanes), sink});
+  }
+}
+
 // Some steps along K of one panel.
 struct CodeRange {
   const char* codes;
-  const char* scales;  // of the first step
+  const char* scales;     // of the first step
+  const RunMarks* marks;  // for kRowTables
   int steps;
   int first_run;  // the steps that are left in the first block
   int block_cols;
@@ -158,6 +172,9 @@ LS_INLINE void DequantizeRange(const CodeRange& range, Sink& sink) {
     __builtin_prefetch(scales + kScalesAhead);
     if constexpr (kForm == ScaleForm::kExponents) {
       DequantizeByExponents(run, scales, sink);
+    } else if constexpr (kForm == ScaleForm::kRowTables) {
+      DequantizeByRows({run.codes, range.marks, CeilDiv(run.steps, kRunSteps)},
+                       *reinterpret_cast<const RowTables*>(scales), sink);
     } else if constexpr (kForm == ScaleForm::kFloats) {
       const auto* floats = reinterpret_cast<const float*>(scales);
       LookUpE4m3(run, unscaled, Scaled<Sink>{Load(floats), Load(floats + kLanes), sink});

@@ -20,7 +20,7 @@ constexpr int kPieceDepth = kDequantizedBytes / kLine;
 // The tables take about half of 16 registers.
 constexpr int kFewRows = kRegisters == 16 ? 4 : 6;
 
-static_assert(kPieceDepth % kMxBlock == 0);
+static_assert(kPieceDepth % kMxBlock == 0 && kMxBlock % kRunSteps == 0);
 
 struct LineWriter {
   LS_INLINE void Take(Words values) {
@@ -84,9 +84,10 @@ Kernel KernelOf(int rows, std::integer_sequence<int, kRowsLessOne...>) {
 
 Kernel KernelFor(ScaleForm form, int rows) {
   constexpr auto kRows = std::make_integer_sequence<int, kFewRows>();
-  return form == ScaleForm::kTables   ? KernelOf<ScaleForm::kTables>(rows, kRows)
-         : form == ScaleForm::kFloats ? KernelOf<ScaleForm::kFloats>(rows, kRows)
-                                      : KernelOf<ScaleForm::kExponents>(rows, kRows);
+  return form == ScaleForm::kTables      ? KernelOf<ScaleForm::kTables>(rows, kRows)
+         : form == ScaleForm::kRowTables ? KernelOf<ScaleForm::kRowTables>(rows, kRows)
+         : form == ScaleForm::kFloats    ? KernelOf<ScaleForm::kFloats>(rows, kRows)
+                                         : KernelOf<ScaleForm::kExponents>(rows, kRows);
 }
 
 }  // namespace
@@ -95,9 +96,9 @@ void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, cha
   const QuantizedLayout layout(from.weight);
   const char* const data = static_cast<const char*>(from.weight.GroupData(from.group));
   const int block_cols = from.weight.quantization.block_cols;
-  // The spare line of an odd depth can be left out only if it is stored.
-  const bool direct =
-      gemm.arithmetic == Arithmetic::kFma && gemm.rows <= kFewRows && gemm.depth % 2 == 0;
+  // Spare lines at the end can be left out only if they are stored.
+  const bool direct = gemm.arithmetic == Arithmetic::kFma && gemm.rows <= kFewRows &&
+                      gemm.depth % UnitSteps(layout.form()) == 0;
   const Kernel kernel = KernelFor(layout.form(), direct ? gemm.rows : 0);
   const int depth = direct ? gemm.depth : kPieceDepth;
 
@@ -113,6 +114,7 @@ void MultiplyByQuantized(const PanelGemm& gemm, const QuantizedPanels& from, cha
                                                          : layout.CodesAt(panel + 1, from.k));
       kernel(piece, {.codes = data + layout.CodesAt(panel, k),
                      .scales = data + layout.ScalesAt(panel, k / block_cols),
+                     .marks = reinterpret_cast<const RunMarks*>(data + layout.MarksAt(panel, k)),
                      .steps = piece.depth,
                      .first_run = block_cols - k % block_cols,
                      .block_cols = block_cols});

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <vector>
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized.h"
@@ -36,6 +38,28 @@ void WritePairs(Encoding encoding, const char* const* rows, int pairs, char* pan
   }
 }
 
+// The last run is filled up with ones, which need no mark.
+void WriteRuns(const char* row, int count, int channel, char* panel, RunMarks* marks) {
+  char* to = panel + PlaceOfRun(channel);
+  for (int first = 0; first < count; first += kRunSteps, to += kRunSteps * kPanel, ++marks) {
+    uint8_t run[kRunSteps];
+    if (first + kRunSteps <= count) {
+      std::memcpy(run, row + first, kRunSteps);
+    } else {
+      std::fill(std::copy(row + first, row + count, run), run + kRunSteps, 0x38);
+    }
+    uint8_t least_tier = 7;
+    for (uint8_t& code : run) {
+      const uint8_t stored = Stored(Encoding::kE4m3, code);
+      const uint8_t tier = stored >> 4 & 7;
+      least_tier = std::min(least_tier, tier);
+      code = (stored & 0x80) | (stored & 0x0f) << 3 | tier;
+    }
+    std::memcpy(to, run, kRunSteps);
+    *marks = (*marks & ~(1u << channel)) | RunMarks{least_tier == 0} << channel;
+  }
+}
+
 // A payload could carry into the sign when the product is rounded.
 float WithoutPayload(float scale) { return IsNan(scale) ? FloatOf(0x7fc00000u) : scale; }
 
@@ -50,6 +74,12 @@ void WritePanelScales(const Weight& weight, int group, int panel, const float* s
   if (layout.form() == ScaleForm::kTables) {
     std::transform(scales_of(0), scales_of(0) + layout.scale_cols(),
                    reinterpret_cast<CodeTable*>(to), CodeTable::For);
+    return;
+  }
+  if (layout.form() == ScaleForm::kRowTables) {
+    float of_rows[kPanel];
+    for (int channel = 0; channel < kPanel; ++channel) of_rows[channel] = *scales_of(channel);
+    *reinterpret_cast<RowTables*>(to) = RowTables::For(of_rows);
     return;
   }
   for (int channel = 0; channel < kPanel; ++channel) {
@@ -91,6 +121,26 @@ const CodeTable& CodeTable::Unscaled() {
   return table;
 }
 
+RowTables RowTables::For(const float* scales) {
+  RowTables tables{.exact = true};
+  for (int channel = 0; channel < kPanel; ++channel) {
+    const CodeTable table = CodeTable::For(scales[channel]);
+    const int place = PlaceOfRun(channel);
+    std::ranges::copy(table.low, tables.low + place);
+    std::ranges::copy(table.high, tables.high + place);
+    std::ranges::copy(table.low_fix, tables.low_fix + place);
+    std::ranges::copy(table.high_fix, tables.high_fix + place);
+    tables.scales[channel] = table.scale;
+    tables.exact = tables.exact && table.exact;
+  }
+  return tables;
+}
+
+const RowTables& RowTables::Unscaled() {
+  static const RowTables tables = For(std::vector<float>(kPanel, 1).data());
+  return tables;
+}
+
 int64_t QuantizedSize(int rows, int cols, Quantization quantization) {
   const int64_t lines =
       (QuantizedLayout(rows, cols, quantization).size() + kCacheLine - 1) / kCacheLine;
@@ -103,12 +153,21 @@ void WriteCodes(Context& context, const Weight& weight, int group, int first_row
   const QuantizedLayout layout(weight);
   const Encoding encoding = weight.quantization.encoding;
   const int bytes = weight.quantization.CodeBytes(weight.cols);
+  char* const data = static_cast<char*>(weight.GroupData(group));
   const int first_panel = first_row / kPanel;
   const int panels = CeilDiv(first_row + rows, kPanel) - first_panel;
   context.pool.Run(LoopOver(panels, bytes * kPanel / 4), [&](int begin, int end, int) {
     for (int panel = first_panel + begin; panel < first_panel + end; ++panel) {
       const PanelRows given(weight, panel, first_row, rows, codes, bytes);
-      char* const to = static_cast<char*>(weight.GroupData(group)) + layout.CodesAt(panel);
+      char* const to = data + layout.CodesAt(panel);
+      if (layout.form() == ScaleForm::kRowTables) {
+        auto* const marks = reinterpret_cast<RunMarks*>(data + layout.MarksAt(panel));
+        for (int channel = 0; channel < kPanel; ++channel) {
+          if (given.rows[channel] == nullptr) continue;
+          WriteRuns(given.rows[channel], bytes, channel, to, marks);
+        }
+        continue;
+      }
       const int pairs = given.complete() ? bytes / 2 : 0;
       WritePairs(encoding, given.rows, pairs, to);
       for (int channel = 0; channel < kPanel; ++channel) {
@@ -122,7 +181,9 @@ void WriteCodes(Context& context, const Weight& weight, int group, int first_row
 void WriteScales(Context& context, const Weight& weight, int group, const float* scales) {
   const QuantizedLayout layout(weight);
   const int step = layout.panels_per_scale();
-  const int cycles = layout.form() == ScaleForm::kTables ? 1024 : 2 * kPanel;
+  const int cycles = layout.form() == ScaleForm::kTables      ? 1024
+                     : layout.form() == ScaleForm::kRowTables ? 1024 * kPanel
+                                                              : 2 * kPanel;
   const Loop loop = LoopOver(CeilDiv(layout.panels(), step), cycles * layout.scale_cols());
   context.pool.Run(loop, [&](int begin, int end, int) {
     for (int i = begin; i < end; ++i) WritePanelScales(weight, group, i * step, scales);

@@ -102,6 +102,8 @@ LS_INLINE Words ZipLowerBytes(Words a, Words b) {
 LS_INLINE Words ZipUpperBytes(Words a, Words b) {
   return hn::BitCast(WordTag(), hn::InterleaveUpper(ByteTag(), As<uint8_t>(a), As<uint8_t>(b)));
 }
+LS_INLINE Words ZipLowerWords(Words a, Words b) { return hn::InterleaveLower(WordTag(), a, b); }
+LS_INLINE Words ZipUpperWords(Words a, Words b) { return hn::InterleaveUpper(WordTag(), a, b); }
 LS_INLINE Words SubtractHalves(Words a, Words b) {
   return hn::BitCast(WordTag(), hn::SaturatedSub(As<int16_t>(a), As<int16_t>(b)));
 }

@@ -150,6 +150,15 @@ inline Words ZipUpperBytes(const Words& a, const Words& b) {
   return EachPart<uint8_t>(
       a, b, [](auto& x, auto& y, int i) { return (i % 2 == 0 ? x : y)[i / 16 * 8 + i / 2 + 8]; });
 }
+// The same for the lower or upper two words of each block.
+inline Words ZipLowerWords(const Words& a, const Words& b) {
+  return EachPart<uint32_t>(
+      a, b, [](auto& x, auto& y, int i) { return (i % 2 == 0 ? x : y)[i / 4 * 2 + i / 2]; });
+}
+inline Words ZipUpperWords(const Words& a, const Words& b) {
+  return EachPart<uint32_t>(
+      a, b, [](auto& x, auto& y, int i) { return (i % 2 == 0 ? x : y)[i / 4 * 2 + i / 2 + 2]; });
+}
 // Signed and saturating.
 inline Words SubtractHalves(const Words& a, const Words& b) {
   return EachPart<int16_t>(

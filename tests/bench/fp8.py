@@ -1,8 +1,9 @@
 """Compares a checkpoint with an FP8 copy of it, in memory and in speed.
 
-    .venv/bin/python -m tests.bench.fp8 --model FOLDER [--threads N]
+    .venv/bin/python -m tests.bench.fp8 --model FOLDER [--threads N] [--per-channel]
 
-The model is as for speed.py. The copy has blocks of 128 by 128 and fp32 scales, as Qwen's has.
+The model is as for speed.py. The copy has fp32 scales: one for each block of 128 by 128, as Qwen's
+has, or with --per-channel one for each row, as llm-compressor's has.
 """
 
 import json
@@ -27,16 +28,28 @@ LOADS: dict[str, Callable[[Loads], float]] = {
 }
 
 
-def write_copy(source: Path, target: Path) -> None:
+def quantization_config(per_channel: bool) -> dict[str, object]:
+    if not per_channel:
+        return {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"weights": weights, "input_activations": {"dynamic": True}}},
+    }
+
+
+def write_copy(source: Path, target: Path, per_channel: bool) -> None:
     for index in source.glob("*.index.json"):
         shutil.copy(index, target)
     config = json.loads((source / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    config["quantization_config"] = quantization_config(per_channel)
     (target / "config.json").write_text(json.dumps(config))
     for shard in source.glob("*.safetensors"):
         tensors = load_file(shard)
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            blocks = tensors[name].float().unflatten(0, (-1, BLOCK)).unflatten(2, (-1, BLOCK))
+            rows, cols = (1, tensors[name].shape[1]) if per_channel else (BLOCK, BLOCK)
+            blocks = tensors[name].float().unflatten(0, (-1, rows)).unflatten(2, (-1, cols))
             scales = blocks.abs().amax((1, 3), keepdim=True) / 448
             tensors[name] = (blocks / scales).to(torch.float8_e4m3fn).flatten(2).flatten(0, 1)
             tensors[name + "_scale_inv"] = scales[:, 0, :, 0].contiguous()
@@ -54,10 +67,12 @@ def compare(daemons: list[Daemon]) -> None:
 
 
 def main() -> None:
-    args = make_parser(__doc__, model=True, threads=True).parse_args()
+    parser = make_parser(__doc__, model=True, threads=True)
+    parser.add_argument("--per-channel", action="store_true")
+    args = parser.parse_args()
     flags = ["--enable-rl", "--enable-prefix-caching=false", f"--threads={args.threads}"]
     with tempfile.TemporaryDirectory() as scratch:
-        write_copy(args.model, Path(scratch))
+        write_copy(args.model, Path(scratch), args.per_channel)
         with Daemon(args.model, *flags) as bf16, Daemon(scratch, *flags) as fp8:
             compare([bf16, fp8])
 

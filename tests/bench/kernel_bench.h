@@ -4,6 +4,7 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -77,13 +78,19 @@ class Bench {
     return weight;
   }
 
-  // Every code but NaN is as likely as another, so subnormal ones are far from rare.
+  // E4M3 codes are those of normal values, scaled as a quantiser would.
   Weight Quantized(int groups, int rows, int cols, Quantization blocks) {
     if (!blocks.enabled()) return Weights(groups, rows, cols);
     blocks.block_cols = std::min(blocks.block_cols, cols);
     const bool fp8 = blocks.encoding == Encoding::kE4m3;
     std::vector<uint8_t> codes(rows * blocks.CodeBytes(cols));
-    for (uint8_t& code : codes) code = random_() % (fp8 ? 0x7f : 0x80) | (random_() & 0x80);
+    std::vector<float> magnitudes(0x7e);
+    for (int code = 0; code < 0x7e; ++code) magnitudes[code] = E4m3ToFloat(code);
+    std::normal_distribution<float> normal(0, E4m3ToFloat(0x7e) / 4);
+    for (uint8_t& code : codes) {
+      const auto above = std::ranges::lower_bound(magnitudes, std::abs(normal(random_)));
+      code = (fp8 ? above - magnitudes.begin() : random_() % 0x80) | (random_() & 0x80);
+    }
     std::vector<float> scales(blocks.ScaleRows(rows) * blocks.ScaleCols(cols));
     std::uniform_real_distribution<float> uniform(1e-4f, 3e-4f);
     for (float& scale : scales) scale = fp8 ? uniform(random_) : E8m0ToFloat(119 + random_() % 3);

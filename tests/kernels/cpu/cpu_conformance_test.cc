@@ -142,6 +142,7 @@ TEST_P(Conformance, QuantizedGemmsResumeAcrossPiecesOfK) {
   // Blocks of 96 columns straddle the pieces.
   for (const Quantization blocks : {Quantization{Encoding::kE4m3, 64, 96},
                                     {Encoding::kE4m3, 1, 96},
+                                    {Encoding::kE4m3, 1, 1 << 20},
                                     {Encoding::kE2m1, 1, kMxBlock}}) {
     const check::Scales scales = blocks.encoding == Encoding::kE4m3 ? check::Scales::kArbitrary
                                                                     : check::Scales::kPowersOfTwo;
@@ -163,6 +164,7 @@ TEST_P(Conformance, QuantizedGemmsResumeAcrossPiecesOfK) {
 TEST_P(Conformance, EveryHeightOfAQuantizedGemmEqualsTheReference) {
   const std::vector<int> group_rows = {1, 2, 3, 4, 5, 6, 7, 13};
   for (const Quantization blocks : {Quantization{Encoding::kE4m3, 32, 32},
+                                    {Encoding::kE4m3, 1, 32},
                                     {Encoding::kE4m3, 1, 64},
                                     {Encoding::kE2m1, 1, kMxBlock}}) {
     for (const check::Scales scales : {check::Scales::kPowersOfTwo, check::Scales::kExtreme}) {
@@ -176,11 +178,47 @@ TEST_P(Conformance, EveryHeightOfAQuantizedGemmEqualsTheReference) {
   }
 }
 
+// Among random codes, every run has a zero or a subnormal one. Here they are rare, as in a real
+// weight, and some rows are written again with such codes in other places.
+OpCase RareSmallCodesCase(int tokens, int inputs) {
+  constexpr int kOutputs = 40;
+  const auto run = [=](check::Rig& rig, check::RowRange rows) {
+    WeightPacker& packer = rig.backend().packer();
+    const Quantization blocks{Encoding::kE4m3, 1, inputs};
+    const int64_t size = packer.QuantizedSize(kOutputs, inputs, blocks);
+    const Weight weight{
+        rig.OutputArray<Bf16>(size), kBf16, 1, kOutputs, inputs, size, true, blocks};
+    const auto write = [&](uint64_t seed, int first_row, int count) {
+      std::vector<uint8_t> codes(count * inputs);
+      for (int i = 0; i < count * inputs; ++i) {
+        const uint64_t bits = check::Hash(seed, 0, i);
+        const bool small = (bits >> 32) % 400 == 0;
+        codes[i] = (bits & 0x80) | (small ? (bits >> 8) % 15 : 15 + (bits >> 8) % 112);
+      }
+      packer.WriteCodes(weight, 0, first_row, count, codes.data());
+    };
+    write(1, 0, kOutputs);
+    std::vector<float> scales(kOutputs);
+    for (int row = 0; row < kOutputs; ++row) scales[row] = check::Noise(2)(row, 0);
+    packer.WriteScales(weight, 0, scales.data());
+    write(3, 5, 14);
+    const Matrix out = rig.Output(rows.count, kOutputs, kF32);
+    rig.ops().MatMul(
+        {.x = rig.Input(rows, inputs, kBf16, check::Noise(4)), .weight = weight, .out = out});
+    rig.Collect(out);
+  };
+  return {absl::StrCat("MatMul of ", tokens, " rows by ", inputs, " E4M3 codes"), tokens, run};
+}
+
+TEST_P(Conformance, ScalesForEachRowEqualTheReferenceWhereSmallCodesAreRare) {
+  ExpectConforms({RareSmallCodesCase(2, 4208), RareSmallCodesCase(4, 208),
+                  RareSmallCodesCase(3, 203), RareSmallCodesCase(14, 1130)});
+}
+
 // Each row has one code among zeros, so no other weight can hide it in a sum.
-void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
+void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks, int cols) {
   const bool fp8 = blocks.encoding == Encoding::kE4m3;
   const int rows = fp8 ? 256 : 16;
-  const int cols = fp8 ? 2 : kMxBlock;
   const int bytes = blocks.CodeBytes(cols);
   std::vector<uint8_t> codes(rows * bytes);
   for (int row = 0; row < rows; ++row) codes[row * bytes + row % bytes] = row;
@@ -195,7 +233,7 @@ void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
     // Every sign and exponent, with the greatest fraction and with an arbitrary one.
     const uint32_t fraction = turn < 512 ? 0x7fffff : turn * 2654435761u >> 9;
     const float scale = fp8 ? FloatOf(turn << 23 | fraction) : E8m0ToFloat(turn);
-    backend.packer().WriteScales(weight, 0, std::vector<float>(rows, scale).data());
+    backend.packer().WriteScales(weight, 0, std::vector<float>(2 * rows, scale).data());
     backend.ops().MatMul({.x = Matrix::Dense(ones.data(), kBf16, 1, cols),
                           .weight = weight,
                           .out = Matrix::Dense(out.data(), kF32, 1, rows)});
@@ -211,9 +249,10 @@ void ExpectEveryCodeDequantizesExactly(Backend& backend, Quantization blocks) {
 }
 
 TEST_P(Conformance, EveryCodeDequantizesExactlyUnderEveryExponentOfAScale) {
-  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 128, 128});
-  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 1, 128});
-  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE2m1, 1, kMxBlock});
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 128, 128}, 2);
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 1, 128}, 2);
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE4m3, 1, kMxBlock}, kMxBlock + 2);
+  ExpectEveryCodeDequantizesExactly(*backend_, {Encoding::kE2m1, 1, kMxBlock}, kMxBlock);
 }
 
 TEST_P(Conformance, SparseOpsEqualTheReferenceInAnyDivisionIntoTasks) {
