@@ -47,6 +47,7 @@ from tests.verl_plugin.in_process import (
 )
 
 EQUAL = {"lockstep/equal_bits": 1, "lockstep/k3_kl": 0, "lockstep/stale_tokens": 0}
+MTP = "actor_rollout_ref.model.mtp"
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +160,61 @@ def test_other_families_keep_their_fp32_tensors_through_verls_cast(start, model,
     assert run.served().weight_hash == weight_hash(align(load(folder)))
     for _ in range(2):
         assert run.train(run.sample("3")) == EQUAL
+
+
+def draft_counts(batch):
+    names = "draft_tokens", "accepted_tokens", "verify_steps"
+    return [sum(row[f"spec_num_{name}"] for row in batch["extra_fields"]) for name in names]
+
+
+def test_ngram_drafts_change_no_rollout_and_are_counted_for_verl(start):
+    plain = start().sample("37")
+    config = "{method: ngram, num_speculative_tokens: 3, adaptive: false}"
+    run = start(f"{KWARGS}.speculative_config={config}")
+    batch = run.sample("37")
+    assert rows(batch["responses"]) == rows(plain["responses"])
+    assert_equal_bits(plain, batch["rollout_log_probs"])
+    drafted, accepted, steps = draft_counts(batch)
+    assert 0 < accepted < drafted
+    assert accepted + steps == len(batch["responses"].values())
+
+
+def add_mtp_head(tensors):
+    """The last token decides nearly all in the model and the head, so most drafts are right."""
+    last = max(int(name.split(".")[2]) for name in tensors if name.startswith("model.layers."))
+    layer, head = f"model.layers.{last}.", f"model.layers.{last + 1}."
+    for name in [name for name in tensors if name.startswith(layer)]:
+        tensors[head + name.removeprefix(layer)] = tensors[name].clone()
+    norm = tensors["model.norm.weight"]
+    tensors[f"{head}shared_head.norm.weight"] = norm.clone()
+    for name in "enorm", "hnorm":
+        tensors[f"{head}{name}.weight"] = torch.ones_like(norm)
+    tensors[f"{head}eh_proj.weight"] = 64 * torch.eye(len(norm), 2 * len(norm), dtype=norm.dtype)
+    tensors["model.embed_tokens.weight"] *= 256
+
+
+def test_verls_mtp_options_draft_with_the_checkpoints_head(start, model, tmp_path, serve):
+    headless = checkpoints.write(tmp_path / "none", "glm4_moe", **FAMILIES["glm4_moe"].spelt_out)
+    folder = checkpoints.edit_tensors(headless, tmp_path / "head", add_mtp_head)
+    options = [
+        *(f"{MTP}.enable=true", f"{MTP}.enable_rollout=true", f"{MTP}.num_speculative_tokens=2"),
+        f"{KWARGS}.speculative_config.adaptive=false",
+        f"actor_rollout_ref.model.tokenizer_path={model}",
+    ]
+    run = start(*options, f"actor_rollout_ref.model.path={folder}")
+    assert run.served().speculative_config == lockstep.SpeculativeConfig("mtp", 2, False, 0, 0)
+    flag = '--speculative-config={"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}'
+    sampling = {"seed": 1, "max_tokens": 36, "ignore_eos": True}
+    [expected] = serve(folder, "--enable-rl", flag).generate([1, 2], **sampling).draft_counts
+    fields = run.server.generate.remote("id", [1, 2], sampling).get().extra_fields
+    assert fields["spec_num_draft_tokens"] == expected.draft_tokens
+    assert fields["spec_num_accepted_tokens"] == expected.accepted_tokens > 12
+    run.loops.hf_model_type = None  # The family's own chat tokens are not in this tokenizer.
+    assert run.train(run.sample("3")) == EQUAL
+
+    config = compose(headless, *options)
+    with pytest.raises(ValueError, match="has no MTP head to draft with"), serving(config):
+        pass
 
 
 def test_lora_trains_against_the_base_model_and_starts_alike_every_time(start):
@@ -505,6 +561,9 @@ def test_every_refused_option_is_verls_and_is_named_at_once(model):
             ["reward.reward_model.enable=true", "reward.reward_model.rollout.name=lockstep"],
             "use vllm or sglang",
         ),
+        ([f"{MTP}.enable=true"], "set both or neither"),
+        ([f"{KWARGS}.speculative_config.method=mtp"], f"set {MTP}.enable and enable_rollout"),
+        ([f"{KWARGS}.speculative_config=ngram"], "is 'ngram': expected a mapping"),
     ],
 )
 def test_the_trainer_refuses(model, overrides, message):

@@ -4,7 +4,8 @@ It needs no model, so the check runs before one is loaded.
 """
 
 import dataclasses
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from omegaconf import OmegaConf
@@ -15,6 +16,7 @@ NAME = "lockstep"  # of the rollout, of its engine_kwargs and of the engine's ve
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _KWARGS = f"{_ROLLOUT}.engine_kwargs.{NAME}"
+_MTP = "actor_rollout_ref.model.mtp"
 _DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": "float32", "fp32": "float32"}
 _SWITCHES = [field.name for field in dataclasses.fields(Precision) if field.name != "dtype"]
 # By the name in verl's config, or in the daemon's for the one that verl lacks.
@@ -83,7 +85,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
         False,
         "it replaces each layer's forward pass; use enable_gradient_checkpointing",
     ),
-    "actor_rollout_ref.model.mtp.enable": (False, "the trainer does not run the MTP layers"),
+    f"{_MTP}.enable_train": (False, "the trainer does not run the MTP layers"),
     "actor_rollout_ref.model.lora.rank": (0, "that is Megatron's; use model.lora_rank"),
     "actor_rollout_ref.actor.use_fused_kernels": (False, _OWN_KERNELS),
     "actor_rollout_ref.actor.use_prefix_grouper": (False, _OWN_KERNELS),
@@ -112,6 +114,7 @@ class Options:
     logprobs_mode: Any
     allow_mismatch: bool
     program: str
+    speculative_config: dict[str, Any] | None
     flags: dict[str, Any]  # the other engine_kwargs
 
     @classmethod
@@ -125,6 +128,7 @@ class Options:
             _LOGPROBS_MODES[rollout.logprobs_mode],
             given.pop("allow_mismatch", False),
             given.pop("program", "lockstepd"),
+            _speculative_config(rollout.mtp, given.pop("speculative_config", None)),
             given,
         )
 
@@ -134,9 +138,27 @@ def _kwargs(rollout: Any) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in given.items() if value is not None}
 
 
+def _speculative_config(mtp: Any, given: Any) -> dict[str, Any] | None:
+    """As under vLLM, the keys in engine_kwargs override those that verl's `mtp` gives."""
+    try:
+        keys = json.loads(given) if isinstance(given, str) else given
+    except json.JSONDecodeError:
+        keys = given
+    if keys is not None and not isinstance(keys, Mapping):
+        raise ValueError(
+            f"{_KWARGS}.speculative_config is {given!r}: expected a mapping such as "
+            "{method: ngram, num_speculative_tokens: 4}"
+        )
+    config = {}
+    if mtp is not None and mtp.enable and mtp.enable_rollout:
+        config = {"method": mtp.method, "num_speculative_tokens": mtp.num_speculative_tokens}
+    return config | {key: value for key, value in (keys or {}).items() if value is not None} or None
+
+
 def check(config: Any) -> None:
     """`config` is the whole of verl's."""
-    if problems := [*_fixed_problems(config), *_rollout_problems(config), *_dtype_problems(config)]:
+    finders = _fixed_problems, _rollout_problems, _speculation_problems, _dtype_problems
+    if problems := [problem for find in finders for problem in find(config)]:
         raise ValueError("Lockstep cannot run with these:\n- " + "\n- ".join(problems))
 
 
@@ -165,6 +187,25 @@ def _rollout_problems(config: Any) -> Iterator[str]:
             yield f"{_KWARGS}.{name} is {value!r}: expected true or false"
     if judge.enable and OmegaConf.select(judge, "rollout.name") == NAME:
         yield "reward.reward_model.rollout.name is 'lockstep': use vllm or sglang for that model"
+
+
+def _speculation_problems(config: Any) -> Iterator[str]:
+    rollout, mtp = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model.mtp
+    if mtp.enable and not mtp.enable_rollout:
+        yield (
+            f"{_MTP}.enable is True and enable_rollout is not: the trainer neither loads nor saves "
+            "the MTP layers, so set both or neither"
+        )
+    try:
+        drafting = _speculative_config(rollout.mtp, _kwargs(rollout).get("speculative_config"))
+    except ValueError as error:
+        yield str(error)
+        return
+    if drafting and str(drafting.get("method")).endswith("mtp") and not mtp.enable:
+        yield (
+            f"{_KWARGS}.speculative_config has the method {drafting['method']!r}: set "
+            f"{_MTP}.enable and enable_rollout, or verl takes the MTP layers out of the config"
+        )
 
 
 def _dtype_problems(config: Any) -> Iterator[str]:

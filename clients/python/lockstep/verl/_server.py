@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from lockstep._async_client import AsyncClient
 from lockstep._errors import UnavailableError
-from lockstep._results import ServerInfo, Trace
+from lockstep._results import DraftCounts, Generation, ServerInfo, Trace
 from lockstep.verl._daemon import Daemon
+from lockstep.verl._mtp_head import read_mtp_head
 from lockstep.verl._options import NAME, Options
 
 _POLL_SECONDS = 0.05
@@ -21,6 +23,16 @@ _POLL_SECONDS = 0.05
 
 def actor_name(replica: int, node: int = 0) -> str:
     return f"{NAME}_server_{replica}_{node}"
+
+
+def _draft_fields(generation: Generation) -> dict[str, int]:
+    """verl's mean acceptance length is per step, so the steps without drafts count too."""
+    [sample], [counts] = generation.completions, generation.draft_counts or [DraftCounts(0)]
+    return {
+        "spec_num_draft_tokens": counts.draft_tokens,
+        "spec_num_accepted_tokens": counts.accepted_tokens,
+        "spec_num_verify_steps": len(sample.token_ids) - counts.accepted_tokens,
+    }
 
 
 class Server:
@@ -58,6 +70,8 @@ class Server:
             "gpu_memory_utilization": config.gpu_memory_utilization,
             "enable_prefix_caching": config.enable_prefix_caching,
         }
+        if options.speculative_config:
+            flags["speculative_config"] = json.dumps(options.speculative_config)
         # This is the thread of the actor's event loop, which lasts as long as the actor.
         self._daemon = Daemon(options.program, self._model_config, flags, environment)
 
@@ -65,6 +79,10 @@ class Server:
         """Returns once the daemon serves."""
         self._address = await asyncio.to_thread(self._daemon.address)
         self._client = AsyncClient(self._address, api_key=self._daemon.key)
+        drafting = (await self._client.info()).speculative_config
+        if drafting and drafting.method == "mtp":
+            head = await asyncio.to_thread(read_mtp_head, self._model_config)
+            await self._client.update_weights(head, partial=True)
 
     async def require_running(self) -> None:
         self._daemon.require_running()
@@ -125,6 +143,7 @@ class Server:
             extra_fields={
                 "global_steps": self._step,
                 "num_cached_tokens": generation.cached_tokens,
+                **(_draft_fields(generation) if self._options.speculative_config else {}),
                 NAME: (steps, sample.kept_token_ids),
             },
         )
