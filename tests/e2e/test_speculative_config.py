@@ -7,6 +7,7 @@ import pytest
 from lockstep import SpeculativeConfig
 from tests.e2e.test_cli import lockstep
 from tests.e2e.test_startup_errors import failure
+from tests.mtp import heads
 from tests.parallel.test_faults import refusal
 
 pytestmark = pytest.mark.quick
@@ -41,6 +42,12 @@ def flag(config):
 def test_vllms_spellings_and_defaults_show_in_the_info(serve, checkpoint, config, resolved):
     info = serve(checkpoint("qwen3_moe"), flag(config)).info()
     assert info.speculative_config == SpeculativeConfig("ngram", *resolved)
+
+
+def test_an_older_name_of_mtp_drafts_one_token_by_default(serve, tmp_path):
+    folder = heads.write(tmp_path, "glm4_moe")
+    info = serve(folder, flag({"method": "glm4_moe_mtp"})).info()
+    assert info.speculative_config == SpeculativeConfig("mtp", 1, True, 0, 0)
 
 
 def test_the_variable_may_come_from_a_windows_file_and_the_flag_wins(serve, checkpoint):

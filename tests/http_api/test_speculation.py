@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import lockstep
+from lockstep import _api
+from lockstep._replicas.continuation import Continuation, joined
 from tests.e2e.calls import join
 from tests.harness.daemon import TIMEOUT
 from tests.http_api.repeating_model import ALWAYS_DRAFT, CONTEXT, SENTENCE, write
@@ -105,6 +107,19 @@ def test_a_client_of_replicas_joins_the_counts(drafting):
         reply = client.generate(TEXT, **GROUP)
     assert [each.index for each in reply.draft_counts] == [0, 1, 2]
     assert summed([reply]) == list(metrics(drafting) - before)
+
+
+def test_a_sample_that_another_replica_continues_keeps_its_own_counts():
+    def news(index, accepted):
+        counts = {"index": index, "drafts": 1, "draft_tokens": 4, "accepted_tokens": accepted}
+        tokens = {"index": index, "token_ids": [7] * (accepted + 1)}
+        return _api.message("GenerateResponse", completions=[tokens], draft_counts=[counts])
+
+    group = Continuation(_api.message("GenerateRequest", sampling={"n": 3}))
+    # The second replica knows the sample as the only one of a request.
+    reply = joined([group.absorb(news(2, 3), 0, 0), group.absorb(news(0, 1), 2, 0)])
+    assert [each.index for each in reply.draft_counts] == [2]
+    assert summed([reply]) == [2, 8, 4]
 
 
 @pytest.mark.parametrize("keep_stop", [False, True])
