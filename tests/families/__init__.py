@@ -19,7 +19,6 @@ MOE_FAMILIES = [name for name, family in FAMILIES.items() if family.has_moe]
 DENSE_FAMILIES = [name for name in FAMILIES if name not in MOE_FAMILIES]
 QK_NORM_FAMILIES = [name for name, family in FAMILIES.items() if family.has_qk_norm]
 SHARED_KEY_FAMILIES = [name for name, family in FAMILIES.items() if family.heads_share_a_key]
-RECURRENT_FAMILIES = [name for name, family in FAMILIES.items() if family.is_recurrent]
 INDEXER_FAMILIES = [name for name, family in FAMILIES.items() if family.has_indexer]
 MTP_FAMILIES = [name for name, family in FAMILIES.items() if family.mtp_layout]
 
