@@ -15,7 +15,7 @@ void Scorer::Plan(const Chunk& chunk, StepInput& step) {
   rows.ranked |= options_.ranks;
   for (int position = scored(); position < scored() + count_; ++position) {
     if (options_.logits) rows.returned.push_back(rows.size());
-    rows.rows.push_back(step.tokens() - chunk.drafts - chunk.end() + position);
+    rows.rows.push_back(step.tokens() - chunk.end() + position);
     rows.temperatures.push_back(options_.temperature);
     rows.targets.push_back(targets_[position]);
   }
