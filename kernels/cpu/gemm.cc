@@ -20,7 +20,7 @@ namespace {
 
 // A thread upcasts a block of x, which stays in its L2 cache while the panels pass by.
 constexpr int kBlockRows = 96;
-constexpr int kBlockCols = 256;
+constexpr int kBlockCols = 512;
 constexpr int kBlockElements = 48 * 1024;  // of x
 constexpr int kMaxDepth = 4096;
 // A plain weight is packed so many columns at a time.

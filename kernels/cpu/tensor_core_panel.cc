@@ -36,7 +36,7 @@ constexpr float kMostUnits = 62 * 0x1p25f;
 // A block of x stays in the L1 cache while the panels pass by.
 constexpr int kBlockRows = 32;
 constexpr int kBlockElements = 2048;
-constexpr int kPrefetchLines = 1024 / kLine;
+constexpr int kPrefetchLines = 2048 / kLine;
 
 // A step is whole rounds or half of one, so its lines lie as the first ones of a panel do.
 static_assert(kRoundLines == 8 || kRoundLines == 16);
@@ -95,12 +95,11 @@ struct Block {
 template <const TensorCore& kCore>
 class Step {
  public:
-  // The lines beyond `count` are zero.
-  LS_INLINE Step(const char* first_line, const LineLayout& lines, int count) {
+  LS_INLINE Step(const char* first_line, const int64_t* offsets) {
     Words greatest = SplatWord(0);
-#pragma GCC unroll 16
+#pragma GCC unroll 4
     for (int i = 0; i < kCore.products; ++i) {
-      const Words line = i < count ? LoadWords(first_line + lines.Offset(i)) : SplatWord(0);
+      const Words line = LoadWords(first_line + offsets[i]);
       const Words codes = ExponentCodes(line);
       Store(AsVec(ShiftLeft<16>(line)), values_[i]);
       Store(AsVec(UpperHalves(line)), values_[i] + kLanes);
@@ -210,6 +209,11 @@ class Step {
 template <const TensorCore& kCore>
 void MultiplyBlock(const PanelGemm& gemm, int first_row, int rows, int k, int depth) {
   const LineLayout lines = gemm.lines;
+  int64_t offsets[kCore.products], padded_offsets[kCore.products];
+  for (int i = 0; i < kCore.products; ++i) {
+    offsets[i] = lines.Offset(i);
+    padded_offsets[i] = i * kLine;
+  }
   const Block block(gemm, first_row, rows, k, depth);
   const int64_t sums_stride = gemm.sums_stride;
   for (int panel = 0; panel < gemm.num_panels; ++panel) {
@@ -222,10 +226,17 @@ void MultiplyBlock(const PanelGemm& gemm, int first_row, int rows, int k, int de
                         : data + gemm.panel_bytes +
                               lines.Offset(k + (ahead - depth) / kCore.products * kCore.products);
       for (int i = 0; i < kCore.products; i += std::max(1, kCacheLine / kLine)) {
-        __builtin_prefetch(wanted + lines.Offset(i));
+        __builtin_prefetch(wanted + offsets[i]);
       }
 
-      const Step<kCore> step(data + lines.Offset(k + done), lines, depth - done);
+      const char* const first_line = data + lines.Offset(k + done);
+      const bool whole = depth - done >= kCore.products;
+      char padded[kCore.products * kLine];
+      for (int i = 0; !whole && i < kCore.products; ++i) {
+        StoreWords(i < depth - done ? LoadWords(first_line + offsets[i]) : SplatWord(0),
+                   padded + i * kLine);
+      }
+      const Step<kCore> step(whole ? first_line : padded, whole ? offsets : padded_offsets);
       for (int row = 0; row < rows; ++row) {
         const int at = row * block.stride + done;
         step.Accumulate(block.values + at, block.codes + at, sums + row * sums_stride);
