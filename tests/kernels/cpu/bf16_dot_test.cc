@@ -20,7 +20,6 @@ namespace {
 
 using check::DotCase;
 using check::DotSpec;
-using check::Noise;
 using check::Values;
 using check::WithExponents;
 using testing::HasSubstr;
