@@ -121,6 +121,9 @@ TEST_P(Conformance, AttentionWithWindowsAndSinksEqualsTheReference) {
 TEST_P(Conformance, HeadsOf256EqualTheReference) { ExpectConforms(check::WideHeadCases()); }
 TEST_P(Conformance, CausalConvEqualsTheReference) { ExpectConforms(check::CausalConvCases()); }
 TEST_P(Conformance, DeltaRuleEqualsTheReference) { ExpectConforms(check::DeltaRuleCases()); }
+TEST_P(Conformance, RecurrencesWithDraftsEqualTheReference) {
+  ExpectConforms(check::RecurrenceWithDraftsCases());
+}
 TEST_P(Conformance, BiasedExpertsEqualTheReference) { ExpectConforms(check::BiasedExpertCases()); }
 TEST_P(Conformance, AttentionWithTwentyMlaHeadsEqualsTheReference) {
   ExpectConforms(check::TwentyHeadMlaCases());

@@ -34,6 +34,7 @@ std::vector<OpCase> TwentyHeadMlaCases();
 // hybrid_cases.cc
 std::vector<OpCase> CausalConvCases();
 std::vector<OpCase> DeltaRuleCases();
+std::vector<OpCase> RecurrenceWithDraftsCases();
 std::vector<OpCase> WindowAttentionCases();  // and sinks
 std::vector<OpCase> WideHeadCases();
 std::vector<OpCase> BiasedExpertCases();

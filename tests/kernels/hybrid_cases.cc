@@ -13,8 +13,6 @@ std::vector<RecurrentLayout> Layouts() {
           {{{1, kNew}, {2, kStored}, {70, kInPlace}, {3, kNew}}, 33},
           // A decode step, as a graph pads it.
           {{{1, kInPlace}, {1, kStored}, {1, kNew}, {1, kPadding}, {1, kPadding}}},
-          // One with drafts, where the graph has room for more sequences.
-          {{{3, kInPlace}, {1, kInPlace}, {1, kPadding}, {0, kPadding}, {0, kPadding}}, 1},
           // Three waves.
           {{{9, kNew}, {6, kPrevious}, {1, kPrevious}, {5, kInPlace}}, 4},
           {{{4, kInPlace}}, 1},
@@ -57,6 +55,20 @@ std::vector<OpCase> DeltaRuleCases() {
     cases.push_back(DeltaRuleCase({Layouts()[layout], 1, 2, 128, 128}));
   }
   cases.push_back(DeltaRuleCase({Layouts()[2], 1, 2, 48, 16, DType::kBf16, Flavor::kExtreme}));
+  return cases;
+}
+
+std::vector<OpCase> RecurrenceWithDraftsCases() {
+  // A decode step whose graph has room for more sequences.
+  const RecurrentLayout layout{
+      {{3, kInPlace}, {1, kInPlace}, {1, kPadding}, {0, kPadding}, {0, kPadding}}, 1};
+  std::vector<OpCase> cases;
+  for (const DType dtype : kTypes) {
+    cases.push_back(CausalConvCase(layout, 37, 3, dtype));
+    cases.push_back(CausalConvCase(layout, 1040, 4, dtype));
+    cases.push_back(DeltaRuleCase({layout, 2, 2, 13, 19, dtype}));
+    cases.push_back(DeltaRuleCase({layout, 1, 2, 128, 128, dtype}));
+  }
   return cases;
 }
 
