@@ -37,8 +37,8 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
       Queue(delta);
     }
     // A step goes on after an accepted draft, and all its tokens are to share one message.
-    const bool more_follows = delta.draft_accepted && delta.finish_reason == FinishReason::kNone;
-    if (HasMessage() && !more_follows) AdvanceSoon();
+    mid_step_ = delta.draft_accepted && delta.finish_reason == FinishReason::kNone;
+    if (HasMessage()) AdvanceSoon();
     return absl::OkStatus();
   }
 
@@ -80,7 +80,7 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   // Whether one is ready to be sent.
   bool HasMessage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (backlog_.size() != 1) return !backlog_.empty();
-    return closed_ || backlog_.front().bytes() >= min_message_bytes_;
+    return closed_ || (!mid_step_ && backlog_.front().bytes() >= min_message_bytes_);
   }
 
   void AdvanceSoon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -110,8 +110,9 @@ class StreamCall final : public GeneratingCall<grpc::ServerWriteReactor<v1::Gene
   std::list<ReplyBuilder> backlog_ ABSL_GUARDED_BY(mutex_);
   std::list<ReplyBuilder> in_flight_ ABSL_GUARDED_BY(mutex_);  // one or none, as is the next
   std::list<ReplyBuilder> spare_ ABSL_GUARDED_BY(mutex_);
-  bool busy_ ABSL_GUARDED_BY(mutex_) = false;    // a write or the end is under way
-  bool broken_ ABSL_GUARDED_BY(mutex_) = false;  // the client has gone
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;      // a write or the end is under way
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;    // the client has gone
+  bool mid_step_ ABSL_GUARDED_BY(mutex_) = false;  // the last delta's sample has more coming
   std::optional<absl::Status> closed_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -85,11 +85,14 @@ def test_completions_keep_their_bytes_and_the_counts_are_the_metrics(plain, draf
 
 
 def test_a_stream_never_divides_a_steps_tokens(drafting):
-    sampling = {"temperature": 0, "max_tokens": 1 + 6 * 200}
+    # With many samples, a write often ends while a step's tokens are being delivered.
+    sampling = {"temperature": 0, "n": 32, "max_tokens": 1 + 6 * 200}
     messages = list(drafting.start("GenerateStream", prompt=TEXT, sampling=sampling))
-    assert summed(messages) == [200, 1000, 1000]
-    ends = itertools.accumulate(len(each.completions[0].token_ids) for each in messages)
-    assert {end % 6 for end in ends} == {1}
+    assert summed(messages) == [32 * 200, 32 * 1000, 32 * 1000]
+    pieces = [piece for each in messages for piece in each.completions]
+    for index in range(32):
+        ends = itertools.accumulate(len(each.token_ids) for each in pieces if each.index == index)
+        assert {end % 6 for end in ends} == {1}
 
 
 def test_a_request_turns_speculation_off_for_itself_alone(drafting):
