@@ -216,6 +216,11 @@ def test_verls_mtp_options_draft_with_the_checkpoints_head(start, model, tmp_pat
     with pytest.raises(ValueError, match="has no MTP head to draft with"), serving(config):
         pass
 
+    name = "model.layers.3.eh_proj.weight"
+    damaged = checkpoints.edit_tensors(folder, tmp_path / "part", lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"lacks {name};"), serving(compose(damaged, *options)):
+        pass
+
 
 def test_lora_trains_against_the_base_model_and_starts_alike_every_time(start):
     hashes = []
