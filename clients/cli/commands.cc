@@ -87,8 +87,8 @@ absl::Status Info(const Client& client, Format format) {
   if (const v1::SpeculativeConfig& drafts = info.speculative_config(); drafts.method().empty()) {
     line("speculation", "off");
   } else {
-    line("speculation", drafts.method(), drafts.adaptive() ? ", up to " : ", always ",
-         drafts.num_speculative_tokens(), " draft tokens");
+    line("speculation", drafts.method(), ", up to ", drafts.num_speculative_tokens(),
+         " draft tokens", drafts.adaptive() ? "" : ", not adaptive");
   }
   line("version", info.version());
   return absl::OkStatus();

@@ -182,7 +182,11 @@ absl::Status Controller::Admit(const WeightUpdate& update, UpdateLedger::Slots s
   }
   if (update.transaction.empty()) {
     // A part may hold none: a trainer's bucket may have only multi-token prediction layers.
-    if (slots.empty()) return Invalid("the update holds none of the model's tensors");
+    if (slots.empty()) {
+      return Invalid(
+          "the update holds none of the model's tensors; those of an MTP head count only if the "
+          "daemon drafts with it");
+    }
     return ledger_.AdmitLone(slots, VersionOf(update), has_base || engine_.condition().paused());
   }
   if (!update.version.empty()) return Invalid("a part has no weight_version; its commit gives one");

@@ -36,7 +36,7 @@ std::string ReadGroupName(const Fields& body) {
 void ReadSelector(const Fields& body) {
   const auto selector = body.Get<std::string>("selector", "all");
   if (selector != "all" && selector != "target") {
-    body.Refuse("selector", "expected all or target, since there is no draft model to update");
+    body.Refuse("selector", "expected all or target; an MTP head is updated with its model");
   }
 }
 

@@ -162,6 +162,12 @@ def test_the_heads_tensors_are_checked(serve, folders, cold, tmp_path, change, m
     assert behaviour(client) == cold["aa"]
 
 
+def test_a_daemon_that_skips_the_head_says_so_if_nothing_else_comes(serve, folders):
+    client = serve(folders["aa"], "--enable-rl")
+    with pytest.raises(lockstep.InvalidRequestError, match="only if the daemon drafts with it"):
+        client.update_weights(part(folders["bb"], head=True), partial=True)
+
+
 @RANKS
 def test_a_head_that_is_half_written_is_owed_by_no_update(serve, folders, cold, ranks):
     client = serve(folders["aa"], *FLAGS, *ranks)
