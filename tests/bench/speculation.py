@@ -20,7 +20,6 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,31 +39,28 @@ Request = dict[str, Any]
 
 @dataclass
 class Decoded:
-    """Requests that ran together. Tokens and time count from when the last of them had begun."""
+    """Requests that ran together, timed from the first request to the last reply."""
 
     samples: list[tuple[list[int], list[str]]]  # the tokens, and their log-probs' bits
-    tokens: int
     seconds: float
     draft_tokens: int
     accepted_tokens: int
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(tokens) for tokens, _ in self.samples)
+
 
 def decode(daemon: Daemon, requests: list[Request]) -> Decoded:
-    streams = [daemon.start("GenerateStream", **request) for request in requests]
-    with ThreadPoolExecutor(len(streams)) as pool:
-        arrivals = list(pool.map(lambda s: [(time.perf_counter(), each) for each in s], streams))
-    begun = max(stream[0][0] for stream in arrivals)
-    messages = [pair for stream in arrivals for pair in stream]
-    counts = [each for _, message in messages for each in message.draft_counts]
-    samples = []
-    for stream in arrivals:
-        pieces = [message.completions[0] for _, message in stream]
-        tokens = [token for piece in pieces for token in piece.token_ids]
-        samples.append((tokens, [value.hex() for piece in pieces for value in piece.logprobs]))
+    begun = time.perf_counter()
+    calls = [daemon.start("Generate", **request) for request in requests]
+    replies = [call.result() for call in calls]
+    seconds = time.perf_counter() - begun
+    samples = [reply.completions[0] for reply in replies]
+    counts = [each for reply in replies for each in reply.draft_counts]
     return Decoded(
-        samples,
-        sum(len(message.completions[0].token_ids) for at, message in messages if at > begun),
-        max(at for at, _ in messages) - begun,
+        [(list(each.token_ids), [value.hex() for value in each.logprobs]) for each in samples],
+        seconds,
         sum(each.draft_tokens for each in counts),
         sum(each.accepted_tokens for each in counts),
     )
@@ -90,7 +86,7 @@ def report(case: str, compared: list[list[list[Decoded]]]) -> None:
     ratios = [b / a for a, b in zip(without, with_, strict=True)]
     runs = [run for sides in compared for run in sides[1]]
     drafted, accepted = sum(r.draft_tokens for r in runs), sum(r.accepted_tokens for r in runs)
-    sampled = sum(len(tokens) for run in runs for tokens, _ in run.samples)
+    sampled = sum(run.tokens for run in runs)
     verdict = "met" if statistics.median(ratios) >= TARGETS[case] else "MISSED"
     print(f"{case}: {spread(ratios, 2)} times as fast; the target of {TARGETS[case]} is {verdict}")
     print(f"  tokens/s: {spread(without, 1)} without, {spread(with_, 1)} with")
