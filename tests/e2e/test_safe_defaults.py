@@ -104,6 +104,6 @@ def test_the_defaults_follow_a_containers_limits(checkpoint, tmp_path):
     process.terminate()
     process.wait()
     text = log.read_text()
-    assert ", 1 thread;" in text
+    assert re.search(r", 1 thread\b", text), text
     assert "32 MiB of each call, and 128 MiB in all" in text
     assert re.search(r"tokens \(0.07 GB\)", text), text
