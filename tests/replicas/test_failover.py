@@ -45,7 +45,8 @@ def stopped_midway(replicas, start, tokens):
     work = start()
     waiting = lambda: [each.metric("num_requests_waiting") for each in replicas.daemons]  # noqa: E731
     wait_until(lambda: any(waiting()))
-    index = waiting().index(max(waiting()))
+    counts = waiting()
+    index = counts.index(max(counts))
     while replicas[index].metric(TOKENS) < tokens:
         gc.disable()  # A full collection takes longer than the whole request.
         try:
