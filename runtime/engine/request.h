@@ -51,7 +51,7 @@ struct GenerateRequest {
   bool return_routes = false;
   bool return_kept = true;  // in the processed mode
   std::optional<int> prompt_logprobs;
-  bool speculate = true;  // if the daemon does
+  bool speculate = true;                          // if the daemon does
   std::vector<int32_t> banned_before_min_tokens;  // The engine fills it, in ascending order.
 };
 
