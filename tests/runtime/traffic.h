@@ -34,8 +34,9 @@ struct Recorder : Sink {
     for (const auto* values : {&delta.logprobs, &delta.top_logprobs}) {
       std::ranges::transform(*values, std::back_inserter(out), BitsOf);
     }
-    if (delta.scores)
+    if (delta.scores) {
       std::ranges::transform(delta.scores->logprobs, std::back_inserter(out), BitsOf);
+    }
     out.push_back(static_cast<uint32_t>(delta.finish_reason));
     return absl::OkStatus();
   }
