@@ -21,11 +21,12 @@ namespace {
 
 // A tile of few rows has few chains, so it takes several panels to hide the latency of a step.
 constexpr int kMostPanels = 2;
-// But a panel in main memory is kStripes streams already. Zen 3, with AVX2, reads four streams
-// fastest, and Ice Lake eight.
+// But a striped panel in main memory is kStripes streams already. Zen 3, with AVX2, reads four
+// streams fastest, and Ice Lake eight.
 constexpr int kMostStreamedPanels = kLanes == 8 ? 1 : 2;
-// How far ahead each stream is requested. Twice as far is slower on Zen 3.
-constexpr int kStreamAheadBytes = 512;
+// How far ahead each stream is requested. Twice as far is slower on Zen 3, and half as far on Zen 5
+// and Emerald Rapids.
+constexpr int kRoundsAhead = 8;
 
 // The part of a GEMM that one set of accumulators covers.
 struct Tile {
@@ -35,6 +36,7 @@ struct Tile {
   // Moves on by `prefetch_step` bytes for each round of lines that the tile reads.
   const char* prefetch;
   int prefetch_step;
+  int panel_step = 1;  // from each of its panels to the next
 };
 
 template <DType kType>
@@ -54,12 +56,12 @@ void MultiplyTile(const PanelGemm& gemm, const Tile& tile) {
   constexpr int kLine = LineBytes(kType);
   const LineLayout lines = gemm.lines;
   const int64_t x_stride = gemm.x_stride;
-  const int64_t panel_bytes = gemm.panel_bytes;
+  const int64_t panel_bytes = tile.panel_step * gemm.panel_bytes;
   const int64_t prefetch_step = tile.prefetch_step;
 
   Vec sums[kRows][2 * kPanels];
   const auto address = [&](int row, int v) {
-    return tile.sums + row * gemm.sums_stride + v * kLanes;
+    return tile.sums + row * gemm.sums_stride + v / 2 * tile.panel_step * kPanel + v % 2 * kLanes;
   };
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
@@ -130,24 +132,28 @@ TileKernel Kernel(DType dtype, int rows) {
   return KernelFor<kPanels>(dtype, rows, std::make_integer_sequence<int, MostRows(kPanels)>());
 }
 
-// The rows fit one tile, so each panel is read once and memory sets the pace.
+// The rows fit one tile, so each panel is read once and memory sets the pace. A tile's panels lie
+// far apart, so that each of its streams runs on into the next tile's.
 template <int kPanels>
-void MultiplyFewRows(const PanelGemm& gemm, int panel) {
+void MultiplyFewRows(const PanelGemm& gemm, int first) {
   const bool streamed = gemm.upcoming != nullptr;
+  const int step = streamed ? static_cast<int>(gemm.lines.round_bytes) : 0;
   if constexpr (MostRows(kPanels) > 0) {
     const bool fits =
         gemm.rows <= MostRows(kPanels) && (!streamed || kPanels <= kMostStreamedPanels);
-    for (; fits && panel + kPanels <= gemm.num_panels; panel += kPanels) {
+    const int tiles = fits ? (gemm.num_panels - first) / kPanels : 0;
+    for (int panel = first; panel < first + tiles; ++panel) {
       const char* data = gemm.panels + panel * gemm.panel_bytes;
-      Kernel<kPanels>(gemm.dtype, gemm.rows)(
-          gemm, {.x = gemm.x,
-                 .panel = data,
-                 .sums = gemm.sums + panel * kPanel,
-                 .prefetch = streamed ? data + kStreamAheadBytes : data,
-                 .prefetch_step = streamed ? static_cast<int>(gemm.lines.round_bytes) : 0});
+      Kernel<kPanels>(gemm.dtype, gemm.rows)(gemm, {.x = gemm.x,
+                                                    .panel = data,
+                                                    .sums = gemm.sums + panel * kPanel,
+                                                    .prefetch = data + kRoundsAhead * step,
+                                                    .prefetch_step = step,
+                                                    .panel_step = tiles});
     }
+    first += tiles * kPanels;
   }
-  if constexpr (kPanels > 1) MultiplyFewRows<kPanels / 2>(gemm, panel);
+  if constexpr (kPanels > 1) MultiplyFewRows<kPanels / 2>(gemm, first);
 }
 
 // A panel stays in the cache for several tiles, each of which requests its share of the next one.

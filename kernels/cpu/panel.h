@@ -5,9 +5,9 @@
 // half and channel kLanes + i in its upper half, so a shift and a mask upcast one load to two
 // vectors.
 //
-// A core reads memory fastest in several streams at once, and a tile of many rows has registers for
-// one panel only. So a packed weight is kStripes long stripes, each with a part of every panel. A
-// panel deals its lines to them in turn, a slice at a time.
+// Most cores read memory fastest in several streams at once, and a tile of many rows has registers
+// for one panel only. So on those a packed weight is kStripes long stripes, each with a part of
+// every panel. A panel deals its lines to them in turn, a slice at a time.
 #pragma once
 
 #include <algorithm>
@@ -49,23 +49,37 @@ struct LineLayout {
   int64_t round_bytes;   // from one slice to the next in the same stripe
 };
 
+// Zen 5, the first of AMD's CPUs with VP2INTERSECT, reads stripes a third slower than one stream.
+inline bool WeightsAreStriped() {
+#if defined(__x86_64__)
+  return kLanes != 16 || !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx512vp2intersect");
+#else
+  return true;
+#endif
+}
+
 // One matrix of a packed weight.
 struct PackedLayout {
-  PackedLayout(DType dtype, int rows, int cols)
-      : panel_bytes(int64_t{CeilDiv(cols, kRoundLines)} * kSliceLines * LineBytes(dtype)),
-        lines{LineBytes(dtype), CeilDiv(rows, kPanel) * panel_bytes + kGapLines * LineBytes(dtype),
-              kSliceLines * LineBytes(dtype)} {}
+  PackedLayout(DType dtype, int rows, int cols) : lines(LineLayout::Consecutive(dtype)) {
+    const int slice_bytes = kSliceLines * lines.line_bytes;
+    if (WeightsAreStriped()) lines.round_bytes = slice_bytes;
+    panel_bytes = CeilDiv(cols, kRoundLines) * lines.round_bytes;
+    bytes = CeilDiv(rows, kPanel) * panel_bytes;
+    if (!WeightsAreStriped()) return;
+    lines.stripe_bytes = bytes + kGapSlices * slice_bytes;
+    bytes = kStripes * lines.stripe_bytes;
+  }
   explicit PackedLayout(const Weight& weight)
       : PackedLayout(weight.dtype, weight.rows, weight.cols) {}
 
   // Stripes a power of two apart would compete for the same cache sets.
-  static constexpr int kGapLines = 5 * kSliceLines;
+  static constexpr int kGapSlices = 5;
 
   int64_t Offset(int panel, int line = 0) const { return panel * panel_bytes + lines.Offset(line); }
-  int64_t bytes() const { return kStripes * lines.stripe_bytes; }
 
-  int64_t panel_bytes;  // from one panel to the next
   LineLayout lines;
+  int64_t panel_bytes;  // from one panel to the next
+  int64_t bytes;
 };
 
 // `count` elements at `offset` bytes into each of some rows, which may lie anywhere.

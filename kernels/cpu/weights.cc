@@ -51,7 +51,7 @@ void WritePanel(const Weight& weight, int group, int panel, int first_row, const
 
 // Both types take as many elements.
 int64_t PackedSize(int rows, int cols) {
-  return PackedLayout(DType::kBf16, rows, cols).bytes() / SizeOf(DType::kBf16);
+  return PackedLayout(DType::kBf16, rows, cols).bytes / SizeOf(DType::kBf16);
 }
 
 void WriteWeight(Context& context, const Weight& weight, int group, int first_row,
