@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <vector>
 
 #include "kernels/cpu/kernels.h"
@@ -13,8 +14,9 @@ namespace {
 constexpr int kOutputs = 256;
 constexpr int kInputs = 512;
 constexpr int kRowCounts[] = {8, 16, 32, 96};
-// The fastest turn counts, so an interruption does not decide.
-constexpr int kTurns = 7;
+// The turn with the median ratio counts. On a shared core the speed changes from moment to moment,
+// so each side's fastest time could come from another state of it.
+constexpr int kTurns = 25;
 
 double SecondsOf(Context& context, const MatMulArgs& args) {
   const auto start = std::chrono::steady_clock::now();
@@ -37,19 +39,22 @@ int MeasureLeastDotRows(DotModel model) {
   std::vector<Bf16> out(most_rows * kOutputs);
 
   Context context(Arithmetic::kFma, /*threads=*/1);
-  std::vector<DotTiming> timings;
-  for (const int rows : kRowCounts) {
-    const MatMulArgs args{.x = Matrix::Dense(x.data(), kType, rows, kInputs),
-                          .weight = weight,
-                          .out = Matrix::Dense(out.data(), kType, rows, kOutputs)};
-    DotTiming best{rows, kInfinity, kInfinity};
-    for (int turn = 0; turn < kTurns; ++turn) {
-      context.dot = {model, kNeverDot};
-      best.fma_seconds = std::min(best.fma_seconds, SecondsOf(context, args));
-      context.dot = {model, 1};
-      best.dot_seconds = std::min(best.dot_seconds, SecondsOf(context, args));
+  const auto seconds = [&](int rows, int least_dot_rows) {
+    context.dot = {model, least_dot_rows};
+    return SecondsOf(context, {.x = Matrix::Dense(x.data(), kType, rows, kInputs),
+                               .weight = weight,
+                               .out = Matrix::Dense(out.data(), kType, rows, kOutputs)});
+  };
+  std::map<int, std::vector<DotTiming>> turns;
+  for (int turn = 0; turn < kTurns; ++turn) {
+    for (const int rows : kRowCounts) {
+      turns[rows].push_back({rows, seconds(rows, kNeverDot), seconds(rows, 1)});
     }
-    timings.push_back(best);
+  }
+  std::vector<DotTiming> timings;
+  for (auto& [rows, each] : turns) {
+    std::ranges::sort(each, {}, [](const DotTiming& t) { return t.fma_seconds / t.dot_seconds; });
+    timings.push_back(each[kTurns / 2]);
   }
   return LeastRowsThatGain(timings);
 }
