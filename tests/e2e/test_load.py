@@ -153,8 +153,11 @@ def test_random_traffic_on_emulated_cuda_with_drafts(checkpoint, family):
     folder = checkpoint(family, cuda_sizes=True)
     flags = ["--block-size=4", "--num-kv-blocks=12", "--max-num-batched-tokens=19", ngrams(3)]
     requests = list(traffic(0, 20, longest_prompt=24, longest_output=9))
-    for request in requests[::2]:  # So that a sample repeats itself within so few tokens.
-        request["sampling"]["logit_bias"] = {7: 50.0}
+    # These choose between two tokens, so nearly every step has drafts and half of them are right.
+    for request in requests[::2]:
+        request["prompt_token_ids"] = [*request["prompt_token_ids"][:6], 7, 7, 8, 8, 7]
+        seed, coin = request["sampling"]["seed"], {7: 100.0, 8: 100.0}
+        request["sampling"] = {"seed": seed, "max_tokens": 14, "temperature": 2, "logit_bias": coin}
     with emulated(folder, "--enable-rl", *flags) as a, emulated(folder, "--enable-rl", COLD) as b:
         assert_load_changes_nothing(a, b, requests)
         assert_some_drafts_were_accepted_and_some_not(a)
