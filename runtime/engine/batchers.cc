@@ -1,6 +1,7 @@
 #include "runtime/engine/batchers.h"
 
-#include <numeric>
+#include <algorithm>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "base/hash.h"
@@ -19,7 +20,7 @@ auto Timer(double& seconds) {
 
 Batchers::Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFactory& make_drafter)
     : routes_(model.spec.routes()),
-      chosen_(routes_.experts),
+      counts_(routes_.experts),
       adaptive_(model.speculation.adaptive) {
   for (int rank = 0; rank < model.layout.dp; ++rank) {
     batchers_.emplace_back(model, prefix_caching, make_drafter(model), stats_);
@@ -118,20 +119,18 @@ void Batchers::Count(const Steps& steps) {
   stats_.step_tokens.Observe(rows);
 
   const int top_k = routes_.top_k;
-  const std::span<uint8_t> chosen = chosen_;
+  const std::span<int32_t> counts = counts_;
   for (int layer = 0; layer < routes_.layers; ++layer) {
-    const std::span<int64_t> tokens =
-        std::span(stats_.experts.tokens).subspan(layer * chosen.size());
-    std::ranges::fill(chosen, 0);
     for (const Step* step : steps) {
       const int slots = (step->input.tokens() - step->input.padding) * top_k;
       for (const int32_t id :
            std::span(step->result.routes).subspan(layer * step->input.tokens() * top_k, slots)) {
-        ++tokens[id];
-        chosen[id] = 1;
+        ++counts[id];
       }
     }
-    stats_.experts.activations += std::reduce(chosen.begin(), chosen.end(), 0);
+    int64_t* tokens = &stats_.experts.tokens[layer * counts.size()];
+    stats_.experts.activations += std::ssize(counts) - std::ranges::count(counts, 0);
+    for (int32_t& count : counts) *tokens++ += std::exchange(count, 0);
   }
 }
 

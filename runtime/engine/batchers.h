@@ -43,7 +43,7 @@ class Batchers {
 
   const RoutesShape routes_;
   EngineStats stats_;
-  std::vector<uint8_t> chosen_;  // whether a step chose each expert of one layer
+  std::vector<int32_t> counts_;  // of each expert in one layer of one step; zeros between uses
   std::map<uint64_t, std::weak_ptr<const int>> ranks_;  // of the prompts in flight, by their hash
   std::deque<Batcher> batchers_;
 

@@ -15,11 +15,17 @@ void RouteStore::Record(const Step& step) {
   const Batch::Group& places = step.input.batch.groups[0];
   const int rows = step.input.tokens() - step.input.padding;
   const int64_t layer_stride = int64_t{step.input.tokens()} * top_k_;
-  for (int row = 0; row < rows; ++row) {
-    ExpertId* stored = Row(places.slots[row]);
+  // The layers of a large step lie far apart, so each gives a run of rows at a time.
+  constexpr int kRun = 32;
+  for (int first = 0; first < rows; first += kRun) {
+    const int count = std::min(kRun, rows - first);
+    ExpertId* stored[kRun];
+    for (int row = 0; row < count; ++row) stored[row] = Row(places.slots[first + row]);
     for (int layer = 0; layer < layers_; ++layer) {
-      stored =
-          std::copy_n(&step.result.routes[layer * layer_stride + row * top_k_], top_k_, stored);
+      const int32_t* chosen = &step.result.routes[layer * layer_stride + int64_t{first} * top_k_];
+      for (int row = 0; row < count; ++row, chosen += top_k_) {
+        stored[row] = std::copy_n(chosen, top_k_, stored[row]);
+      }
     }
   }
   for (size_t i = 0; i < places.copy_to.size(); ++i) {
