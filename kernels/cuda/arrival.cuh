@@ -8,15 +8,10 @@
 namespace lockstep::cuda {
 
 // One thread counts its block at one of the workspace's counters, which the last of `blocks` blocks
-// leaves at zero. The first fence releases a block's writes and the second acquires the others', so
-// a barrier must come before this, and another before anyone reads those.
+// leaves at zero. Counting releases a block's writes and acquires the others', so a barrier must
+// come before this, and another before anyone reads those.
 __device__ __forceinline__ bool CountArrival(uint32_t* counter, uint32_t blocks) {
-  if (blocks == 1) return true;
-  __threadfence();
-  const bool last = atomicAdd(counter, 1u) + 1 == blocks;
-  __threadfence();
-  if (last) *counter = 0;
-  return last;
+  return blocks == 1 || CountAndWrap(counter, blocks - 1) == blocks - 1;
 }
 
 // The same for a whole block. If it is the last, it sees all that the others wrote.

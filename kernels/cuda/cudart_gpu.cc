@@ -51,7 +51,7 @@ class CudartGpu final : public Gpu {
         stream_(static_cast<cudaStream_t>(stream.value_or(nullptr))) {
     Select();
     cudaDeviceProp properties{};
-    Check(cudaGetDeviceProperties(&properties, ordinal), "reading the properties's properties");
+    Check(cudaGetDeviceProperties(&properties, ordinal), "reading the GPU's properties");
     int driver = 0;
     Check(cudaDriverGetVersion(&driver), "reading the driver's version");
     info_ = {.name = properties.name,
@@ -142,6 +142,10 @@ class CudartGpu final : public Gpu {
     Select();
     Check(cudaFuncSetAttribute(Symbol(call), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(bytes)),
+          call.name);
+    // An SM changes its share of shared memory only when idle, which would hold up an early start.
+    Check(cudaFuncSetAttribute(Symbol(call), cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
           call.name);
   }
 
@@ -272,7 +276,7 @@ class CudartGpu final : public Gpu {
   // reaches the stream comes through here, NCCL's and cuBLASLt's work too.
   void Select() const {
     after_our_kernel_ = false;
-    Check(cudaSetDevice(ordinal_), "selecting the properties");
+    Check(cudaSetDevice(ordinal_), "selecting the GPU");
   }
 
   void Check(cudaError_t error, const char* action) const {

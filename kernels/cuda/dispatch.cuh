@@ -18,9 +18,36 @@ LS_HOST_DEVICE int DispatchWords(const DispatchArgs& args) {
   return (1 + CeilDiv(args.tokens, kWordBits)) * args.num_experts;
 }
 
+// Where a warp has a lane for every slot, each thread counts the slots before its own expert's.
+__device__ __forceinline__ void DispatchByCounting(const DispatchArgs& args, int slots) {
+  const int own = Lane() < slots ? args.expert_ids[Lane()] : args.num_experts;
+#pragma unroll 1
+  for (int first = 0; first < args.num_experts; first += Threads()) {
+    const int expert = first + Thread();
+    int offset = 0, row = 0;
+#pragma unroll 1
+    for (int batch = 0; batch < slots; batch += 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int slot = batch + i;
+        const int id = __shfl_sync(kAllLanes, own, slot);
+        offset += id < expert;
+        row += id < own + (slot < Lane());
+      }
+    }
+    if (expert < args.num_experts) args.offsets[expert] = offset;
+    if (first == 0 && Thread() < slots) {
+      args.sources[row] = Thread() / args.top_k;
+      args.slot_rows[Thread()] = row;
+    }
+  }
+  if (Thread() == 0) args.offsets[args.num_experts] = slots;
+}
+
 __device__ __forceinline__ void DispatchByBlock(const DispatchArgs& args, uint32_t* shared) {
   const int experts = args.num_experts;
   const int slots = args.tokens * args.top_k;
+  if (slots <= kWarpSize) return DispatchByCounting(args, slots);
   uint32_t* first_rows = shared;
   uint32_t* chosen = shared + experts;  // [word of tokens][expert]
   const auto tokens_below = [&](int expert, int token) {

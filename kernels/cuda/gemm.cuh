@@ -21,7 +21,7 @@ struct GemmParams {
   Gemm gemm;
   int row_tiles;  // an upper bound, for a grouped GEMM
   int col_tiles;
-  int prefetched_lines;  // of each weight
+  int prefetched_bytes;  // by each block, of each weight
 };
 
 struct GemmLaunch {
@@ -32,17 +32,19 @@ struct GemmLaunch {
 inline GemmLaunch PlanGemm(const Stream& stream, const Gemm& gemm, GemmTile tile,
                            size_t shared_bytes) {
   const GemmGrid grid = GridOf(gemm, tile);
-  const LaunchShape shape{.blocks = grid.row_tiles * grid.col_tiles,
+  const int blocks = grid.row_tiles * grid.col_tiles;
+  const LaunchShape shape{.blocks = blocks,
                           .blocks_y = gemm.diagonal.groups,
                           .threads = kTileThreads,
-                          .shared_bytes = shared_bytes};
+                          .shared_bytes = shared_bytes,
+                          .spreads = gemm.groups.offsets == nullptr && gemm.out.rows > 16 &&
+                                     blocks < 3 * stream.multiprocessors()};
   // Which experts are needed is not known until the kernel before has ended.
   const bool known = gemm.groups.offsets == nullptr && !gemm.weight.quantization.enabled();
   const int64_t bytes =
       int64_t{gemm.weight.groups} * gemm.weight.rows * gemm.weight.cols * SizeOf(gemm.weight.dtype);
-  const int weights = gemm.gated() ? 2 : 1;
-  const int lines = known ? LinesToPrefetch(stream, shape, weights * bytes) / weights : 0;
-  return {shape, {gemm, grid.row_tiles, grid.col_tiles, lines}};
+  const int prefetched = known ? BytesToPrefetch(stream, shape, bytes, gemm.gated() ? 2 : 1) : 0;
+  return {shape, {gemm, grid.row_tiles, grid.col_tiles, prefetched}};
 }
 
 // T is a tile, with kRows, kCols and its Shared memory.
@@ -59,6 +61,30 @@ struct OutputTile {
   int rows;  // 0: the block has no work
   int first_col;
 };
+
+// Where the grid has a tile for every row, the one that begins at `row`, if one does. That needs no
+// scan of the groups, which a decode of a few tokens would wait for.
+template <int kRows>
+__device__ __forceinline__ OutputTile TileAtRow(const Gemm& gemm, int row, int first_col) {
+  int ended = 0;  // groups before the row
+  uint32_t begin = 0, end = ~0u;
+  for (int first = Lane(); first < gemm.weight.groups; first += kQuad * kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int group = first + i * kWarpSize;
+      const int32_t offset = gemm.groups.offsets[min(group + 1, gemm.weight.groups)];
+      const bool before = offset <= row;
+      ended += before && group < gemm.weight.groups;
+      begin = before ? offset : begin;
+      end = !before && end == ~0u ? offset : end;
+    }
+  }
+  const int group = __reduce_add_sync(kAllLanes, ended);
+  const int index = row - static_cast<int>(__reduce_max_sync(kAllLanes, begin));
+  const int left = static_cast<int>(__reduce_min_sync(kAllLanes, end)) - row;
+  if (group == gemm.weight.groups || index % kRows != 0) return {};
+  return {group, row, min(kRows, left), first_col};
+}
 
 template <int kRows, int kCols>
 __device__ __forceinline__ OutputTile FindTile(const GemmParams& params) {
@@ -77,6 +103,10 @@ __device__ __forceinline__ OutputTile FindTile(const GemmParams& params) {
     return {DiagonalGroup(), row_tile * kRows, min(kRows, gemm.out.rows - row_tile * kRows),
             first_col};
   }
+  AwaitEarlierKernels();
+  if (kRows <= 16 && params.row_tiles == gemm.out.rows) {
+    return TileAtRow<kRows>(gemm, row_tile, first_col);
+  }
   const Place place = FindItem(row_tile, gemm.weight.groups, [&](int group) {
     return CeilDiv(offsets[group + 1] - offsets[group], kRows);
   });
@@ -85,14 +115,22 @@ __device__ __forceinline__ OutputTile FindTile(const GemmParams& params) {
   return {place.owner, first_row, min(kRows, offsets[place.owner + 1] - first_row), first_col};
 }
 
-// How every GEMM kernel starts.
+// How every GEMM kernel starts. A dense one has not yet waited for earlier kernels, so that it can
+// work out its addresses meanwhile.
+template <int kRows, int kCols>
+__device__ __forceinline__ OutputTile BeginTileEarly(const GemmParams& params) {
+  const Gemm& gemm = params.gemm;
+  PrefetchByGrid(gemm.weight.data, params.prefetched_bytes);
+  if (gemm.gated()) PrefetchByGrid(gemm.up.data, params.prefetched_bytes);
+  if (gemm.groups.offsets == nullptr && gemm.groups.sources != nullptr) AwaitEarlierKernels();
+  return FindTile<kRows, kCols>(params);
+}
+
 template <int kRows, int kCols>
 __device__ __forceinline__ OutputTile BeginTile(const GemmParams& params) {
-  const Gemm& gemm = params.gemm;
-  PrefetchByGrid(gemm.weight.data, params.prefetched_lines);
-  if (gemm.gated()) PrefetchByGrid(gemm.up.data, params.prefetched_lines);
+  const OutputTile tile = BeginTileEarly<kRows, kCols>(params);
   AwaitEarlierKernels();
-  return FindTile<kRows, kCols>(params);
+  return tile;
 }
 
 // One slice along K of both operands. A chunk of weights meets kPacking chunks of x.
@@ -143,8 +181,8 @@ class GemmLoader {
     if (left > 0) {
 #pragma unroll
       for (int pass = 0; pass < kCols / kPassRows; ++pass) {
-        stage.weight.CopyRow(pass, weight_ + (first + pass * weight_stride_), pass < weight_passes_,
-                             left);
+        stage.weight.template CopyRow<kReadsOnce>(pass, weight_ + (first + pass * weight_stride_),
+                                                  pass < weight_passes_, left);
       }
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) {
@@ -155,6 +193,9 @@ class GemmLoader {
   }
 
  private:
+  // Tiles of few rows are chosen where a matrix has about that many, so one tile reads it.
+  static constexpr bool kReadsOnce = kRows <= 32;
+
   // Offsets count chunks, so 32 bits reach 64 GB. Pointers would not fit the large tile's
   // registers.
   int row_chunks_;  // K, of the weights
@@ -173,10 +214,7 @@ struct alignas(16) GemmSums {
   float values[kRows][kCols + 8];
 
   __device__ __forceinline__ Quad Biased(int row, int col, const Quad& bias) const {
-    Quad quad = LoadWholeQuad(&values[row][col]);
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) quad[i] += bias[i];
-    return quad;
+    return LoadWholeQuad(&values[row][col]) + bias;
   }
 };
 
@@ -208,9 +246,32 @@ __device__ __forceinline__ Quad LoadBias(const float* bias, int first, int col, 
   return bias != nullptr ? LoadQuad(bias + first, col, end) : Quad{-0.0f, -0.0f, -0.0f, -0.0f};
 }
 
+// StoreTile of a gated GEMM, a thread an output. With few rows, quads would leave most threads idle
+// behind four activations in a row.
+template <int kRows, int kCols>
+__device__ __forceinline__ void StoreGatedElements(const Gemm& gemm, const OutputTile& tile,
+                                                   const GemmSums<kRows, kCols>& sums) {
+  constexpr int kOutputs = kCols / 2;
+  const int in_tile = Thread() % kOutputs;
+  const int col = tile.first_col + in_tile;
+  if (col >= gemm.weight.rows) return;
+  const int bias_col = tile.group * gemm.groups.bias_stride + col;
+  const float bias = gemm.bias != nullptr ? gemm.bias[bias_col] : -0.0f;
+  const float up_bias = gemm.up_bias != nullptr ? gemm.up_bias[bias_col] : -0.0f;
+  const DType dtype = gemm.out.dtype;
+#pragma unroll 1
+  for (int row = Thread() / kOutputs; row < tile.rows; row += kTileThreads / kOutputs) {
+    const float* gate = &sums.values[row][in_tile + in_tile / kGateRun * kGateRun];
+    gemm.out.Set(tile.first_row + row, col,
+                 SwiGluOf(RoundTo(dtype, gate[0] + bias), RoundTo(dtype, gate[kGateRun] + up_bias),
+                          gemm.limit, gemm.form, dtype));
+  }
+}
+
 template <int kRows, int kCols>
 __device__ __forceinline__ void StoreTile(const Gemm& gemm, const OutputTile& tile,
                                           const GemmSums<kRows, kCols>& sums) {
+  if (kRows <= 16 && gemm.gated()) return StoreGatedElements(gemm, tile, sums);
   const int row_quads = (gemm.gated() ? kCols / 2 : kCols) / kQuad;
   const int in_tile = Thread() % row_quads * kQuad;
   const int col = tile.first_col + in_tile;

@@ -11,9 +11,10 @@ namespace lockstep::cuda {
 namespace {
 
 template <typename T>
-__global__ void __launch_bounds__(kTileThreads, 2) GemmBf16Kernel(GemmParams params) {
-  const OutputTile tile = BeginTile<T::kRows, T::kCols>(params);
-  if (tile.rows > 0) MultiplyTile<T>(params.gemm, tile);
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
+    GemmBf16Kernel(GemmParams params) {
+  const OutputTile tile = BeginTileEarly<T::kRows, T::kCols>(params);
+  if (tile.rows > 0) MultiplyTile(T(), params.gemm, tile);
 }
 
 }  // namespace
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) GemmBf16Kernel(GemmParams par
 void GemmBf16(Stream& stream, const Gemm& gemm, GemmTile tile) {
   WithBf16Tile(tile, [&]<typename T>(T /*type*/) {
     static const std::string name = "GemmBf16/" + tile.Name();
-    const auto [shape, params] = PlanGemm<T>(stream, gemm);
+    const auto [shape, params] = PlanBf16Gemm<T>(stream, gemm);
     stream.Launch(name.c_str(), GemmBf16Kernel<T>, shape, params);
   });
 }

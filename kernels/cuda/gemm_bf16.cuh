@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/gemm_narrow.cuh"
 
 namespace lockstep::cuda {
 
-// A block's tile is kM x kN x kK, and a warp's kWarpM x kWarpN. All four warps load, even where
-// the tile has work for fewer.
+// A block's tile is kM x kN x kK, and a warp's kWarpM x kWarpN.
 template <int kM, int kN, int kK, int kWarpM, int kWarpN, int kDepth>
 struct Bf16Tile {
   static constexpr int kRows = kM;
@@ -14,7 +14,8 @@ struct Bf16Tile {
   static constexpr int kSteps = kK / 16;
   static constexpr int kStages = kDepth;
   static constexpr int kWarpsAcross = kN / kWarpN;
-  static constexpr int kWarps = kM / kWarpM * kWarpsAcross;
+  static constexpr int kThreads = kM / kWarpM * kWarpsAcross * kWarpSize;
+  static constexpr int kBlocksPerMultiprocessor = 2;
   static constexpr int kDown = kWarpM / 16;  // a warp's 16x16 blocks
   static constexpr int kAcross = kWarpN / 16;
 
@@ -25,7 +26,8 @@ struct Bf16Tile {
     Stage stages[kDepth];
     Sums sums;
   };
-  static_assert(sizeof(Shared) <= kPortableSharedBytes && kSteps % 2 == 0);
+  static_assert(sizeof(Shared) <= kPortableSharedBytes && kSteps % 2 == 0 &&
+                kThreads == kTileThreads);
 };
 
 // Calls `launch` with a value of the tile's type.
@@ -34,8 +36,7 @@ void WithBf16Tile(GemmTile tile, Launch launch) {
   const auto offer = [&]<typename T>(T type) {
     if (tile == GemmTile{T::kRows, T::kCols}) launch(type);
   };
-  // Without split-K, only a tile this narrow spreads a few thousand outputs over every SM.
-  offer(Bf16Tile<16, 16, 256, 16, 16, 4>());
+  offer(NarrowTile());
   offer(Bf16Tile<16, 64, 128, 16, 16, 4>());  // decode: 48 KB of weights in flight
   offer(Bf16Tile<32, 64, 128, 32, 16, 4>());
   offer(Bf16Tile<64, 64, 64, 32, 32, 4>());
@@ -77,31 +78,29 @@ class WarpTile {
   WarpSums<T::kDown, T::kAcross> sums_;
 };
 
-// The block computes its tile, and stores it.
+// The block computes its tile, and stores it. This follows BeginTileEarly.
 template <typename T>
-__device__ __forceinline__ void MultiplyTile(const Gemm& gemm, const OutputTile& tile) {
-  auto& shared = *SharedMemory<typename T::Shared>();
+__device__ __forceinline__ void MultiplyTile(T /*type*/, const Gemm& gemm, const OutputTile& tile) {
+  auto& shared = *InRegister(SharedMemory<typename T::Shared>());
   const typename T::Loader loader(gemm, tile);
-  const bool multiplies = T::kWarps * kWarpSize == kTileThreads || Warp() < T::kWarps;
   WarpTile<T> warp;
 
-#pragma unroll
+  AwaitEarlierKernels();
+#pragma unroll 1
   for (int slice = 0; slice < T::kStages - 1; ++slice) loader.Start(shared.stages[slice], slice);
   WaitForCopies<T::kStages - 2>();
   __syncthreads();
-  if (multiplies) warp.Load(shared.stages[0], 0);
+  warp.Load(shared.stages[0], 0);
 
   const int slices = loader.slices();
   int stage = 0;
   int vacant = T::kStages - 1;
   for (int slice = 0; slice < slices; ++slice) {
     loader.Start(shared.stages[vacant], slice + T::kStages - 1);
-    if (multiplies) {
 #pragma unroll
-      for (int step = 0; step < T::kSteps - 1; ++step) {
-        warp.Load(shared.stages[stage], step + 1);
-        warp.Multiply(step);
-      }
+    for (int step = 0; step < T::kSteps - 1; ++step) {
+      warp.Load(shared.stages[stage], step + 1);
+      warp.Multiply(step);
     }
     // The last step is in registers. So one barrier both vacates this stage and publishes the
     // next, whose first load then hides behind that step.
@@ -109,16 +108,21 @@ __device__ __forceinline__ void MultiplyTile(const Gemm& gemm, const OutputTile&
     __syncthreads();
     vacant = stage;
     stage = stage + 1 < T::kStages ? stage + 1 : 0;
-    if (multiplies) {
-      if (slice + 1 < slices) warp.Load(shared.stages[stage], 0);
-      warp.Multiply(T::kSteps - 1);
-    }
+    if (slice + 1 < slices) warp.Load(shared.stages[stage], 0);
+    warp.Multiply(T::kSteps - 1);
   }
 
   // No stage has been read or written since the last barrier, so the sums may take their place.
-  if (multiplies) warp.Store(shared.sums);
+  warp.Store(shared.sums);
   __syncthreads();
   StoreTile(gemm, tile, shared.sums);
+}
+
+template <typename T>
+GemmLaunch PlanBf16Gemm(const Stream& stream, const Gemm& gemm) {
+  GemmLaunch launch = PlanGemm<T>(stream, gemm);
+  launch.shape.threads = T::kThreads;
+  return launch;
 }
 
 }  // namespace lockstep::cuda

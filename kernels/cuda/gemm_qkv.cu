@@ -32,10 +32,16 @@ struct Shared {
 };
 
 template <typename T, int kDim>
-__global__ void __launch_bounds__(kTileThreads, 2) GemmQkvKernel(Params params) {
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
+    GemmQkvKernel(Params params) {
   static_assert(sizeof(Shared<kDim>) <= sizeof(typename T::Shared));
-  const OutputTile tile = BeginTile<T::kRows, T::kCols>(params.plan);
-  MultiplyTile<T>(params.plan.gemm, tile);
+  if (blockIdx.x == 0 && params.prepare.q_norm != nullptr && params.plan.prefetched_bytes > 0) {
+    const int bytes = params.prepare.head_dim * static_cast<int>(sizeof(float));
+    PrefetchByGrid(params.prepare.q_norm, bytes);
+    PrefetchByGrid(params.prepare.k_norm, bytes);
+  }
+  const OutputTile tile = BeginTileEarly<T::kRows, T::kCols>(params.plan);
+  MultiplyTile(T(), params.plan.gemm, tile);
 
   const int dim = params.prepare.head_dim;
   const int qkv_cols = params.prepare.q.cols + params.prepare.k.cols + params.prepare.v.cols;
@@ -45,7 +51,8 @@ __global__ void __launch_bounds__(kTileThreads, 2) GemmQkvKernel(Params params) 
   const int first_col = section * params.section_cols;
   const int cols = min(params.section_cols, qkv_cols - first_col);
   uint32_t* counter = params.arrivals + section * params.plan.row_tiles + tile.first_row / T::kRows;
-  if (!ArrivesLast(counter, CeilDiv(cols, T::kCols), &shared.arrives_last)) return;
+  const bool last = ArrivesLast(counter, CeilDiv(cols, T::kCols), &shared.arrives_last);
+  if (!last || Thread() >= kPrepareThreads) return;
 
   const int heads = cols / dim;
   for (int first = 0; first < tile.rows * heads; first += kHeadsAtOnce) {
@@ -68,7 +75,7 @@ void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvAr
     static const std::string name = "GemmQkv/" + tile.Name();
     static const std::string wide_name = name + "/wide";
     const bool wide = prepare.head_dim > kUsualHeadDim;
-    const auto [shape, plan] = PlanGemm<T>(stream, gemm);
+    const auto [shape, plan] = PlanBf16Gemm<T>(stream, gemm);
     stream.Launch((wide ? wide_name : name).c_str(),
                   wide ? GemmQkvKernel<T, kMaxHeadDim> : GemmQkvKernel<T, kUsualHeadDim>, shape,
                   Params{plan, prepare, section_cols, stream.workspace().counters});

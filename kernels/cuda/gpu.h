@@ -37,6 +37,9 @@ struct LaunchShape {
   int blocks_y = 1;
   int threads = 0;
   size_t shared_bytes = 0;
+  // Its blocks are few and each can keep an SM busy, so it must not start early: they would crowd
+  // into the SMs that the kernel before leaves first.
+  bool spreads = false;
 };
 
 // Every kernel takes one struct, by value.

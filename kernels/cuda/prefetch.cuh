@@ -9,26 +9,27 @@
 
 namespace lockstep::cuda {
 
-inline constexpr int kCacheLineBytes = 128;
-
-// How many of the first lines of `bytes` of weights a launch should ask for. The blocks of a grid
-// that is several waves long would ask too late, and the kernel before needs some of L2 itself.
-inline int LinesToPrefetch(const Stream& stream, const LaunchShape& shape, int64_t bytes) {
+// How many bytes each block of a launch should ask for, of each of `count` arrays of `bytes`. The
+// blocks of a grid that is several waves long would ask too late. And each load of the kernel
+// before waits behind these requests, so they take an eighth of L2 at most.
+inline int BytesToPrefetch(const Stream& stream, const LaunchShape& shape, int64_t bytes,
+                           int count = 1) {
   constexpr int kBlocksPerMultiprocessor = 4;
+  constexpr int kChunkBytes = 16;
   const DeviceInfo& gpu = stream.gpu().Info();
   const int64_t blocks = int64_t{shape.blocks} * shape.blocks_y;
-  if (!stream.overlaps() || blocks > kBlocksPerMultiprocessor * gpu.multiprocessors) return 0;
-  return static_cast<int>(std::min<int64_t>(bytes, gpu.l2_bytes / 3) / kCacheLineBytes);
+  if (!stream.StartsEarly(shape) || blocks == 0 ||
+      blocks > int64_t{kBlocksPerMultiprocessor} * gpu.multiprocessors) {
+    return 0;
+  }
+  const int64_t share = std::min(bytes, gpu.l2_bytes / 8 / count) / blocks;
+  return static_cast<int>(share / kChunkBytes * kChunkBytes);
 }
 
-__device__ __forceinline__ void PrefetchByGrid(const void* data, int lines) {
-  if (lines == 0) return;
-  const auto block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
-  const auto threads = static_cast<int>(gridDim.x * gridDim.y * blockDim.x);
-#pragma unroll 1
-  for (int line = block * Threads() + Thread(); line < lines; line += threads) {
-    PrefetchLine(static_cast<const char*>(data) + int64_t{line} * kCacheLineBytes);
-  }
+__device__ __forceinline__ void PrefetchByGrid(const void* data, int block_bytes) {
+  if (block_bytes == 0 || Thread() != 0) return;
+  const int64_t block = blockIdx.y * gridDim.x + blockIdx.x;
+  Prefetch(static_cast<const char*>(data) + block * block_bytes, block_bytes);
 }
 
 }  // namespace lockstep::cuda

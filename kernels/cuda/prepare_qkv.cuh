@@ -48,35 +48,24 @@ class LaneQuads {
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
   }
 
-  __device__ __forceinline__ void Normalize(const float* weight, float inverse, DType inner,
+  __device__ __forceinline__ void Normalize(const LaneQuads& weights, float inverse, DType inner,
                                             DType out) {
-    const LaneQuads weights(weight, dim_);
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
-      quads_[n] = Normalized(quads_[n], weights.quads_[n], inverse, inner);
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) quads_[n][i] = RoundTo(out, quads_[n][i]);
+      quads_[n] = Rounded(out, Normalized(quads_[n], weights.quads_[n], inverse, inner));
     }
   }
 
-  // `head` holds all of the head's channels, and `angles` is its position's row of the table.
-  __device__ __forceinline__ void Rotate(const float* head, const float* angles, int rotary_dim,
-                                         DType inner) {
-    const int half = rotary_dim / 2;
+  // These are channels of the rotation's first half, and `high` those of its second.
+  __device__ __forceinline__ void Rotate(LaneQuads& high, const LaneQuads& cosines,
+                                         const LaneQuads& sines, DType inner) {
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        // A channel beyond the rotation reads the last one's operands, so no load is behind a
-        // branch.
-        const int col = min(Col(n) + i, rotary_dim - 1);
-        const bool low = col < half;
-        const int pair = low ? col : col - half;
-        const float own = RoundTo(inner, quads_[n][i] * RoundTo(inner, angles[pair]));
-        const float other =
-            RoundTo(inner, head[low ? col + half : pair] * RoundTo(inner, angles[half + pair]));
-        if (col == Col(n) + i) quads_[n][i] = low ? own - other : own + other;
-      }
+      const Quad cos = Rounded(inner, cosines.quads_[n]);
+      const Quad sin = Rounded(inner, sines.quads_[n]);
+      const Quad low = quads_[n];
+      quads_[n] = Rounded(inner, low * cos) - Rounded(inner, high.quads_[n] * sin);
+      high.quads_[n] = Rounded(inner, high.quads_[n] * cos) + Rounded(inner, low * sin);
     }
   }
 
@@ -100,12 +89,26 @@ class LaneQuads {
   Quad quads_[kQuads];
 };
 
+// The same rotation in place, a pair at a time, for halves that are not whole quads.
+__device__ __forceinline__ void RotatePairs(float* head, const float* angles, int half,
+                                            DType inner) {
+#pragma unroll 1
+  for (int pair = Lane() % kHeadLanes; pair < half; pair += kHeadLanes) {
+    const float cos = RoundTo(inner, angles[pair]);
+    const float sin = RoundTo(inner, angles[half + pair]);
+    const float low = head[pair];
+    const float high = head[half + pair];
+    head[pair] = RoundTo(inner, low * cos) - RoundTo(inner, high * sin);
+    head[half + pair] = RoundTo(inner, high * cos) + RoundTo(inner, low * sin);
+  }
+}
+
 // Whole warps call this, each eight lanes for one head of one token. The heads of q, k and v are
 // numbered as if they lay side by side. Lanes whose head does not `exist` touch no global memory.
 template <typename T, int kDim>
 __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int token, int head,
                                             bool exists, SharedHeads<kDim>& shared) {
-  constexpr DType kType = sizeof(T) == sizeof(Bf16) ? DType::kBf16 : DType::kF32;
+  constexpr DType kType = kTypeOf<T>;
   const int q_col = head * args.head_dim;
   const int k_col = q_col - args.q.cols;
   const int v_col = k_col - args.k.cols;
@@ -117,24 +120,38 @@ __device__ __forceinline__ void PrepareHead(const PrepareQkvArgs& args, int toke
   const int position = exists ? args.positions[token] : 0;
   const int cache_row = exists ? args.cache_rows[token] : kNoRow;
   LaneQuads<kDim> quads(static_cast<const T*>(from), exists ? args.head_dim : 0);
+  // All loads start before any is used.
+  const bool normalizes = exists && !is_v && args.q_norm != nullptr;
+  const LaneQuads<kDim> weights(is_q ? args.q_norm : args.k_norm, normalizes ? args.head_dim : 0);
+  const int half = exists && !is_v ? args.rotary_dim / 2 : 0;
+  const int half_in_quads = half % kQuad == 0 ? half : 0;
+  const float* angles = args.table + int64_t{position} * args.rotary_dim;
+  const LaneQuads<kDim / 2> cosines(angles, half_in_quads);
+  const LaneQuads<kDim / 2> sines(angles + half, half_in_quads);
 
   const bool stays_fp32 = args.k_fp32.cols > 0 && !is_q;
   if (args.q_norm != nullptr) {
     const float inverse = InverseRms(quads.SumOfSquares(), args.head_dim, args.epsilon);
-    if (!is_v) {
-      quads.Normalize(is_q ? args.q_norm : args.k_norm, inverse,
-                      args.high_precision ? DType::kF32 : kType, stays_fp32 ? DType::kF32 : kType);
+    if (normalizes) {
+      quads.Normalize(weights, inverse, args.high_precision ? DType::kF32 : kType,
+                      stays_fp32 ? DType::kF32 : kType);
     }
   }
 
   float* channels = shared.channels[Thread() / kHeadLanes];
   quads.Store(channels);
   __syncwarp();
-  if (exists && !is_v && args.rotary_dim > 0) {
-    quads.Rotate(channels, args.table + int64_t{position} * args.rotary_dim, args.rotary_dim,
-                 args.rope_fp32 || stays_fp32 ? DType::kF32 : kType);
+  const DType inner = args.rope_fp32 || stays_fp32 ? DType::kF32 : kType;
+  if (half_in_quads > 0) {
+    LaneQuads<kDim / 2> low(channels, half), high(channels + half, half);
+    low.Rotate(high, cosines, sines, inner);
+    low.Store(channels);
+    high.Store(channels + half);
+  } else {
+    RotatePairs(channels, angles, half, inner);
   }
   __syncwarp();
+  quads = LaneQuads<kDim>(channels, exists ? args.head_dim : 0);
 
   void* to = is_q   ? from
              : is_v ? args.v_cache.Address(cache_row, v_col)

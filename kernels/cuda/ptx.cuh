@@ -24,6 +24,14 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+// Returns its argument, in a way that makes ptxas keep it. Otherwise a loop works the address out
+// in every round, from a special register that is slow to read on sm_90. Whole warps call this.
+template <typename T>
+__device__ __forceinline__ T* InRegister(T* shared) {
+  const uint32_t address = __shfl_sync(0xffffffffu, SharedAddress(shared), threadIdx.x);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // With programmatic dependent launch a kernel starts while the one before it is still running. This
 // waits until that one has ended and its writes are visible, which in a plain launch it has. Every
 // thread of every kernel calls it before it touches global memory, and before it returns: the next
@@ -35,10 +43,27 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
-// Asks for a line to be brought into L2. All SMs see one L2, so this cannot make a later load
-// stale, and it may come before AwaitEarlierKernels.
-__device__ __forceinline__ void PrefetchLine(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global)));
+// Asks for whole chunks of 16 bytes to be brought into L2. All SMs see one L2, so this cannot make
+// a later load stale, and it may come before AwaitEarlierKernels. Only code that can start early
+// has the instruction.
+__device__ __forceinline__ void Prefetch([[maybe_unused]] const void* global,
+                                         [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(global)), "r"(bytes));
+#endif
+}
+
+// Adds one to a counter, or resets it to zero if it is at `highest`, and returns its old value. It
+// releases the writes that came before it, and acquires those of the threads that counted earlier.
+__device__ __forceinline__ uint32_t CountAndWrap(uint32_t* global, uint32_t highest) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(__cvta_generic_to_global(global)), "r"(highest)
+               : "memory");
+  return old;
 }
 
 // Starts copying 16 aligned bytes, past L1. If not `valid` it writes zeros and reads nothing.
@@ -46,6 +71,16 @@ __device__ __forceinline__ void CopyAsync(void* shared, const void* global, bool
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(SharedAddress(shared)), "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for bytes that are read once. L2 evicts them first, and so keeps what is read again.
+__device__ __forceinline__ void CopyAsyncOnce(void* shared, const void* global, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(SharedAddress(shared)), "l"(global), "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -23,20 +23,46 @@ struct alignas(8) Bf16Quad {
   uint32_t high;
 };
 
+__device__ __forceinline__ Bf16Quad Narrow(const Quad& quad) {
+  return {PackBf16(quad[0], quad[1]), PackBf16(quad[2], quad[3])};
+}
+__device__ __forceinline__ Quad Widen(Bf16Quad pairs) {
+  return {FloatOf(pairs.low << 16), FloatOf(pairs.low & 0xffff0000u), FloatOf(pairs.high << 16),
+          FloatOf(pairs.high & 0xffff0000u)};
+}
+
+// RoundTo of each element, in a quarter of the instructions.
+__device__ __forceinline__ Quad Rounded(DType dtype, const Quad& quad) {
+  return dtype == DType::kBf16 ? Widen(Narrow(quad)) : quad;
+}
+
+template <typename T>
+inline constexpr DType kTypeOf = sizeof(T) == sizeof(Bf16) ? DType::kBf16 : DType::kF32;
+
+// Element by element.
+__device__ __forceinline__ Quad operator+(const Quad& a, const Quad& b) {
+  return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+}
+__device__ __forceinline__ Quad operator-(const Quad& a, const Quad& b) {
+  return {a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]};
+}
+__device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
+  return {a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]};
+}
+__device__ __forceinline__ Quad operator*(const Quad& a, float b) { return a * Quad{b, b, b, b}; }
+
 // These four require an address that is aligned to the quad.
 __device__ __forceinline__ Quad LoadWholeQuad(const float* at) {
   return *reinterpret_cast<const Quad*>(at);
 }
 __device__ __forceinline__ Quad LoadWholeQuad(const Bf16* at) {
-  const Bf16Quad pairs = *reinterpret_cast<const Bf16Quad*>(at);
-  return {FloatOf(pairs.low << 16), FloatOf(pairs.low & 0xffff0000u), FloatOf(pairs.high << 16),
-          FloatOf(pairs.high & 0xffff0000u)};
+  return Widen(*reinterpret_cast<const Bf16Quad*>(at));
 }
 __device__ __forceinline__ void StoreWholeQuad(float* at, const Quad& quad) {
   *reinterpret_cast<Quad*>(at) = quad;
 }
 __device__ __forceinline__ void StoreWholeQuad(Bf16* at, const Quad& quad) {
-  *reinterpret_cast<Bf16Quad*>(at) = {PackBf16(quad[0], quad[1]), PackBf16(quad[2], quad[3])};
+  *reinterpret_cast<Bf16Quad*>(at) = Narrow(quad);
 }
 
 // Rows over a vocabulary may have any length and start anywhere. All others pass this test.

@@ -14,10 +14,9 @@ __device__ __forceinline__ float InverseRms(float squares, int width, float epsi
 }
 
 // Not yet rounded, but for x / rms, which takes `inner`.
-__device__ __forceinline__ Quad Normalized(Quad x, const Quad& weight, float inverse, DType inner) {
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) x[i] = weight[i] * RoundTo(inner, x[i] * inverse);
-  return x;
+__device__ __forceinline__ Quad Normalized(const Quad& x, const Quad& weight, float inverse,
+                                           DType inner) {
+  return weight * Rounded(inner, x * inverse);
 }
 
 }  // namespace lockstep::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/quad.cuh"
 
 namespace lockstep::cuda {
 
@@ -57,23 +57,52 @@ __device__ __forceinline__ void DropGroups(const RouteArgs& args, int token, uin
   __syncwarp();
 }
 
+struct alignas(16) KeyQuad {
+  uint32_t keys[kQuad];
+};
+
+// Every 32nd quad of experts is a lane's. The last quad is filled with zeros.
+__device__ __forceinline__ void StoreKeys(const RouteArgs& args, int token, uint32_t* keys) {
+  const int experts = args.logits.cols;
+#pragma unroll 1
+  for (int first = Lane() * kQuad; first < experts; first += kWarpSize * kQuad) {
+    Quad merits = LoadQuad(args.logits, token, first, experts);
+    if (args.rule.scoring != Scoring::kSoftmax) {
+      const Quad bias = LoadQuad(args.bias, first, experts);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) merits[i] = ScoreOf(args, merits[i]) + bias[i];
+    }
+    KeyQuad quad;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) quad.keys[i] = first + i < experts ? OrderKey(merits[i]) : 0;
+    *reinterpret_cast<KeyQuad*>(keys + first) = quad;
+  }
+}
+
 // Takes the best expert out of the running. Each lane touches its own keys alone.
 __device__ __forceinline__ int TakeBest(uint32_t* keys, int experts) {
   Candidate mine;
-  for (int expert = Lane(); expert < experts; expert += kWarpSize) {
-    mine.Consider(keys[expert], expert);
+#pragma unroll 1
+  for (int first = 0; first < experts; first += kWarpSize * kQuad) {
+    const int own = first + Lane() * kQuad;
+    const KeyQuad quad = own < experts ? *reinterpret_cast<KeyQuad*>(keys + own) : KeyQuad{};
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) mine.Consider(quad.keys[i], own + i);
   }
-  const int best = static_cast<int>(WarpBest(mine).index);
-  if (best % kWarpSize == Lane()) keys[best] = 0;
-  return best;
+  const uint32_t best = WarpBest(mine).index;
+  if (best == mine.index) keys[best] = 0;
+  return static_cast<int>(best);
 }
+
+LS_HOST_DEVICE int WholeQuads(int words) { return CeilDiv(words, kQuad) * kQuad; }
 
 // The words of shared memory that a warp needs.
 LS_HOST_DEVICE int RouteWords(const RouteArgs& args) {
-  return args.logits.cols + args.rule.num_groups;
+  return WholeQuads(args.logits.cols) + WholeQuads(args.rule.num_groups);
 }
 
-// `keys` has RouteWords. It holds 0, which no float has, for an expert that is out.
+// `keys` has RouteWords, and is aligned to a quad. It holds 0, which no float has, for an expert
+// that is out.
 __device__ __forceinline__ void RouteToken(const RouteArgs& args, int token, uint32_t* keys) {
   const RoutingRule& rule = args.rule;
   const bool softmax = rule.scoring == Scoring::kSoftmax;
@@ -82,27 +111,35 @@ __device__ __forceinline__ void RouteToken(const RouteArgs& args, int token, uin
   if (args.table != nullptr) {
     listed = args.table + int64_t{args.token_ids[token]} * rule.top_k;
   } else {
-    for (int expert = Lane(); expert < experts; expert += kWarpSize) {
-      keys[expert] = OrderKey(Merit(args, token, expert));
-    }
+    StoreKeys(args, token, keys);
   }
   if (rule.scoring == Scoring::kSigmoid && rule.num_groups > 1) {
-    DropGroups(args, token, keys, keys + experts);
+    DropGroups(args, token, keys, keys + WholeQuads(experts));
   }
 
   int32_t* ids = args.expert_ids + int64_t{token} * rule.top_k;
   float* weights = args.weights + int64_t{token} * rule.top_k;
+  // A lane scores one choice of each 32, and keeps the score in a register if it has only one.
   float max = 0;
   float total = 0;
-  for (int choice = 0; choice < rule.top_k; ++choice) {
-    const int expert = listed != nullptr ? listed[choice] : TakeBest(keys, experts);
+  float score = 0;
+#pragma unroll 1
+  for (int first = 0; first < rule.top_k; first += kWarpSize) {
+    const int count = min(kWarpSize, rule.top_k - first);
+    int expert = listed != nullptr && Lane() < count ? listed[first + Lane()] : 0;
+#pragma unroll 1
+    for (int choice = 0; listed == nullptr && choice < count; ++choice) {
+      const int best = TakeBest(keys, experts);
+      if (choice == Lane()) expert = best;
+    }
     const float logit = args.logits.Get(token, expert);
-    if (choice == 0) max = logit;
-    const float score = softmax ? Exp(logit - max) : ScoreOf(args, logit);
-    total += score;
-    if (choice % kWarpSize == Lane()) {
-      ids[choice] = expert;
-      weights[choice] = score;
+    if (first == 0) max = __shfl_sync(kAllLanes, logit, 0);
+    score = softmax ? Exp(logit - max) : ScoreOf(args, logit);
+#pragma unroll 8
+    for (int choice = 0; choice < count; ++choice) total += __shfl_sync(kAllLanes, score, choice);
+    if (Lane() < count) {
+      ids[first + Lane()] = expert;
+      if (rule.top_k > kWarpSize) weights[first + Lane()] = score;
     }
   }
 
@@ -117,9 +154,10 @@ __device__ __forceinline__ void RouteToken(const RouteArgs& args, int token, uin
                 : WarpSum(static_cast<const float*>(row), experts, add);
   }
   const float scale = softmax ? 1.0f : rule.scale;
+#pragma unroll 1
   for (int choice = Lane(); choice < rule.top_k; choice += kWarpSize) {
-    weights[choice] =
-        RoundTo(args.weight_rounding, RoundTo(inner, weights[choice] / total) * scale);
+    if (rule.top_k > kWarpSize) score = weights[choice];
+    weights[choice] = RoundTo(args.weight_rounding, RoundTo(inner, score / total) * scale);
   }
 }
 

@@ -3,8 +3,7 @@
 //
 // Order: each logit is a warp sum of fp32 fused multiply-adds. The bias is added last.
 // Rounding: the logit is rounded to the output type.
-// Free to vary: how many logits a warp computes at once, whether warps share a logit's chunks, and
-//   which block chooses.
+// Free to vary: the tile, whether warps share a logit's chunks, and which block chooses.
 
 #include <algorithm>
 
@@ -12,91 +11,41 @@
 #include "kernels/cuda/dispatch.cuh"
 #include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/route.cuh"
+#include "kernels/cuda/router_tile.cuh"
 
 namespace lockstep::cuda {
 namespace {
-
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
 
 struct Params {
   FusedRouterArgs args;
   uint32_t* arrivals;  // for each tile of tokens, and then for all; null: logits alone
   bool dispatches;
-  int prefetched_lines;
+  int prefetched_bytes;
 };
 
-__device__ __forceinline__ void StoreLogit(const RouterLogitsArgs& args, int token, int expert,
-                                           float sum) {
-  args.out.Set(token, expert, args.bias != nullptr ? sum + args.bias[expert] : sum);
-}
-
-// A warp computes kTokens x kExperts logits. A block's warps share their tokens, through L1.
-template <typename T, int kTokens, int kExperts>
-__device__ __forceinline__ void ComputeLogits(const RouterLogitsArgs& args) {
-  static_assert(kTokens * kExperts <= kWarpSize, "a lane keeps the total of one logit");
-  const int first_token = static_cast<int>(blockIdx.x) * kTokens;
-  const int first_expert = (static_cast<int>(blockIdx.y) * kWarps + Warp()) * kExperts;
-  if (first_expert >= args.out.cols) return;
-
-  // Beyond an edge the last row is read again, and the result dropped.
-  const T* x[kTokens];
-  const float* weight[kExperts];
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    x[t] = static_cast<const T*>(args.x.Address(min(first_token + t, args.x.rows - 1)));
-  }
-#pragma unroll
-  for (int e = 0; e < kExperts; ++e) {
-    weight[e] = args.weight + int64_t{min(first_expert + e, args.out.cols - 1)} * args.x.cols;
-  }
-
-  float total = 0;
-  for (int chunk = 0; chunk < args.x.cols; chunk += kSumChunk) {
-    const int end = min(chunk + kSumChunk, args.x.cols);
-    float sums[kTokens][kExperts] = {};
-#pragma unroll(kTokens == 1 ? 16 : 2)
-    for (int i = chunk + Lane(); i < end; i += kWarpSize) {
-#pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-#pragma unroll
-        for (int e = 0; e < kExperts; ++e) {
-          sums[t][e] = fmaf(ToFloat(x[t][i]), weight[e][i], sums[t][e]);
-        }
-      }
-    }
-#pragma unroll
-    for (int logit = 0; logit < kTokens * kExperts; ++logit) {
-      const float sum = Butterfly(sums[logit / kExperts][logit % kExperts]);
-      if (logit == Lane()) total += sum;
-    }
-  }
-
-  const int token = first_token + Lane() / kExperts;
-  const int expert = first_expert + Lane() % kExperts;
-  if (Lane() < kTokens * kExperts && token < args.x.rows && expert < args.out.cols) {
-    StoreLogit(args, token, expert, total);
-  }
-}
-
-// Asking for only four blocks an SM leaves registers for many loads in flight.
-template <typename T, int kTokens, int kExperts>
-__global__ void __launch_bounds__(kThreads, 4) LogitsKernel(Params params) {
-  PrefetchByGrid(params.args.logits.weight, params.prefetched_lines);
-  AwaitEarlierKernels();
-  ComputeLogits<T, kTokens, kExperts>(params.args.logits);
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 1) LogitsKernel(Params params) {
+  PrefetchByGrid(params.args.logits.weight, params.prefetched_bytes);
+  Tile::Compute(params.args.logits);
   if (params.arrivals == nullptr) return;
-  uint32_t* shared = SharedMemory<uint32_t>();
-  if (!ArrivesLast(params.arrivals + blockIdx.x, gridDim.y, shared)) return;
+  uint32_t* shared = InRegister(SharedMemory<uint32_t>());
+  if (!ArrivesLast(params.arrivals + Tile::Down(params.args.logits),
+                   CeilDiv(params.args.logits.out.cols, Tile::kExperts), shared)) {
+    return;
+  }
 
   const RouteArgs& route = params.args.route;
-  const int first = static_cast<int>(blockIdx.x) * kTokens;
-  const int end = min(first + kTokens, route.logits.rows);
-  for (int token = first + Warp(); token < end; token += kWarps) {
-    RouteToken(route, token, shared + 1 + Warp() * RouteWords(route));
+  const int first = Tile::Down(params.args.logits) * Tile::kTokens;
+  const int end = min(first + Tile::kTokens, route.logits.rows);
+  // The shuffle tells the compiler that the warp stays together.
+  const int warp = __shfl_sync(kAllLanes, Warp(), 0);
+#pragma unroll 1
+  for (int token = first + warp; token < end; token += Warps()) {
+    RouteToken(route, token, shared + kQuad + warp * RouteWords(route));
   }
-  if (params.dispatches && ArrivesLast(params.arrivals + gridDim.x, gridDim.x, shared)) {
-    DispatchByBlock(params.args.dispatch, shared + 1);
+  const int token_tiles = CeilDiv(route.logits.rows, Tile::kTokens);
+  if (params.dispatches && ArrivesLast(params.arrivals + token_tiles, token_tiles, shared)) {
+    DispatchByBlock(params.args.dispatch, shared + kQuad);
   }
 }
 
@@ -121,50 +70,54 @@ __global__ void __launch_bounds__(kMaxThreads) LongLogitsKernel(RouterLogitsArgs
   if (Thread() == 0) StoreLogit(args, token, expert, total);
 }
 
-template <int kTokens, int kExperts>
-LaunchShape GridOf(const RouterLogitsArgs& args) {
-  return {.blocks = CeilDiv(args.x.rows, kTokens),
-          .blocks_y = CeilDiv(args.out.cols, kWarps * kExperts),
-          .threads = kThreads};
-}
-
 // How far a launch gets.
 enum class Stage : uint8_t { kLogits, kRoutes, kRows };
 
+template <typename Tile>
+Stage LaunchTiles(Stream& stream, const char* name, const FusedRouterArgs& args) {
+  const auto bytes_with = [](int words) { return sizeof(uint32_t) * (kQuad + words); };
+  const size_t route_bytes = bytes_with(Tile::kThreads / kWarpSize * RouteWords(args.route));
+  const size_t dispatch_bytes = bytes_with(DispatchWords(args.dispatch));
+  constexpr size_t kSharedBytes = sizeof(typename Tile::Shared);
+  const bool routes = args.route.rule.top_k > 0 && args.logits.x.rows <= kMaxFusedRows &&
+                      route_bytes <= kSharedBytes;
+  const bool dispatches = routes && args.dispatch.num_experts > 0 && dispatch_bytes <= kSharedBytes;
+  const LaunchShape shape{.blocks = Tile::Count(args.logits),
+                          .threads = Tile::kThreads,
+                          .shared_bytes = kSharedBytes,
+                          .spreads = Tile::kTokens > 4};
+  const int64_t weight_bytes = int64_t{args.logits.out.cols} * args.logits.x.cols * sizeof(float);
+  stream.Launch(name, LogitsKernel<Tile>, shape,
+                Params{args, routes ? stream.workspace().counters : nullptr, dispatches,
+                       BytesToPrefetch(stream, shape, weight_bytes)});
+  return dispatches ? Stage::kRows : routes ? Stage::kRoutes : Stage::kLogits;
+}
+
+// Larger tiles reuse their loads, but only many tokens fill the GPU with them.
 template <typename T>
 Stage Launch(Stream& stream, const FusedRouterArgs& args) {
-  // Tiles reuse their loads, but only many tokens fill the GPU with them.
-  LaunchShape shape = GridOf<8, 4>(args.logits);
-  const bool tiled =
-      args.logits.x.rows >= 8 && shape.blocks * shape.blocks_y >= stream.multiprocessors();
-  if (!tiled) shape = GridOf<1, 1>(args.logits);
-
-  const int chunks = CeilDiv(args.logits.x.cols, kSumChunk);
-  if (!tiled && args.route.rule.top_k == 0 && chunks > kWarps) {
-    stream.Launch("RouterLogits/long", LongLogitsKernel<T>,
-                  LaunchShape{.blocks = args.logits.x.rows,
-                              .blocks_y = args.logits.out.cols,
-                              .threads = ThreadsFor(chunks, 1),
-                              .shared_bytes = sizeof(float) * chunks},
-                  args.logits);
-    return Stage::kLogits;
+  using Small = RouterTile<T, 1, 1, 2, 2, 1024, 5>;
+  using Medium = RouterTile<T, 2, 4, 4, 2, 512, 3>;
+  using Large = RouterTile<T, 4, 8, 4, 2, 256, 3>;
+  const RouterLogitsArgs& logits = args.logits;
+  const int multiprocessors = stream.multiprocessors();
+  if (logits.x.rows > Medium::kTokens && 2 * Large::Count(logits) >= multiprocessors) {
+    return LaunchTiles<Large>(stream, "RouterLogits/32x32", args);
   }
-
-  const auto bytes_with = [](int words) { return sizeof(uint32_t) * (1 + words); };
-  const size_t route_bytes = bytes_with(kWarps * RouteWords(args.route));
-  const size_t dispatch_bytes = bytes_with(DispatchWords(args.dispatch));
-  const bool routes = args.route.rule.top_k > 0 && shape.blocks < Workspace::kCounters &&
-                      route_bytes <= kDefaultSharedBytes;
-  const bool dispatches = routes && args.dispatch.num_experts > 0 &&
-                          args.dispatch.tokens <= kMaxFusedRows &&
-                          dispatch_bytes <= kDefaultSharedBytes;
-  shape.shared_bytes = std::max(routes ? route_bytes : 0, dispatches ? dispatch_bytes : 0);
-  const int64_t weight_bytes = int64_t{args.logits.out.cols} * args.logits.x.cols * sizeof(float);
-  stream.Launch(tiled ? "RouterLogits/tiled" : "RouterLogits/single",
-                tiled ? LogitsKernel<T, 8, 4> : LogitsKernel<T, 1, 1>, shape,
-                Params{args, routes ? stream.workspace().counters : nullptr, dispatches,
-                       LinesToPrefetch(stream, shape, weight_bytes)});
-  return dispatches ? Stage::kRows : routes ? Stage::kRoutes : Stage::kLogits;
+  if (logits.x.rows > Small::kTokens && 5 * Medium::Count(logits) >= multiprocessors) {
+    return LaunchTiles<Medium>(stream, "RouterLogits/16x16", args);
+  }
+  const int chunks = CeilDiv(logits.x.cols, kSumChunk);
+  if (args.route.rule.top_k > 0 || chunks <= 4 || 4 * Small::Count(logits) > multiprocessors) {
+    return LaunchTiles<Small>(stream, "RouterLogits/4x4", args);
+  }
+  stream.Launch("RouterLogits/long", LongLogitsKernel<T>,
+                LaunchShape{.blocks = logits.x.rows,
+                            .blocks_y = logits.out.cols,
+                            .threads = ThreadsFor(chunks, 1),
+                            .shared_bytes = sizeof(float) * chunks},
+                logits);
+  return Stage::kLogits;
 }
 
 Stage Launch(Stream& stream, const FusedRouterArgs& args) {

@@ -34,12 +34,14 @@ class SharedTile {
 
   // Starts this thread's share of a pass. `from` is its chunk in the first line of its row. Zeros
   // stand in for a row that does not exist, and for the chunks from `row_chunks` on.
+  template <bool kOnce = false>
   __device__ __forceinline__ void CopyRow(int pass, const Chunk* from, bool exists,
                                           int row_chunks) {
 #pragma unroll
     for (int line = 0; line < kChunks; line += kLineChunks) {
-      CopyAsync(Below(pass, RowInPass(), ChunkInLine()) + line, from + line,
-                exists && line + ChunkInLine() < row_chunks);
+      Chunk* to = Below(pass, RowInPass(), ChunkInLine()) + line;
+      const bool valid = exists && line + ChunkInLine() < row_chunks;
+      kOnce ? CopyAsyncOnce(to, from + line, valid) : CopyAsync(to, from + line, valid);
     }
   }
 

@@ -39,6 +39,7 @@ class Stream {
   // Whether a kernel may start before the one ahead of it has ended. Requires KernelsCanOverlap.
   bool overlaps() const { return overlaps_; }
   void SetOverlap(bool overlaps) { overlaps_ = overlaps; }
+  bool StartsEarly(const LaunchShape& shape) const { return overlaps_ && !shape.spreads; }
 
   // What the tuner chose, which must outlive the stream. Null leaves every GEMM its default tile.
   const GemmChoices* gemm_choices() const { return gemm_choices_; }
@@ -54,7 +55,7 @@ class Stream {
               const Params& params) {
     constexpr size_t kBytes = sizeof(Params);  // NOLINT(bugprone-sizeof-expression)
     Launch({name, reinterpret_cast<void (*)()>(kernel), static_cast<const void*>(&params), kBytes,
-            Invoke<Params>, overlaps_},
+            Invoke<Params>, StartsEarly(shape)},
            shape);
   }
 

@@ -82,6 +82,18 @@ __device__ __forceinline__ float ChunkSum(const T* values, int count, int chunk,
   return Butterfly(sum);
 }
 
+// The same for a chunk that has all of its terms, without a test for each.
+template <typename T, typename AddTerm>
+__device__ __forceinline__ float WholeChunkSum(const T* chunk, AddTerm add) {
+  T terms[kSumChunk / kWarpSize];
+#pragma unroll
+  for (int i = 0; i < kSumChunk / kWarpSize; ++i) terms[i] = chunk[i * kWarpSize + Lane()];
+  float sum = 0;
+#pragma unroll
+  for (const T term : terms) sum = add(ToFloat(term), sum);
+  return Butterfly(sum);
+}
+
 // For a few hundred values.
 template <typename T, typename AddTerm>
 __device__ __forceinline__ float WarpSum(const T* values, int count, AddTerm add) {
@@ -103,6 +115,7 @@ __device__ __forceinline__ float SumChunksByBlock(int count, float* sums, SumOf 
   }
   __syncthreads();
   float total = 0;
+#pragma unroll 2
   for (int chunk = 0; chunk < chunks; ++chunk) total += sums[chunk];
   return total;
 }
@@ -111,8 +124,10 @@ __device__ __forceinline__ float SumChunksByBlock(int count, float* sums, SumOf 
 template <typename T, typename AddTerm>
 __device__ __forceinline__ float WarpSumByBlock(const T* values, int count, float* sums,
                                                 AddTerm add) {
-  return SumChunksByBlock(count, sums,
-                          [&](int chunk) { return ChunkSum<16>(values, count, chunk, add); });
+  return SumChunksByBlock(count, sums, [&](int chunk) {
+    return (chunk + 1) * kSumChunk <= count ? WholeChunkSum(values + chunk * kSumChunk, add)
+                                            : ChunkSum<8>(values, count, chunk, add);
+  });
 }
 
 // The sum of an integer over this lane and those below it.

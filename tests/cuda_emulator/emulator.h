@@ -42,7 +42,7 @@ struct Trace {
   std::set<Site> barriers;                      // __syncthreads
   std::set<Site> copy_waits;                    // WaitForCopies
   std::map<std::string, int64_t> copied_bytes;  // that cp.async read, by kernel
-  int64_t prefetches = 0;                       // of lines
+  int64_t prefetched_bytes = 0;
   int64_t overlaps = 0;     // kernels that might start before the one ahead of them had ended
   int64_t launches = 0;     // of single kernels, by the host
   std::vector<int> graphs;  // the kernels in each

@@ -211,8 +211,8 @@ TEST(Emulator, OneStreamsSmallLaunchLeavesAnotherItsSharedMemory) {
 }
 
 TEST(Emulator, OnlyAPrefetchMayComeBeforeTheWaitForEarlierKernels) {
-  const auto prefetches = [](uint32_t* words) { PrefetchLine(words); };
-  const auto prefetches_beyond = [](uint32_t* words) { PrefetchLine(words + kWords); };
+  const auto prefetches = [](uint32_t* words) { Prefetch(words, 16); };
+  const auto prefetches_beyond = [](uint32_t* words) { Prefetch(words + kWords - 4, 32); };
   const auto copies = [](uint32_t* words) { CopyAsync(SharedMemory<Chunk>(), words, true); };
   EXPECT_EQ(RunParts({prefetches, copies}).failure, "");
   EXPECT_THAT(RunParts({prefetches_beyond, Nothing}).failure, HasSubstr("a prefetch outside"));

@@ -120,11 +120,12 @@ class Launch {
     if (guards_start_) StopAt({&site, nullptr}, nullptr);
   }
 
-  void Prefetch(const Site& site, const void* global) {
-    if (!options_.lent && !memory_.Holds(global, 1)) {
+  void Prefetch(const Site& site, const void* global, int bytes) {
+    if (!IsAligned(global) || bytes % kChunkBytes != 0) Fault(site, "a misaligned prefetch");
+    if (!options_.lent && !memory_.Holds(global, bytes)) {
       Fault(site, "a prefetch outside any allocation");
     }
-    if (options_.trace != nullptr) ++options_.trace->prefetches;
+    if (options_.trace != nullptr) options_.trace->prefetched_bytes += bytes;
   }
 
   void StopAt(Stop stop, void* operands) {
@@ -308,7 +309,9 @@ void MeetBlock(const Site& site) {
 
 void AwaitEarlierKernels(const Site& site) { launch->AwaitEarlierKernels(site); }
 
-void Prefetch(const Site& site, const void* global) { launch->Prefetch(site, global); }
+void Prefetch(const Site& site, const void* global, int bytes) {
+  launch->Prefetch(site, global, bytes);
+}
 
 void StartCopy(const Site& site, void* shared, const void* global, bool valid) {
   launch->StartCopy(site, shared, global, valid);

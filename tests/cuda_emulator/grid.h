@@ -59,7 +59,7 @@ void MeetBlock(const Site& site);
 // PTX's griddepcontrol.wait. Any launch may be one that overlaps the kernel before it, so a thread
 // must get here before it touches global memory, and before it returns.
 void AwaitEarlierKernels(const Site& site);
-void Prefetch(const Site& site, const void* global);
+void Prefetch(const Site& site, const void* global, int bytes);
 
 void StartCopy(const Site& site, void* shared, const void* global, bool valid);
 void CommitCopies();

@@ -8,6 +8,7 @@
 
 #include "kernels/check/self_check.h"
 #include "kernels/cuda/device_backend.h"
+#include "kernels/cuda/shape_limits.h"
 #include "kernels/reference/reference.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/kernels/cuda/path_cases.h"
@@ -45,6 +46,7 @@ std::vector<Options> Schedules(int multiprocessors) {
 TEST(CudaKernels, EveryTileAndPathEqualsTheReferenceUnderEverySchedule) {
   for (const Path& path : SmallPaths()) {
     for (const OpCase& op : path.cases) {
+      EXPECT_TRUE(Accepts(cuda::AcceptedShapes(), op)) << op.name << " would not run on a GPU";
       const Outputs expected = Expected(op);
       for (Options options : Schedules(path.multiprocessors)) {
         Trace trace;
@@ -268,9 +270,9 @@ TEST(CudaKernels, ABlockDiagonalGemmIsOneLaunch) {
 // The emulator runs one block at a time, so it cannot miss a barrier that only another block relies
 // on. `for_other_blocks` is the place of such a one among the barriers, in the source's order.
 void ExpectEachIsMissed(const OpCase& op, size_t barriers, size_t copy_waits,
-                        std::optional<int> for_other_blocks = {}) {
+                        std::optional<int> for_other_blocks = {}, int multiprocessors = 1) {
   const Outputs expected = Expected(op);
-  const std::vector<Options> schedules = Schedules(/*multiprocessors=*/1);
+  const std::vector<Options> schedules = Schedules(multiprocessors);
   Trace trace;
   for (Options options : schedules) {
     options.trace = &trace;
@@ -294,6 +296,11 @@ void ExpectEachIsMissed(const OpCase& op, size_t barriers, size_t copy_waits,
 
 TEST(RemovedBarrierOrWait, SpoilsTheTensorCoreGemm) {
   ExpectEachIsMissed(MatMulCase({{40}, 64, 336}, DType::kF32), /*barriers=*/3, /*copy_waits=*/2);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsTheNarrowGemm) {
+  ExpectEachIsMissed(MatMulCase({{9}, 32, 1296}, DType::kF32), /*barriers=*/2, /*copy_waits=*/1, {},
+                     /*multiprocessors=*/132);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsTheFp32Gemm) {
@@ -357,8 +364,8 @@ TEST(RemovedBarrierOrWait, SpoilsPoolingAndHyperConnections) {
 TEST(RemovedBarrierOrWait, SpoilsTheFusedKernels) {
   ExpectEachIsMissed(AddNormCase({2, 2064}, /*dense=*/true, /*top_k=*/3, 1), /*barriers=*/3,
                      /*copy_waits=*/0);
-  ExpectEachIsMissed(RouterDispatchCase({70, 48}, 40, {Scoring::kSoftmax, 4}), /*barriers=*/5,
-                     /*copy_waits=*/0);
+  ExpectEachIsMissed(RouterDispatchCase({70, 48}, 40, {Scoring::kSoftmax, 4}), /*barriers=*/6,
+                     /*copy_waits=*/1);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsTheSumsThatABlockShares) {

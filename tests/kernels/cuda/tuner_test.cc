@@ -247,11 +247,11 @@ TEST(TunedLibrary, AQuantisedWeightOfAnAdmittedShapeIsNotHandedOver) {
 TEST(DependentLaunch, IsAdmittedByItsTrialAndThenPrefetchesTheWeights) {
   TunedGemm gemm;
   const std::vector<uint16_t> plain = gemm.Run(3).bits;
-  EXPECT_EQ(gemm.trace().overlaps + gemm.trace().prefetches, 0);
+  EXPECT_EQ(gemm.trace().overlaps + gemm.trace().prefetched_bytes, 0);
   EXPECT_THAT(gemm.Tune(), HasSubstr("launch is on: its trial gave the same bits"));
   EXPECT_EQ(gemm.Run(3).bits, plain);
   EXPECT_EQ(gemm.trace().overlaps, 1);
-  EXPECT_EQ(gemm.trace().prefetches, 128 * 128 * sizeof(Bf16) / 128);
+  EXPECT_EQ(gemm.trace().prefetched_bytes, 128 * 128 * sizeof(Bf16));
 }
 
 TEST(DependentLaunch, IsRefusedIfAnyKindOfKernelInALayerDoesNotWait) {

@@ -115,12 +115,25 @@ T* SharedMemory(const Site& site = Here()) {
 
 inline void AwaitEarlierKernels(const Site& site = Here()) { emulator::AwaitEarlierKernels(site); }
 
-inline void PrefetchLine(const void* global, const Site& site = Here()) {
-  emulator::Prefetch(site, global);
+template <typename T>
+T* InRegister(T* shared) {
+  return shared;
+}
+
+inline void Prefetch(const void* global, int bytes, const Site& site = Here()) {
+  emulator::Prefetch(site, global, bytes);
+}
+
+inline uint32_t CountAndWrap(uint32_t* global, uint32_t highest) {
+  return std::exchange(*global, *global >= highest ? 0 : *global + 1);
 }
 
 inline void CopyAsync(void* shared, const void* global, bool valid, const Site& site = Here()) {
   emulator::StartCopy(site, shared, global, valid);
+}
+
+inline void CopyAsyncOnce(void* shared, const void* global, bool valid, const Site& site = Here()) {
+  CopyAsync(shared, global, valid, site);
 }
 
 using emulator::CommitCopies;
