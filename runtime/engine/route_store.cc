@@ -2,14 +2,17 @@
 
 #include <algorithm>
 
+#include "kernels/host_device.h"
+
 namespace lockstep {
 
 RouteStore::RouteStore(RoutesShape shape, const SchedulingLimits& limits)
     : layers_(shape.layers),
       top_k_(shape.top_k),
       block_size_(limits.block_size),
-      routes_(std::make_unique_for_overwrite<ExpertId[]>(int64_t{limits.blocks} * block_size_ *
-                                                         shape.per_token())) {}
+      routes_(HostDevice()
+                  .Allocate(sizeof(ExpertId) * limits.blocks * block_size_ * shape.per_token())
+                  .value()) {}
 
 void RouteStore::Record(const Step& step) {
   const Batch::Group& places = step.input.batch.groups[0];

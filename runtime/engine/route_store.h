@@ -1,7 +1,6 @@
 #pragma once
 
-#include <memory>
-
+#include "kernels/device.h"
 #include "runtime/engine/scheduler.h"
 #include "runtime/executor/step.h"
 #include "runtime/spec/model_spec.h"
@@ -24,10 +23,13 @@ class RouteStore {
   using ExpertId = uint16_t;
   static_assert(kMaxExperts <= 1 << 16);
 
-  ExpertId* Row(int64_t row) const { return routes_.get() + row * layers_ * top_k_; }
+  ExpertId* Row(int64_t row) const {
+    return static_cast<ExpertId*>(routes_.get()) + row * layers_ * top_k_;
+  }
 
   const int layers_, top_k_, block_size_;
-  const std::unique_ptr<ExpertId[]> routes_;  // untouched until it is used, like the cache
+  // Untouched until it is used, and in huge pages: the GPU waits while a prefill faults them in.
+  const Buffer routes_;
 };
 
 }  // namespace lockstep
