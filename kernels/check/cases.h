@@ -223,6 +223,7 @@ OpCase RouterDispatchCase(RowsSpec x, int experts, RoutingRule rule);
 OpCase PenalizeCase(int rows, int vocabulary, bool additive = false);
 // The rows go through many settings of temperature, top-k, top-p, min-p and the random word.
 OpCase SampleCase(RowsSpec logits, bool keep = false);
+OpCase UntruncatedSampleCase(RowsSpec logits);
 OpCase LogProbsCase(RowsSpec logits, int top = 0);
 OpCase FeedCase(int rows);
 

@@ -57,6 +57,22 @@ OpCase SampleCase(RowsSpec logits, bool keep) {
   return {Describe(keep ? "Sample with its kept set" : "Sample", logits), logits.rows, run};
 }
 
+OpCase UntruncatedSampleCase(RowsSpec logits) {
+  const auto settings = [](int row) {
+    const uint64_t random = Hash(56, row, 0);
+    return SamplingRow{.temperature = Pick(row, 0, {0.7f, 1.0f, 5.0f, 50.0f}),
+                       .random = row == 1   ? 0
+                                 : row == 2 ? ~uint64_t{0}
+                                            : random};
+  };
+  const auto run = [=](Rig& rig, RowRange rows) {
+    int32_t* tokens = rig.OutputArray<int32_t>(rows.count);
+    rig.ops().Sample({NoisyInput(rig, logits, rows, 57, 3), rig.Array(rows, settings), tokens});
+    rig.Collect(tokens, rows.count);
+  };
+  return {Describe("Sample without truncation", logits), logits.rows, run};
+}
+
 OpCase LogProbsCase(RowsSpec logits, int top) {
   const auto temperature = [](int row) { return Pick(row, 5, {1.0f, 0.7f, 0.05f}); };
   const auto token = [=](int row) {

@@ -108,6 +108,7 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
       FusedRouterCase({9, 64, dtype}, 20, DType::kF32, {Scoring::kSoftmax, 4}),
       RouterDispatchCase({35, 16, dtype}, 9, {Scoring::kSoftmax, 3}),
       SampleCase(logits, /*keep=*/true),
+      UntruncatedSampleCase(logits),
       LogProbsCase(logits, /*top=*/3),
       SkippingCopyCase(rows, dtype),
       RmsNormCase(rows, 64, /*high_precision=*/false, dtype, /*weighted=*/false),

@@ -32,7 +32,8 @@ struct Shared {
 };
 
 template <typename T, int kDim>
-__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(T::kThreads,
+                                  kDim > kUsualHeadDim ? 2 : T::kBlocksPerMultiprocessor)
     GemmQkvKernel(Params params) {
   static_assert(sizeof(Shared<kDim>) <= sizeof(typename T::Shared));
   if (blockIdx.x == 0 && params.prepare.q_norm != nullptr && params.plan.prefetched_bytes > 0) {

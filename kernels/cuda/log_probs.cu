@@ -1,16 +1,23 @@
-// The log-probs of one token in each row and of its likeliest tokens, a block a row.
+// The log-probs of one token in each row and of its likeliest tokens.
 //
 // Order: the maximum has none. The exponentials are a warp sum, whose chunks the warps share.
 // Rounding: that of fp32 alone.
-// Free to vary: the number of warps.
+// Free to vary: the number of warps, and of blocks that share a row's chunks.
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/logit_rows.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
+struct Params {
+  LogProbsArgs args;
+  float* chunk_sums;  // [row][chunk], if rows have several parts
+  uint32_t* arrivals;
+};
+
 struct Shared {
+  uint32_t arrives_last;
   float warp_maxima[kMaxWarps];
   Candidate warp_best[2][kMaxWarps];  // used in turn, so that a round needs one barrier
 };
@@ -42,30 +49,39 @@ __device__ __forceinline__ int32_t PlaceOf(int32_t own, const T* logits, int voc
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(LogProbsArgs args) {
+__global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(Params params) {
   AwaitEarlierKernels();
+  const LogProbsArgs& args = params.args;
   const int row = static_cast<int>(blockIdx.x);
   const int vocabulary = args.logits.cols;
   const T* logits = static_cast<const T*>(args.logits.Address(row));
   const float temperature = args.temperatures[row];
   Shared& shared = *SharedMemory<Shared>();
-  float* warp_maxima = shared.warp_maxima;
   auto* chunk_sums = reinterpret_cast<float*>(&shared + 1);
 
-  float max = -kInfinity;
-  ForEach<16>(logits, Thread(), vocabulary, Threads(),
-              [&](int, float logit) { max = fmaxf(max, logit); });
-  max = WarpMax(max);
-  if (Lane() == 0) warp_maxima[Warp()] = max;
-  __syncthreads();
   // Rounded division keeps the order, so the maximum may be divided last. Adding +0 settles which
   // of two zeros it is.
-  max = WarpMax(Lane() < Warps() ? warp_maxima[Lane()] : -kInfinity) / temperature + 0.0f;
-
+  const float max = RowMax(logits, vocabulary, shared.warp_maxima) / temperature + 0.0f;
   const auto shifted = [&](float logit) { return logit / temperature - max; };
-  const float total = WarpSumByBlock(logits, vocabulary, chunk_sums, [&](float logit, float sum) {
-    return sum + Exp(shifted(logit));
-  });
+
+  const int chunks = CeilDiv(vocabulary, kSumChunk);
+  float* sums = Parts() > 1 ? params.chunk_sums + row * chunks : chunk_sums;
+  for (int chunk = Warp() * Parts() + Part(); chunk < chunks; chunk += Warps() * Parts()) {
+    const float sum = ChunkSum<16>(logits, vocabulary, chunk, [&](float logit, float partial) {
+      return partial + Exp(shifted(logit));
+    });
+    if (Lane() == 0) sums[chunk] = sum;
+  }
+  if (Parts() > 1) {
+    if (!ArrivesLast(params.arrivals + row, Parts(), &shared.arrives_last)) return;
+    for (int chunk = Thread(); chunk < chunks; chunk += Threads()) chunk_sums[chunk] = sums[chunk];
+  }
+  __syncthreads();
+  if (Warp() > 0 && args.top == 0) return;
+  float total = 0;
+#pragma unroll 8
+  for (int chunk = 0; chunk < chunks; ++chunk) total += chunk_sums[chunk];
+
   const auto logprob = [&](int token) { return shifted(ToFloat(logits[token])) - Log(total); };
   if (Thread() == 0) {
     args.out[row] = args.token_ids[row] == kNoToken ? NAN : logprob(args.token_ids[row]);
@@ -90,12 +106,15 @@ __global__ void __launch_bounds__(kMaxThreads) LogProbsKernel(LogProbsArgs args)
 
 void LogProbs(Stream& stream, const LogProbsArgs& args) {
   const int vocabulary = args.logits.cols;
-  stream.Launch(
-      "LogProbs", args.logits.dtype == DType::kBf16 ? LogProbsKernel<Bf16> : LogProbsKernel<float>,
-      LaunchShape{.blocks = args.logits.rows,
-                  .threads = ThreadsFor(vocabulary, kSumChunk),
-                  .shared_bytes = sizeof(Shared) + sizeof(float) * CeilDiv(vocabulary, kSumChunk)},
-      args);
+  const size_t sum_bytes = sizeof(float) * CeilDiv(vocabulary, kSumChunk);
+  const Workspace& workspace = stream.workspace();
+  stream.Launch("LogProbs",
+                args.logits.dtype == DType::kBf16 ? LogProbsKernel<Bf16> : LogProbsKernel<float>,
+                LaunchShape{.blocks = args.logits.rows,
+                            .blocks_y = PartsOfRow(stream, args.logits, sum_bytes),
+                            .threads = ThreadsFor(vocabulary, kSumChunk),
+                            .shared_bytes = sizeof(Shared) + sum_bytes},
+                Params{args, static_cast<float*>(workspace.data), workspace.counters});
 }
 
 }  // namespace lockstep::cuda

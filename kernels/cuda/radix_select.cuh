@@ -65,12 +65,10 @@ __device__ __forceinline__ Stretch LayOut(SelectShared& shared, uint64_t length)
   const uint64_t end_in_warp = InclusiveSum(length);
   if (Lane() == kWarpSize - 1) shared.warp_sums[Warp()] = end_in_warp;
   __syncthreads();
-  uint64_t warp_start = 0;
-  uint64_t total = 0;
-  for (int warp = 0; warp < Warps(); ++warp) {
-    if (warp == Warp()) warp_start = total;
-    total += shared.warp_sums[warp];
-  }
+  const uint64_t of_warp = Lane() < Warps() ? shared.warp_sums[Lane()] : 0;
+  const uint64_t warp_end = InclusiveSum(of_warp);
+  const uint64_t warp_start = __shfl_sync(kAllLanes, warp_end - of_warp, Warp());
+  const uint64_t total = __shfl_sync(kAllLanes, warp_end, kWarpSize - 1);
   return {warp_start, warp_start + end_in_warp - length, length, total};
 }
 

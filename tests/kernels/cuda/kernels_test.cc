@@ -371,6 +371,9 @@ TEST(RemovedBarrierOrWait, SpoilsTheFusedKernels) {
 TEST(RemovedBarrierOrWait, SpoilsTheSumsThatABlockShares) {
   ExpectEachIsMissed(LogProbsCase({4, 3000, DType::kF32}, /*top=*/5), /*barriers=*/3,
                      /*copy_waits=*/0);
+  ExpectEachIsMissed(UntruncatedSampleCase({20, 6000}), /*barriers=*/6, /*copy_waits=*/0,
+                     /*for_other_blocks=*/0,
+                     /*multiprocessors=*/132);
 }
 
 }  // namespace

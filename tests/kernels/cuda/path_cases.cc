@@ -206,6 +206,13 @@ std::vector<Path> SmallPaths() {
       {"Select/bf16", 4, {SelectCase({{{{1, 40}}, 16}, 256, 128, 1, 9})}},
       {"Select/f32", 1, {SelectCase({{{{3, 1400}}, 16}, 32, 16, 1, 100, kF32})}},
       {"Dispatch", 4, {DispatchCase(1100, 8, 12, 12)}},
+      // Rows in parts, which start at every place in a quad.
+      {"Sample",
+       132,
+       {SampleCase({24, 3001}, /*keep=*/true), UntruncatedSampleCase({8, 17001}),
+        UntruncatedSampleCase({40, 2049, kF32}),
+        UntruncatedSampleCase({40, 2049, kBf16, Flavor::kExtreme})}},
+      {"LogProbs", 132, {LogProbsCase({5, 17001}, /*top=*/3), LogProbsCase({9, 2049, kF32}, 0)}},
       // So many ties that the cut falls among them, and a select needs the digits of the ids.
       {"Sample", 4, {SampleCase({24, 9001, kBf16, Flavor::kTied})}},
   };
@@ -214,6 +221,8 @@ std::vector<Path> SmallPaths() {
 std::vector<OpCase> FullGpuCases() {
   std::vector<OpCase> cases = {
       RouterLogitsCase({300, 1072}, 128, kF32),
+      UntruncatedSampleCase({8, 151936}),
+      LogProbsCase({8, 151936}, /*top=*/2),
       FusedRouterCase({1000, 256}, 128, kF32, {Scoring::kSoftmax, 8, true}),
       AttentionCase({{{1, 9000}, {300, 700}, {1, 40}}, 8, 1, 128, 16}),
       AttentionCase(Group(40, 2048, 32, 4, 128)),
