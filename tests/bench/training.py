@@ -56,6 +56,13 @@ def make_model(dtype: torch.dtype, args: argparse.Namespace) -> Any:
     return model.train()
 
 
+def loss_of(model: Any, ids: torch.Tensor, aligned: bool) -> torch.Tensor:
+    logits: torch.Tensor = model(ids, use_cache=False).logits[:, :-1]
+    if aligned:
+        return -token_logprobs(logits, ids[:, 1:]).mean()
+    return -logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).float().mean()
+
+
 def train(side: str, args: argparse.Namespace, parent: Connection) -> None:
     """Sends None when the model is ready, and then each step."""
     model = make_model(SIDES[side], args)
@@ -66,13 +73,8 @@ def train(side: str, args: argparse.Namespace, parent: Connection) -> None:
         ids = torch.randint(model.config.vocab_size, (args.rows, args.columns))
         memory.peak()
         start = time.perf_counter()
-        logits = model(ids, use_cache=False).logits[:, :-1]
-        if side.startswith("aligned"):
-            loss = -token_logprobs(logits, ids[:, 1:]).mean()
-        else:
-            loss = -logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).float().mean()
+        loss = loss_of(model, ids, aligned=side.startswith("aligned"))
         middle = time.perf_counter()
-        del logits
         torch.autograd.backward(loss)
         parent.send(Step(middle - start, time.perf_counter() - middle, memory.peak(), loss.item()))
         model.zero_grad()

@@ -14,7 +14,14 @@ import pytest
 from tests.gpu.steps import STEPS
 from tests.harness.daemon import BUILD, ROOT, TIMEOUT, clean_environment, wait_until
 
-NEED_A_GPU = {"emulator", "exactness-price", "other-families", "memcheck", "racecheck"}
+NEED_A_GPU = {
+    "emulator",
+    "exactness-price",
+    "training-speed",
+    "other-families",
+    "memcheck",
+    "racecheck",
+}
 # It never serves, and its child leaves its process group. Both ignore SIGTERM.
 HUNG_DAEMON = """#!/bin/sh
 trap '' TERM

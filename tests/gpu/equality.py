@@ -140,14 +140,25 @@ def float32(context: Context) -> None:
     _compare(context, "against the CPU", expected, _samples(context, FP32))
 
 
-def real_layer(context: Context) -> None:
-    def results(*flags: str, program: str = "") -> Any:
-        model = context.qwen(num_hidden_layers=1)
-        with serve(context, model, KV_BLOCKS, FP32, *flags, program=program) as daemon:
-            return _layer_results(context, daemon, 1100, [1, 8])
+def _real_layer(context: Context, *flags: str, program: str = "") -> Any:
+    model = context.qwen(num_hidden_layers=1)
+    with serve(context, model, KV_BLOCKS, *flags, program=program) as daemon:
+        return _layer_results(context, daemon, 1100, [1, 8])
 
-    actual = results()
-    _compare(context, "against the CPU", results(CPU, program="lockstepd"), actual)
+
+def real_layer(context: Context) -> None:
+    actual = _real_layer(context, FP32)
+    expected = _real_layer(context, FP32, CPU, program="lockstepd")
+    _compare(context, "against the CPU", expected, actual)
+
+
+def replay(context: Context) -> None:
+    arithmetic = context.facts.get("arithmetic", "hopper")
+    if arithmetic not in ("hopper", "ampere"):
+        raise Skip(f"a CPU cannot replay the arithmetic {arithmetic}")
+    actual = _real_layer(context)
+    expected = _real_layer(context, CPU, f"--arithmetic={arithmetic}", program="lockstepd")
+    _compare(context, "against the CPU's replay", expected, actual)
 
 
 def hybrid_layers(context: Context) -> None:

@@ -73,14 +73,22 @@ def gradients(context: Context) -> None:
             context.record.fail(line.removeprefix("FAILED "))
 
 
-def exactness_price(context: Context) -> None:
+def _measure(context: Context, *arguments: str) -> None:
     context.require_gpu("the emulator gives no times")
-    for line in _run(context, TRAINER, "tests.bench.exactness_price", "--json"):
+    for line in _run(context, TRAINER, *arguments):
         if line.startswith("FAILED "):
             context.record.fail(line.removeprefix("FAILED "))
         elif line.startswith("{"):
             for name, figures in json.loads(line).items():
                 context.record.figure(name, figures)
+
+
+def exactness_price(context: Context) -> None:
+    _measure(context, "tests.bench.exactness_price", "--json")
+
+
+def training_speed(context: Context) -> None:
+    _measure(context, "tests.bench.gpu_training")
 
 
 def golden(context: Context) -> None:

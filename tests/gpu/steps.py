@@ -25,6 +25,7 @@ STEPS = [
     Step("kernel-times", 90, speed.kernels, "each kernel's time in real steps"),
     Step("real-sizes", 120, conformance.real_sizes, "ops of real sizes equal the reference"),
     Step("real-layer", 90, equality.real_layer, "one real layer in fp32 equals the CPU"),
+    Step("replay", 90, equality.replay, "one real layer in bf16 equals its replay on the CPU"),
     Step("hybrid-layers", 180, equality.hybrid_layers, "Qwen3.5 and gpt-oss layers equal the CPU"),
     Step("hybrid-times", 90, speed.hybrid_kernels, "each kernel's time in Qwen3.5 and gpt-oss"),
     Step("tuning", 90, equality.tuning, "the tuner changes no bit of one real layer"),
@@ -36,6 +37,9 @@ STEPS = [
     Step("emulator", 60, equality.emulator, "a small model in bf16 equals the emulator"),
     Step("subnormals", 30, conformance.subnormals, "subnormal sums equal the reference"),
     Step("exactness-price", 100, scripts.exactness_price, "each kernel's time beside PyTorch's"),
+    Step(
+        "training-speed", 90, scripts.training_speed, "a training step beside stock, and an update"
+    ),
     Step("speed-no-pdl", 100, speed.without_overlap, "the speed without dependent launch"),
     Step("other-families", 210, scripts.other_families, "the trainer's other families"),
     Step("nccl", 90, equality.nccl, "ranks on every GPU give one GPU's bits"),

@@ -19,9 +19,11 @@ endforeach()
 
 lockstep_test(emulated_conformance_test
   SOURCES backend_test.cc decode_plan_test.cc emulated_conformance_test.cc kernels_test.cc
-    nccl_test.cc planted_faults_test.cc tuner_test.cc
+    nccl_test.cc planted_faults_test.cc recorded_steps_test.cc tuner_test.cc
   LIBRARIES lockstep_conformance lockstep_gpu_conformance lockstep_cuda_path_cases
     lockstep_cuda_emulated)
+set_source_files_properties(recorded_steps_test.cc PROPERTIES
+  COMPILE_DEFINITIONS LOCKSTEP_EDGE_STEPS="${CMAKE_CURRENT_SOURCE_DIR}/h100_edge_steps.txt")
 if(LOCKSTEP_HAS_CUDA)
   target_compile_definitions(emulated_conformance_test PRIVATE LOCKSTEP_HAS_NCCL_HEADER)
   target_include_directories(emulated_conformance_test
