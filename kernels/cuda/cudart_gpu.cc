@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "base/status.h"
@@ -18,16 +19,20 @@ namespace {
 
 static_assert(sizeof(cudaIpcMemHandle_t) == kIpcHandleBytes);
 
-// Only the driver's API knows an allocation's bounds. The runtime finds the function, so that the
-// driver need not be linked.
-IpcMemory AllocationAround(const void* device) {
-  constexpr const char* kName = "cuMemGetAddressRange";
+// The runtime finds the driver's functions, so that the driver need not be linked. May be null.
+void* DriverFunction(const char* name, [[maybe_unused]] unsigned version) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion(kName, &function, 3020, cudaEnableDefault, nullptr);
+  cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, nullptr);
 #else
-  cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault, nullptr);
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr);
 #endif
+  return function;
+}
+
+// Only the driver's API knows an allocation's bounds.
+IpcMemory AllocationAround(const void* device) {
+  void* function = DriverFunction("cuMemGetAddressRange", 3020);
   CUdeviceptr base = 0;
   size_t bytes = 0;
   if (function == nullptr || reinterpret_cast<PFN_cuMemGetAddressRange_v3020>(function)(
@@ -170,6 +175,43 @@ class CudartGpu final : public Gpu {
     Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
           "reading a kernel's attributes");
     return attributes.ptxVersion >= 90;
+  }
+
+  bool HasWgmma(void (*kernel)()) override {
+    if (info_.major != 9) return false;
+    Select();
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+          "reading a kernel's attributes");
+    return attributes.maxThreadsPerBlock > 1;
+  }
+
+  TensorMap MapTensor(const BoxedMatrices& boxed) override {
+    static const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
+        DriverFunction("cuTensorMapEncodeTiled", 12000));
+    // The driver wants a context. Select would also keep the next launch from overlapping.
+    Check(cudaSetDevice(ordinal_), "selecting the GPU");
+    const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+    const int64_t apart = boxed.matrices > 1 ? boxed.matrix_stride : boxed.rows * boxed.row_stride;
+    const cuuint64_t sizes[] = {count(boxed.cols), count(boxed.rows), count(boxed.matrices)};
+    const cuuint64_t strides[] = {count(boxed.row_stride) * sizeof(Bf16),
+                                  count(apart) * sizeof(Bf16)};
+    const cuuint32_t box[] = {static_cast<cuuint32_t>(boxed.box_cols),
+                              static_cast<cuuint32_t>(boxed.box_rows), 1};
+    const cuuint32_t steps[] = {1, 1, 1};
+    const CUtensorMapSwizzle swizzle = boxed.box_cols == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                       : boxed.box_cols == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
+    CUtensorMap map{};
+    // A miss also brings a row's next box into L2, which gains 2% where the weights are the limit.
+    if (encode == nullptr ||
+        encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<void*>(boxed.data), sizes,
+               strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+      Check(cudaErrorInvalidValue, "describing a GEMM's operand to TMA");
+    }
+    return std::bit_cast<TensorMap>(map);
   }
 
   Stopwatch Bracket(const std::function<void()>& work) override {

@@ -1,7 +1,7 @@
 // All that the backend asks of the CUDA runtime: one GPU and one stream on it.
 //
 // cudart_gpu.cc, cublaslt.cc and nccl_api.cc are the real thing. The emulator replaces them and
-// ptx.cuh alone.
+// the two headers of inline PTX alone.
 #pragma once
 
 #include <compare>
@@ -18,8 +18,10 @@ namespace lockstep::cuda {
 
 // A kernel may use this much shared memory without asking.
 inline constexpr size_t kDefaultSharedBytes = 48 << 10;
-// What it may ask for on every GPU from compute capability 8.0 on. No tile needs more.
+// What it may ask for on every GPU from compute capability 8.0 on.
 inline constexpr size_t kPortableSharedBytes = 99 << 10;
+// What it may ask for at compute capability 9.0.
+inline constexpr size_t kHopperSharedBytes = 227 << 10;
 
 struct DeviceInfo {
   std::string name;
@@ -52,6 +54,24 @@ struct KernelCall {
   void (*invoke)(void (*kernel)(), const void* params) = nullptr;
   // Programmatic dependent launch: it may start while the kernel ahead of it is still running.
   bool overlaps = false;
+};
+
+// Row-major bf16 matrices, which TMA copies in boxes. In shared memory the 16-byte chunks of a
+// box's row are permuted by the low bits of their 128-byte line's number.
+struct BoxedMatrices {
+  const void* data = nullptr;  // it and every row are aligned to 16 bytes
+  int matrices = 1;
+  int rows = 0;
+  int cols = 0;
+  int64_t row_stride = 0;     // in elements
+  int64_t matrix_stride = 0;  // unused if there is one
+  int box_rows = 0;
+  int box_cols = 0;  // 16, 32 or 64
+};
+
+// BoxedMatrices as TMA reads them: a CUtensorMap.
+struct alignas(64) TensorMap {
+  std::byte opaque[128];
 };
 
 inline constexpr size_t kIpcHandleBytes = 64;
@@ -128,6 +148,11 @@ class Gpu {
   // Whether the kernel's code for this GPU waits in AwaitEarlierKernels. Code for sm_80 does not,
   // even on a newer GPU.
   virtual bool CanOverlap(void (*kernel)()) = 0;
+  // Whether the kernel's code for this GPU is sm_90a. The runtime does not tell that from sm_90, so
+  // the kernel must: for any other target, its launch bound is one thread.
+  virtual bool HasWgmma(void (*kernel)()) = 0;
+  // Requires compute capability 9.0. It queues nothing.
+  virtual TensorMap MapTensor(const BoxedMatrices& matrices) = 0;
 
   // Calls `work`, which queues kernels, between two readings of the GPU's clock. In a capture,
   // each replay takes them anew. The result must not outlive the GPU.

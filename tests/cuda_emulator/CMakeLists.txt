@@ -14,8 +14,8 @@ lockstep_emulate_cuda(lockstep_emulated_kernels)
 target_compile_options(lockstep_emulated_kernels PRIVATE -O2)
 
 add_library(lockstep_cuda_emulated STATIC
-  emulated_backend.cc emulated_gpu.cc fiber.cc grid.cc instructions.cc ipc.cc memory.cc
-  mma_tile.cc nccl_double.cc
+  emulated_backend.cc emulated_gpu.cc fiber.cc grid.cc hopper.cc instructions.cc ipc.cc
+  memory.cc mma_tile.cc nccl_double.cc
   $<TARGET_OBJECTS:lockstep_cuda_host> $<TARGET_OBJECTS:lockstep_emulated_kernels>)
 target_link_libraries(lockstep_cuda_emulated PUBLIC lockstep_reference PRIVATE Boost::context)
 

@@ -19,6 +19,7 @@
 #include "kernels/views.h"
 #include "tests/cuda_emulator/emulator.h"
 #include "tests/cuda_emulator/grid.h"
+#include "tests/cuda_emulator/hopper.h"
 #include "tests/cuda_emulator/ipc.h"
 #include "tests/cuda_emulator/memory.h"
 #include "tests/cuda_emulator/nccl_double.h"
@@ -113,7 +114,7 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   }
 
   void AllowSharedMemory(const cuda::KernelCall& call, size_t bytes) override {
-    if (bytes > cuda::kPortableSharedBytes) {
+    if (bytes > (HasWgmma(call.kernel) ? cuda::kHopperSharedBytes : cuda::kPortableSharedBytes)) {
       return Fail(
           absl::StrFormat("%s: not every GPU has %d bytes of shared memory", call.name, bytes));
     }
@@ -128,8 +129,10 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
     if (benchmarking_) return;
     trace().kernels.insert(call.name);
     trace().overlaps += call.overlaps;
-    const char* bytes = static_cast<const char*>(call.params);
-    Queue([this, call, shape, params = std::vector(bytes, bytes + call.params_bytes)] {
+    // No parameter needs a stricter alignment than a tensor map.
+    std::vector<cuda::TensorMap> params(call.params_bytes / sizeof(cuda::TensorMap) + 1);
+    std::memcpy(params.data(), call.params, call.params_bytes);
+    Queue([this, call, shape, params = std::move(params)] {
       if (IsPlanted(options_.idle_kernels, call.name)) return;
       cuda::KernelCall copied = call;
       copied.params = params.data();
@@ -144,6 +147,17 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   }
 
   bool CanOverlap(void (* /*kernel*/)()) override { return options_.gpu.major >= 9; }
+
+  bool HasWgmma(void (* /*kernel*/)()) override {
+    return options_.gpu.major == 9 && options_.built_for_sm90a;
+  }
+
+  cuda::TensorMap MapTensor(const cuda::BoxedMatrices& matrices) override {
+    if (const char* refusal = hopper::Refusal(matrices)) {
+      Fail(absl::StrFormat("a tensor map is refused: %s", refusal));
+    }
+    return hopper::Encode(matrices);
+  }
 
   cuda::Stopwatch Bracket(const std::function<void()>& work) override {
     elapsed_ = 0;

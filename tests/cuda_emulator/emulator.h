@@ -41,7 +41,8 @@ struct Trace {
   std::set<std::string> kernels;
   std::set<Site> barriers;                      // __syncthreads
   std::set<Site> copy_waits;                    // WaitForCopies
-  std::map<std::string, int64_t> copied_bytes;  // that cp.async read, by kernel
+  std::set<Site> hopper_waits;                  // the waits and fences of hopper_ptx.cuh
+  std::map<std::string, int64_t> copied_bytes;  // that cp.async and TMA read, by kernel
   int64_t prefetched_bytes = 0;
   int64_t overlaps = 0;     // kernels that might start before the one ahead of them had ended
   int64_t launches = 0;     // of single kernels, by the host
@@ -77,6 +78,7 @@ struct Options {
                           .multiprocessors = 4,
                           .memory = 1 << 30,
                           .l2_bytes = 1 << 20};
+  bool built_for_sm90a = true;  // matters at compute capability 9.0 alone
   // A barrier or a wait that does nothing, as if it had been deleted.
   std::optional<Site> dropped;
   // The stream is a trainer's, whose tensors are in host memory and who never waits for us. So any

@@ -179,11 +179,11 @@ TEST(Emulator, RefusesLaunchesThatAGpuWould) {
   };
   EXPECT_THAT(failure({.blocks = 1, .threads = 1025}), HasSubstr("limit on threads"));
   EXPECT_THAT(failure({.blocks = 1, .blocks_y = 65536, .threads = 1}), HasSubstr("the grid"));
-  EXPECT_EQ(failure({.blocks = 1, .threads = 1, .shared_bytes = kPortableSharedBytes}), "");
-  EXPECT_THAT(failure({.blocks = 1, .threads = 1, .shared_bytes = kPortableSharedBytes + 1}),
+  EXPECT_EQ(failure({.blocks = 1, .threads = 1, .shared_bytes = kHopperSharedBytes}), "");
+  EXPECT_THAT(failure({.blocks = 1, .threads = 1, .shared_bytes = kHopperSharedBytes + 1}),
               HasSubstr("limit on shared memory"));
 
-  const auto greedy = emulator::MakeDevice({});
+  const auto greedy = emulator::MakeDevice({.built_for_sm90a = false});
   greedy->AllowSharedMemory({.name = "Greedy"}, kPortableSharedBytes + 1);
   EXPECT_THAT(greedy->Synchronize(), HasSubstr("not every GPU"));
 

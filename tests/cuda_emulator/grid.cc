@@ -10,12 +10,11 @@
 
 #include "absl/strings/str_format.h"
 #include "tests/cuda_emulator/fiber.h"
+#include "tests/cuda_emulator/hopper.h"
 #include "tests/cuda_emulator/memory.h"
 
 namespace lockstep::emulator {
 namespace {
-
-constexpr size_t kChunkBytes = 16;
 
 struct PendingCopy {
   void* shared;
@@ -60,13 +59,17 @@ struct Thread {
 
 struct Warp {
   std::vector<Thread*> lanes;  // that have not returned, in running order
+  bool at_barrier = false;
+  std::function<bool()> ready;  // null unless it is held
+
+  bool CanRun() const { return !at_barrier && (!ready || ready()); }
 };
 
 // What a host thread keeps from launch to launch. Its fibers never move to another.
 struct Multiprocessor {
   Fiber scheduler;
   std::deque<Thread> threads;
-  GuardedPages shared{cuda::kPortableSharedBytes};
+  GuardedPages shared{cuda::kHopperSharedBytes};
 };
 
 std::string NameOf(const Site& site) {
@@ -112,6 +115,7 @@ class Launch {
   void RunKernel() {
     call_.invoke(call_.kernel, call_.params);
     if (!running_->has_awaited) Fault(Here(), "a thread returned without AwaitEarlierKernels");
+    hopper::EndThread();
   }
 
   // The guard ends once the whole block is here.
@@ -139,11 +143,7 @@ class Launch {
 
   void StartCopy(const Site& site, void* shared, const void* global, bool valid) {
     if (!CheckSharedChunk(site, shared)) return;
-    if (valid && !running_->has_awaited) return Fault(site, "cp.async before AwaitEarlierKernels");
-    if (valid && (!IsAligned(global) || !(options_.lent || memory_.Holds(global, kChunkBytes)))) {
-      return Fault(site, "cp.async from a misaligned address, or from outside any allocation");
-    }
-    if (valid) copied_bytes_ += kChunkBytes;
+    if (valid && !CheckCopySource(site, global)) return;
     const PendingCopy copy{shared, valid ? global : nullptr, running_->committed_groups};
     if (options_.copies == CopyTiming::kEager) return copy.Land();
     std::memset(shared, kPoison, kChunkBytes);
@@ -166,7 +166,7 @@ class Launch {
     if (bytes <= shape_.shared_bytes) return shared_;
     Fault(site, "the launch has too little shared memory");
     // The kernel runs on to its next meeting, and needs room until then.
-    return multiprocessor_.shared.Tail(cuda::kPortableSharedBytes, kChunkBytes);
+    return multiprocessor_.shared.Tail(cuda::kHopperSharedBytes, kChunkBytes);
   }
 
   bool CheckSharedChunk(const Site& site, const void* chunk) {
@@ -176,6 +176,21 @@ class Launch {
     Fault(site, inside ? "misaligned address in shared memory" : "address outside shared memory");
     return false;
   }
+
+  bool CheckCopySource(const Site& site, const void* chunk) {
+    if (!running_->has_awaited) {
+      Fault(site, "cp.async before AwaitEarlierKernels");
+    } else if (!IsAligned(chunk) || !(options_.lent || memory_.Holds(chunk, kChunkBytes))) {
+      Fault(site, "cp.async from a misaligned address, or from outside any allocation");
+    } else {
+      copied_bytes_ += kChunkBytes;
+      return true;
+    }
+    return false;
+  }
+
+  char* SharedOrigin() const { return multiprocessor_.shared.begin(); }
+  void HoldWarpUntil(std::function<bool()> ready) { running_warp_->ready = std::move(ready); }
 
   void Fault(const Site& site, const std::string& what) {
     if (!fault_.empty()) return;
@@ -209,6 +224,7 @@ class Launch {
 
   void RunBlock() {
     std::memset(shared_, kPoison, shape_.shared_bytes);
+    hopper::StartBlock();
     std::vector<Warp> warps((shape_.threads + kLanes - 1) / kLanes);
     for (int i = 0; i < shape_.threads; ++i) {
       Thread& thread = multiprocessor_.threads[i];
@@ -221,12 +237,9 @@ class Launch {
     Arrange(warps);
 
     while (!warps.empty()) {
+      if (!RunToBarrier(warps)) return;
       for (Warp& warp : warps) {
-        RunToBarrier(warp);
-        if (!fault_.empty()) return;
-      }
-      std::erase_if(warps, [](const Warp& warp) { return warp.lanes.empty(); });
-      for (const Warp& warp : warps) {
+        warp.at_barrier = false;
         const Stop& stop = warp.lanes[0]->stop;
         if (!CheckTogether(warps[0].lanes[0]->stop, stop, "warps")) return;
         if (options_.trace != nullptr && !guards_start_) {
@@ -238,12 +251,36 @@ class Launch {
     }
   }
 
-  void RunToBarrier(Warp& warp) {
+  // Drops the warps that return. False after a fault.
+  bool RunToBarrier(std::vector<Warp>& warps) {
+    for (;;) {
+      bool ran = false;
+      for (Warp& warp : warps) {
+        if (warp.CanRun()) {
+          RunUntilHeld(warp);
+          ran = true;
+        }
+        if (!fault_.empty()) return false;
+      }
+      std::erase_if(warps, [](const Warp& warp) { return warp.lanes.empty(); });
+      const auto held = std::ranges::find(warps, false, &Warp::at_barrier);
+      if (held == warps.end()) return true;
+      if (!ran) {
+        Fault(*held->lanes[0]->stop.site, "deadlock: no warp can end this wait");
+        return false;
+      }
+      if (options_.order == Order::kRandom) Arrange(warps);
+    }
+  }
+
+  void RunUntilHeld(Warp& warp) {
+    running_warp_ = &warp;
     std::vector<Thread*>& lanes = warp.lanes;
     for (size_t i = 0; i < lanes.size(); ++i) {
       lanes[i]->next = i + 1 < lanes.size() ? lanes[i + 1] : nullptr;
     }
     while (fault_.empty()) {
+      warp.ready = nullptr;
       HandOver(multiprocessor_.scheduler, lanes[0]);
       std::erase_if(lanes, [](const Thread* lane) { return lane->stop.site == nullptr; });
       if (lanes.empty()) return;
@@ -253,9 +290,15 @@ class Launch {
         if (!CheckTogether(stop, lane->stop, "lanes")) return;
         operands[lane->index % kLanes] = lane->operands;
       }
-      if (stop.instruction == nullptr) return;
+      warp.at_barrier = stop.instruction == nullptr;
+      if (warp.at_barrier) return;
       if (lanes.size() != kLanes) return Fault(*stop.site, "some of the warp's lanes are missing");
       stop.instruction(operands, *stop.site);
+      // In a random order, even a wait that is over may let others go first.
+      if (warp.ready &&
+          (!warp.ready() || (options_.order == Order::kRandom && random_() % 2 == 0))) {
+        return;
+      }
     }
   }
 
@@ -275,6 +318,7 @@ class Launch {
   bool guards_start_;
   int64_t copied_bytes_ = 0;
   Thread* running_ = nullptr;
+  Warp* running_warp_ = nullptr;
   std::string fault_;
 };
 
@@ -303,6 +347,8 @@ void MeetWarp(const Site& site, WarpInstruction instruction, void* operands) {
   launch->StopAt({&site, instruction}, operands);
 }
 
+void HoldWarpUntil(std::function<bool()> ready) { launch->HoldWarpUntil(std::move(ready)); }
+
 void MeetBlock(const Site& site) {
   if (!launch->IsDropped(site)) launch->StopAt({&site, nullptr}, nullptr);
 }
@@ -328,6 +374,16 @@ void* SharedMemory(const Site& site, size_t bytes) { return launch->SharedMemory
 bool CheckSharedChunk(const Site& site, const void* chunk) {
   return launch->CheckSharedChunk(site, chunk);
 }
+
+bool CheckCopySource(const Site& site, const void* chunk) {
+  return launch->CheckCopySource(site, chunk);
+}
+
+uint32_t SharedAddress(const void* shared) {
+  return static_cast<uint32_t>(static_cast<const char*>(shared) - launch->SharedOrigin());
+}
+
+char* SharedPointer(uint32_t address) { return launch->SharedOrigin() + address; }
 
 void Fault(const Site& site, const char* what) { launch->Fault(site, what); }
 

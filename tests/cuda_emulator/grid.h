@@ -1,10 +1,11 @@
-// Runs a kernel's grid: one block at a time, and in it one warp at a time from barrier to barrier,
+// Runs a kernel's grid: one block at a time, and in it one warp at a time until it must wait,
 // which is as far apart as warps can ever get. A CUDA thread is a fiber.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "kernels/cuda/gpu.h"
@@ -28,6 +29,7 @@ std::string RunGrid(const cuda::KernelCall& call, const cuda::LaunchShape& shape
 // The rest is for the running kernel.
 
 inline constexpr int kLanes = 32;
+inline constexpr int kChunkBytes = 16;
 
 struct Index {
   unsigned x = 0;
@@ -53,6 +55,8 @@ using WarpInstruction = void (*)(const WarpOperands& operands, const Site& site)
 
 // Waits for all 32 lanes to reach this site, and for the instruction to run once.
 void MeetWarp(const Site& site, WarpInstruction instruction, void* operands);
+// For a WarpInstruction: other warps run until this holds. If none can, that is a fault.
+void HoldWarpUntil(std::function<bool()> ready);
 // Waits for every thread that has not returned to reach this site.
 void MeetBlock(const Site& site);
 
@@ -69,6 +73,11 @@ void WaitForCopies(const Site& site, int pending);
 void* SharedMemory(const Site& site, size_t bytes);
 // Whether these are 16 aligned bytes of shared memory. If not, the kernel has faulted.
 bool CheckSharedChunk(const Site& site, const void* chunk);
+// The same for the 16 bytes of global memory that a copy is about to read, which it counts.
+bool CheckCopySource(const Site& site, const void* chunk);
+// Between pointers and addresses in shared memory, which have the same alignment.
+uint32_t SharedAddress(const void* shared);
+char* SharedPointer(uint32_t address);
 // Ends the launch when the warp next meets.
 void Fault(const Site& site, const char* what);
 

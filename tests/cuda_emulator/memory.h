@@ -19,6 +19,7 @@ class GuardedPages {
 
   // The last `bytes` or a few more, so that an overrun soon meets the guard.
   char* Tail(size_t bytes, size_t alignment) const;
+  char* begin() const { return begin_; }
   char* end() const { return begin_ + size_; }
   void SetAccessible(bool accessible) const;
 
