@@ -19,6 +19,10 @@ void AddQuantized(Quantization quantization, Scales scales, std::vector<OpCase>&
   }
   spec.group_rows = {0, 17, 3};
   cases.push_back(GatedMatMulCase(spec));
+  // As wide as Hopper's wgmma tile.
+  spec.group_rows = {49};
+  spec.outputs = 256;
+  cases.push_back(MatMulCase(spec, DType::kF32));
 }
 
 // The recurrences, wide heads, windows, sinks and biased experts.
@@ -134,6 +138,10 @@ std::vector<OpCase> SelfCheckCases(DType dtype) {
     for (const auto& [tokens, inputs] : kRowsAndInputsOfEachQkvTile) {
       cases.push_back(ProjectQkvCase({tokens, 32}, {1, 32, 16, true, true}, inputs));
     }
+    // As wide as Hopper's wgmma tile. Together the two gated tiles go round its ring of stages.
+    cases.push_back(MatMulCase({{18}, 256, 64}, DType::kF32));
+    cases.push_back(
+        GatedMatMulCase({.group_rows = {31, 3}, .outputs = 128, .inputs = 144, .gather = true}));
     AddQuantized({Encoding::kE4m3, 8, 64}, Scales::kArbitrary, cases);
     AddQuantized({Encoding::kE2m1, 1, kMxBlock}, Scales::kPowersOfTwo, cases);
   }

@@ -64,6 +64,7 @@ class CudaDevice final : public Device {
         stream_(*gpu_, WorkspaceLayout(gpu_->Info()).At(workspace_.get())) {
     staging_.Upload(workspace_.get(), std::vector<char>(kCounterBytes).data(), kCounterBytes);
     stream_.SetGemmChoices(&gemm_choices_);
+    stream_.SetWgmma(KernelsHaveWgmma(*gpu_));
   }
 
   Stream& stream() { return stream_; }

@@ -34,13 +34,33 @@ int ExpectedRows(const Gemm& gemm) {
 
 int MeanRows(const Gemm& gemm) { return CeilDiv(ExpectedRows(gemm), RowGroupsOf(gemm)); }
 
-GemmTile DefaultTile(const Stream& stream, const Gemm& gemm) {
-  const auto fills_the_gpu = [&](GemmTile tile) {
+std::span<const GemmTile> TilesOn(const Stream& stream, Encoding encoding) {
+  const std::span<const GemmTile> tiles = TilesFor(encoding);
+  return NeedsWgmma(tiles.back()) && !stream.has_wgmma() ? tiles.first(tiles.size() - 1) : tiles;
+}
+
+GemmTile DefaultTile(const Stream& stream, const Gemm& gemm, bool fuses) {
+  const auto blocks_of = [&](GemmTile tile) {
     const GemmGrid grid = GridOver(ExpectedRows(gemm), gemm, tile);
-    return int64_t{grid.row_tiles} * grid.col_tiles * gemm.diagonal.groups >=
-           stream.multiprocessors() * 3 / 4;
+    return int64_t{grid.row_tiles} * grid.col_tiles * gemm.diagonal.groups;
   };
-  const std::span<const GemmTile> tiles = TilesFor(gemm.weight.quantization.encoding);
+  const auto fills_the_gpu = [&](GemmTile tile) {
+    return blocks_of(tile) >= stream.multiprocessors() * 3 / 4;
+  };
+  std::span<const GemmTile> tiles = TilesOn(stream, gemm.weight.quantization.encoding);
+  if (NeedsWgmma(tiles.back())) {
+    // Its rows follow the GEMM's, so none are wasted. On an H100 it wins once its width and a slice
+    // of K are filled, and tiles of 64 rows would occupy half of the SMs. With few rows,
+    // dequantising MXFP4 holds it back.
+    const int weight_rows = gemm.weight.rows * (gemm.gated() ? 2 : 1);
+    const int few_rows = gemm.weight.quantization.encoding == Encoding::kE2m1 ? 48 : 16;
+    if (!fuses && MeanRows(gemm) > few_rows && weight_rows >= tiles.back().cols &&
+        gemm.weight.cols >= 64 &&
+        blocks_of({64, tiles.back().cols}) >= stream.multiprocessors() / 2) {
+      return tiles.back();
+    }
+    tiles = tiles.first(tiles.size() - 1);
+  }
   size_t index = tiles.size() - 1;
   for (; tiles[index].rows > tiles[0].rows; --index) {
     // With 64 rows to a tile, the tensor cores are the limit and empty rows cost time.

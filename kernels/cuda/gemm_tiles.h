@@ -16,7 +16,11 @@ GemmGrid GridOf(const Gemm& gemm, GemmTile tile);
 int ExpectedRows(const Gemm& gemm);
 int MeanRows(const Gemm& gemm);
 
-// The largest tile that the rows can use and that leaves few SMs idle.
-GemmTile DefaultTile(const Stream& stream, const Gemm& gemm);
+// Those of TilesFor that the stream's GPU can run.
+std::span<const GemmTile> TilesOn(const Stream& stream, Encoding encoding);
+
+// The largest tile that the rows can use and that leaves few SMs idle. If the launch `fuses`
+// PrepareQkv, only the tuner may trade that for wgmma.
+GemmTile DefaultTile(const Stream& stream, const Gemm& gemm, bool fuses);
 
 }  // namespace lockstep::cuda

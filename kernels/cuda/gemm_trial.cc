@@ -92,7 +92,7 @@ void GemmTrial::SetTokens(Device& device, int tokens) {
 
 double GemmTrial::Seconds(GemmTile tile) {
   return Time([&](const Gemm& run) {
-    fuses() ? GemmQkv(stream_, run, tile, Preparing(run.out)) : GemmByTile(stream_, run, tile);
+    fuses() ? QkvByTile(stream_, run, tile, Preparing(run.out)) : GemmByTile(stream_, run, tile);
     return true;
   });
 }
@@ -138,11 +138,11 @@ absl::StatusOr<bool> GemmTrial::GivesOurBits(GemmTile tile) {
   const auto fused = [&](GemmTile each, void* room) {
     Gemm run = gemm();
     run.out.data = room;
-    GemmQkv(stream_, run, each, Preparing(memory_.Noise(run.out)));
+    QkvByTile(stream_, run, each, Preparing(memory_.Noise(run.out)));
     return run.out;
   };
   // An fp32 result has room for two of bf16.
-  const Matrix first = fused(DefaultTile(stream_, gemm()), actual_.data);
+  const Matrix first = fused(DefaultTile(stream_, gemm(), fuses()), actual_.data);
   return memory_.Equal(first, fused(tile, first.Address(first.rows)));
 }
 
@@ -162,7 +162,7 @@ absl::StatusOr<bool> GemmTrial::Agrees(const Kernel& kernel, Gemm gemm, DType ou
     return memory_.Noise(Matrix::Dense(room.data, out, gemm.out.rows, room.cols));
   };
   const Matrix expected = gemm.out = result_in(expected_);
-  GemmByTile(stream_, gemm, DefaultTile(stream_, gemm));
+  GemmByTile(stream_, gemm, DefaultTile(stream_, gemm, fuses()));
   gemm.out = result_in(actual_);
   if (!kernel(gemm)) return false;
   return memory_.Equal(expected, gemm.out);

@@ -48,12 +48,12 @@ const GemmChoices::ByRows* ChoicesFor(const Stream& stream, const Gemm& gemm) {
   return found != by_shape.end() ? &found->second : nullptr;
 }
 
-GemmTile TileFor(const Stream& stream, const Gemm& gemm) {
+GemmTile TileFor(const Stream& stream, const Gemm& gemm, bool fuses) {
   if (const GemmChoices::ByRows* by_rows = ChoicesFor(stream, gemm)) {
     const auto choice = by_rows->lower_bound(ExpectedRows(gemm));
     if (choice != by_rows->end() && choice->second.tile) return *choice->second.tile;
   }
-  return DefaultTile(stream, gemm);
+  return DefaultTile(stream, gemm, fuses);
 }
 
 // Gives the library as many of the first rows as it may have, and returns the rest.
@@ -76,7 +76,7 @@ void RunOurs(Stream& stream, const Gemm& gemm) {
   if (gemm.out.rows == 0) return;
   NameNextLaunch(stream, gemm);
   if (gemm.x.dtype == DType::kF32) return GemmF32(stream, gemm);
-  GemmByTile(stream, gemm, TileFor(stream, gemm));
+  GemmByTile(stream, gemm, TileFor(stream, gemm, /*fuses=*/false));
 }
 
 void RunGemm(Stream& stream, const Gemm& gemm) { RunOurs(stream, RunLibrary(stream, gemm)); }
@@ -84,7 +84,14 @@ void RunGemm(Stream& stream, const Gemm& gemm) { RunOurs(stream, RunLibrary(stre
 }  // namespace
 
 void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile) {
+  if (NeedsWgmma(tile)) return GemmWgmma(stream, gemm);
   (gemm.weight.quantization.enabled() ? GemmQuantized : GemmBf16)(stream, gemm, tile);
+}
+
+void QkvByTile(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare) {
+  if (!NeedsWgmma(tile)) return GemmQkv(stream, gemm, tile, prepare);
+  GemmWgmma(stream, gemm);
+  PrepareQkv(stream, prepare);
 }
 
 bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel) {
@@ -121,7 +128,8 @@ void ProjectQkv(Stream& stream, const ProjectQkvArgs& args) {
     return PrepareQkv(stream, args.prepare);
   }
   NameNextLaunch(stream, gemm);
-  GemmQkv(stream, gemm, TileFor(stream, gemm), args.prepare);
+  QkvByTile(stream, gemm, TileFor(stream, gemm, /*fuses=*/gemm.out.rows <= kMaxFusedRows),
+            args.prepare);
 }
 
 }  // namespace lockstep::cuda

@@ -26,6 +26,8 @@ struct GemmChoices {
 
 // A bf16 GEMM by our kernel with that tile.
 void GemmByTile(Stream& stream, const Gemm& gemm, GemmTile tile);
+// The same and then PrepareQkv, in one launch where the tile can.
+void QkvByTile(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare);
 // False if the library refuses, or the operands are not as it needs them.
 bool GemmByLibrary(Stream& stream, const Gemm& gemm, const LibraryKernel& kernel);
 

@@ -70,6 +70,10 @@ LS_FOR_EACH_OP(LS_DECLARE)
 // The tile is one of TilesFor the weight's encoding.
 void GemmBf16(Stream& stream, const Gemm& gemm, GemmTile tile);
 void GemmQuantized(Stream& stream, const Gemm& gemm, GemmTile tile);
+// With the tile that NeedsWgmma, which those two do not take. Requires KernelsHaveWgmma.
+void GemmWgmma(Stream& stream, const Gemm& gemm);
+// Whether the kernels were compiled for this GPU as sm_90a.
+bool KernelsHaveWgmma(Gpu& gpu);
 void GemmF32(Stream& stream, const Gemm& gemm);
 // A dense GemmBf16 and PrepareQkv, in one launch if there are few rows.
 void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare);

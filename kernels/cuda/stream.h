@@ -36,6 +36,10 @@ class Stream {
   int multiprocessors() const { return assume_one_ ? 1 : gpu_.Info().multiprocessors; }
   void AssumeOneMultiprocessor(bool assume) { assume_one_ = assume; }
 
+  // Whether GEMMs may take a tile that NeedsWgmma. Requires KernelsHaveWgmma.
+  bool has_wgmma() const { return has_wgmma_; }
+  void SetWgmma(bool has_wgmma) { has_wgmma_ = has_wgmma; }
+
   // Whether a kernel may start before the one ahead of it has ended. Requires KernelsCanOverlap.
   bool overlaps() const { return overlaps_; }
   void SetOverlap(bool overlaps) { overlaps_ = overlaps; }
@@ -73,10 +77,11 @@ class Stream {
   Gpu& gpu_;
   Workspace workspace_;
   bool assume_one_ = false;
+  bool has_wgmma_ = false;
   bool overlaps_ = false;
   const GemmChoices* gemm_choices_ = nullptr;
   KernelProfile* profile_ = nullptr;
-  std::set<void (*)()> allowed_;  // the kernels that may have kPortableSharedBytes
+  std::set<void (*)()> allowed_;  // the kernels that may have more than kDefaultSharedBytes
 };
 
 }  // namespace lockstep::cuda

@@ -20,6 +20,7 @@ constexpr size_t kLibraryWorkspaceBytes = 32 << 20;
 // A tile cannot win if most of its rows would be empty, or if it reads the weights very many times.
 bool IsWorthTiming(GemmTile tile, const Gemm& gemm) {
   const int rows = MeanRows(gemm);
+  if (NeedsWgmma(tile)) return rows >= 8;  // half of the fewest that it takes
   return (tile.rows == 16 || tile.rows <= 4 * rows) && (tile.rows >= 64 || rows <= 16 * tile.rows);
 }
 
@@ -29,6 +30,13 @@ class Tuner {
       : device_(device), stream_(stream), request_(request) {}
 
   absl::StatusOr<Tuned> Run() && {
+    for (const Rule& rule : request_.fixed.rules) {
+      if (!rule.tile || !NeedsWgmma(*rule.tile) || stream_.has_wgmma()) continue;
+      return Invalid(
+          "--kernel-choices: the tile %s needs compute capability 9.0 and kernels built for "
+          "sm_90a; choose another for %s",
+          rule.tile->Name(), stream_.gpu().Info().name);
+    }
     LS_ASSIGN_OR_RETURN(const std::string verdict, ChooseOverlap());
     tuned_.log.push_back("programmatic dependent launch is " + verdict);
     chosen_.overlap = stream_.overlaps();
@@ -94,7 +102,7 @@ class Tuner {
     int last_tokens = 0;
     for (const int tokens : request_.TokenCounts(gemms)) {
       trial.SetTokens(device_, tokens);
-      Case one{trial, trial.gemm().out.rows, DefaultTile(stream_, trial.gemm())};
+      Case one{trial, trial.gemm().out.rows, DefaultTile(stream_, trial.gemm(), trial.fuses())};
       LS_ASSIGN_OR_RETURN(const double share, Choose(shape, gemms, one));
       Keep(shape, std::exchange(last_tokens, tokens) * gemms.rows_per_token + 1, one);
       ++cases;
@@ -141,7 +149,7 @@ class Tuner {
     // The default runs first and last, so that a change of the GPU's clock favours no other.
     const double before = one.trial.Seconds(one.tile);
     std::multimap<double, GemmTile> tiles;
-    for (const GemmTile tile : TilesFor(shape.encoding)) {
+    for (const GemmTile tile : TilesOn(stream_, shape.encoding)) {
       if (tile == one.tile || !IsWorthTiming(tile, one.trial.gemm())) continue;
       tiles.emplace(one.trial.Seconds(tile), tile);
     }

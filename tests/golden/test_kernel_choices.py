@@ -6,8 +6,8 @@ import pytest
 
 from tests.golden.check import Case, assert_golden
 
-BF16_TILES = ["16x16", "16x64", "32x64", "64x64", "128x128"]
-QUANTISED_TILES = ["16x64", "32x64", "64x128"]
+BF16_TILES = ["16x16", "16x64", "32x64", "64x64", "128x128", "192x256"]
+QUANTISED_TILES = ["16x64", "32x64", "64x128", "176x256"]
 # Only fp32 logits are sure to show a change of order, and the library takes only bf16 ones.
 GQA, MLA = Case("qwen3_moe", "lm-head-fp32"), Case("deepseek_v3", "lm-head-fp32")
 FP8, MXFP4 = Case("qwen3_moe_fp8", "lm-head-fp32"), Case("deepseek_v4_mxfp4", "lm-head-fp32")

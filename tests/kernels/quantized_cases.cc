@@ -121,7 +121,8 @@ std::vector<OpCase> Mxfp4Cases() { return CasesOf(Mxfp4Gemms()); }
 
 std::vector<OpCase> HugeScaleCases() {
   return {HugeScaleCase({{3}, 80, 272, Fp8(1, 128)}), HugeScaleCase({{70}, 144, 96, Fp8(2, 32)}),
-          HugeScaleCase({{3}, 80, 288, kMxfp4}), HugeScaleCase({{70}, 144, 96, kMxfp4})};
+          HugeScaleCase({{3}, 80, 288, kMxfp4}),      HugeScaleCase({{70}, 144, 96, kMxfp4}),
+          HugeScaleCase({{33}, 256, 80, Fp8(2, 32)}), HugeScaleCase({{49}, 256, 96, kMxfp4})};
 }
 
 }  // namespace lockstep::check

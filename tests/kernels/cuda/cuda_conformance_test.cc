@@ -3,8 +3,10 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/kernels/conformance.h"
+#include "tests/kernels/conformance_cases.h"
 #include "tests/kernels/cuda/path_cases.h"
 #include "tests/kernels/cuda/real_sizes.h"
+#include "tests/kernels/cuda/step_probe.h"
 
 namespace lockstep {
 namespace {
@@ -22,6 +24,34 @@ TEST_P(Conformance, EveryTileAndPathEqualsTheReference) {
     ExpectConforms(path.cases);
   }
 }
+
+TEST_P(Conformance, SubnormalAndEveryOtherGateOfTheLargestTileEqualsTheReference) {
+  backend_->device().PreferLargeTiles(true);
+  ExpectConforms({check::EveryGateCase(/*plain=*/true), check::EveryGateCase(/*plain=*/false)});
+}
+
+// On Hopper this compares wgmma with mma.sync, whatever the model says.
+TEST_P(Conformance, SubnormalProbeGivesTheSameBitsOnTheLargestTile) {
+  const int products = arithmetic_ == Arithmetic::kAmpere ? 8 : 16;
+  for (const bool first : {false, true}) {
+    const check::ProbeShape shape{.rows = 32, .outputs = 256, .steps_come_first = first};
+    backend_->device().PreferLargeTiles(false);
+    const auto small = check::ProbeSteps(*backend_, products, shape);
+    backend_->device().PreferLargeTiles(true);
+    const auto large = check::ProbeSteps(*backend_, products, shape);
+    ASSERT_TRUE(small.ok() && large.ok()) << small.status() << large.status();
+    for (size_t i = 0; i < small->size(); ++i) {
+      EXPECT_TRUE((*large)[i].records == (*small)[i].records) << (*small)[i].topic;
+    }
+  }
+}
+
+TEST_P(Conformance, HugeAndNanScalesOnTheLargestTilesEqualTheReference) {
+  backend_->device().PreferLargeTiles(true);
+  ExpectConforms(check::HugeScaleCases());
+}
+
+TEST_P(Conformance, ManyExpertsEqualTheReference) { ExpectConforms(check::ManyExpertCases()); }
 
 TEST_P(Conformance, GridsThatFillTheGpuEqualTheReference) { ExpectConforms(check::FullGpuCases()); }
 

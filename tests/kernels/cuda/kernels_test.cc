@@ -67,6 +67,38 @@ TEST(CudaKernels, TheSelfCheckReachesEveryTileOnAGpuAsLargeAsAnH100) {
   for (const Path& path : SmallPaths()) EXPECT_THAT(trace.kernels, Contains(path.kernel));
 }
 
+TEST(CudaKernels, WgmmaTakesEveryHeightOfTileAndLeavesItsQueueEmpty) {
+  GemmSpec spec{.outputs = 256, .inputs = 64};
+  for (int rows = 16; rows <= 192; rows += 16) spec.group_rows.push_back(rows - rows / 16 % 3);
+  const OpCase op = MatMulCase(spec, DType::kBf16);
+  Trace trace;
+  const auto backend = cuda::MakeBackend(emulator::MakeDevice({.trace = &trace})).value();
+  for (const OpCase& each : {op, MatMulCase({{17}, 1300, 64}, DType::kF32)}) {
+    EXPECT_EQ(CheckEqual(each, check::Run(*backend, each).value(), Expected(each)),
+              absl::OkStatus());
+  }
+  EXPECT_THAT(trace.kernels, testing::ElementsAre("GemmBf16/192x256"));
+}
+
+TEST(CudaKernels, WgmmasEpilogueHasTheReferencesSwiGluForEveryGate) {
+  const OpCase op = EveryGateCase(/*plain=*/false);
+  Trace trace;
+  EXPECT_EQ(CheckEqual(op, Emulate(op, {.trace = &trace}), Expected(op)), absl::OkStatus());
+  EXPECT_THAT(trace.kernels, Contains("GemmBf16/192x256"));
+}
+
+TEST(CudaKernels, OnlySm90aCodeOnHopperTakesWgmma) {
+  const OpCase op = MatMulCase({{70}, 256, 64}, DType::kF32);
+  for (const auto& [major, sm90a] : {std::pair{9, false}, {8, true}, {10, true}}) {
+    Trace trace;
+    Options options{.built_for_sm90a = sm90a, .trace = &trace};
+    options.gpu.major = major;
+    options.gpu.multiprocessors = 1;
+    Emulate(op, options);
+    EXPECT_THAT(trace.kernels, testing::ElementsAre("GemmBf16/128x128"));
+  }
+}
+
 // Returns what ran on the first of the GPUs and on the last.
 std::pair<Trace, Trace> ExpectEqualOnGpusOf(const std::vector<size_t>& mebibytes,
                                             const OpCase& op) {
@@ -270,7 +302,8 @@ TEST(CudaKernels, ABlockDiagonalGemmIsOneLaunch) {
 // The emulator runs one block at a time, so it cannot miss a barrier that only another block relies
 // on. `for_other_blocks` is the place of such a one among the barriers, in the source's order.
 void ExpectEachIsMissed(const OpCase& op, size_t barriers, size_t copy_waits,
-                        std::optional<int> for_other_blocks = {}, int multiprocessors = 1) {
+                        std::optional<int> for_other_blocks = {}, int multiprocessors = 1,
+                        size_t hopper_waits = 0) {
   const Outputs expected = Expected(op);
   const std::vector<Options> schedules = Schedules(multiprocessors);
   Trace trace;
@@ -280,9 +313,11 @@ void ExpectEachIsMissed(const OpCase& op, size_t barriers, size_t copy_waits,
   }
   EXPECT_EQ(trace.barriers.size(), barriers);
   EXPECT_EQ(trace.copy_waits.size(), copy_waits);
+  EXPECT_EQ(trace.hopper_waits.size(), hopper_waits);
 
   if (for_other_blocks) trace.barriers.erase(std::next(trace.barriers.begin(), *for_other_blocks));
   trace.barriers.merge(trace.copy_waits);
+  trace.barriers.merge(trace.hopper_waits);
   for (const Site& site : trace.barriers) {
     const auto spoils = [&](Options options) {
       options.dropped = site;
@@ -301,6 +336,13 @@ TEST(RemovedBarrierOrWait, SpoilsTheTensorCoreGemm) {
 TEST(RemovedBarrierOrWait, SpoilsTheNarrowGemm) {
   ExpectEachIsMissed(MatMulCase({{9}, 32, 1296}, DType::kF32), /*barriers=*/2, /*copy_waits=*/1, {},
                      /*multiprocessors=*/132);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsTheWgmmaGemm) {
+  const OpCase op =
+      GatedMatMulCase({.group_rows = {66, 2}, .outputs = 128, .inputs = 208, .gather = true});
+  ExpectEachIsMissed(op, /*barriers=*/1, /*copy_waits=*/0, /*for_other_blocks=*/{},
+                     /*multiprocessors=*/1, /*hopper_waits=*/14);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsTheFp32Gemm) {
@@ -347,6 +389,16 @@ TEST(RemovedBarrierOrWait, SpoilsTheQuantisedGemm) {
                       .inputs = 512,
                       .quantization = {Encoding::kE4m3, 128, 128}};
   ExpectEachIsMissed(MatMulCase(spec, DType::kF32), /*barriers=*/3, /*copy_waits=*/1);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsTheQuantisedWgmmaGemm) {
+  const OpCase op = GatedMatMulCase({.group_rows = {66, 2},
+                                     .outputs = 128,
+                                     .inputs = 208,
+                                     .gather = true,
+                                     .quantization = {Encoding::kE4m3, 128, 128}});
+  ExpectEachIsMissed(op, /*barriers=*/1, /*copy_waits=*/0, /*for_other_blocks=*/{},
+                     /*multiprocessors=*/1, /*hopper_waits=*/13);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsSparseAttention) {

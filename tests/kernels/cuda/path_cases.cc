@@ -27,6 +27,40 @@ std::vector<OpCase> Gemms(int rows, int outputs, int inputs, Quantization quanti
                            .quantization = quantization})};
 }
 
+// Each way in which x arrives and results leave, with edges in every direction.
+std::vector<OpCase> WgmmaGemms() {
+  return {
+      MatMulCase({.group_rows = {35}, .outputs = 257, .inputs = 272, .bias = true}, kF32),
+      MatMulCase({{200, 0, 3}, 264, 64}, kBf16),
+      MatMulCase({.group_rows = {17}, .outputs = 259, .inputs = 64, .gather = true}, kBf16),
+      GatedMatMulCase(
+          {.group_rows = {67, 0, 2}, .outputs = 144, .inputs = 144, .bias = true, .gather = true}),
+      GatedMatMulCase({.group_rows = {17, 18},
+                       .outputs = 128,
+                       .inputs = 64,
+                       .bias = true,
+                       .limit = 1.5f,
+                       .group_biases = true,
+                       .form = SwiGluForm::kOai}),
+      BlockMatMulCase({20, 2, 256, 272, 80, 96})};
+}
+
+// K ends within a slice, where the extreme scales must not reach the zeros.
+std::vector<OpCase> QuantizedWgmmaGemms(int inputs, Quantization quantization) {
+  return {MatMulCase({.group_rows = {49},
+                      .outputs = 257,
+                      .inputs = inputs,
+                      .quantization = quantization,
+                      .scales = Scales::kExtreme},
+                     kF32),
+          GatedMatMulCase({.group_rows = {70, 29},
+                           .outputs = 144,
+                           .inputs = inputs,
+                           .bias = true,
+                           .gather = true,
+                           .quantization = quantization})};
+}
+
 // Heads that are as wide as the widest tile, and heads that straddle tiles.
 std::vector<OpCase> Projections(int rows, int inputs) {
   return {ProjectQkvCase({rows, 128}, {1, 128, 64, /*rope_fp32=*/true, /*norm=*/true}, inputs),
@@ -98,6 +132,7 @@ RecurrentLayout Overwriting() { return {{{50, kInPlace}, {1, kInPlace}}, 41}; }
 
 std::vector<Path> SmallPaths() {
   return {
+      {"GemmBf16/192x256", 1, WgmmaGemms()},
       {"GemmBf16/128x128", 1, Gemms(135, 80, 272)},
       {"GemmBf16/64x64", 1, Gemms(40, 80, 336)},
       {"GemmBf16/32x64", 1, Gemms(21, 80, 656)},
@@ -108,6 +143,8 @@ std::vector<Path> SmallPaths() {
       {"GemmBf16/128x128", 1, {BlockMatMulCase({135, 2, 48, 64, 80, 96})}},
       {"GemmBf16/64x64", 1, {BlockMatMulCase({50, 3, 80, 80, 48, 64})}},
       {"GemmBf16/16x16", 132, {BlockMatMulCase({3, 2, 32, 48, 272, 272})}},
+      {"GemmE4m3/176x256", 1, QuantizedWgmmaGemms(144, kFp8)},
+      {"GemmE2m1/176x256", 1, QuantizedWgmmaGemms(160, kMxfp4)},
       {"GemmE4m3/64x128", 1, Gemms(70, 80, 400, kFp8)},
       {"GemmE4m3/32x64", 1, Gemms(21, 80, 656, kFp8)},
       {"GemmE2m1/32x64", 1, Gemms(21, 80, 1056, kMxfp4)},
@@ -128,6 +165,7 @@ std::vector<Path> SmallPaths() {
        4,
        {PrepareQkvCase(
            {9, 352}, {1, 176, 176, /*rope_fp32=*/false, /*norm=*/true, /*high_precision=*/true})}},
+      {"GemmBf16/192x256", 4, {ProjectQkvCase({513, 128}, {1, 64, 64}, 64)}},
       {"PrepareQkv", 4, {ProjectQkvCase({513, 16}, {1, 16, 16}, 16)}},
       // The logits of hyper-connections, and a row with more chunks than a block has warps.
       {"RouterLogits/long",
@@ -216,6 +254,46 @@ std::vector<Path> SmallPaths() {
       // So many ties that the cut falls among them, and a select needs the digits of the ids.
       {"Sample", 4, {SampleCase({24, 9001, kBf16, Flavor::kTied})}},
   };
+}
+
+OpCase EveryGateCase(bool plain) {
+  constexpr int kRows = 64, kOutputs = 1024;
+  // Row r of x picks column r of each weight. An infinity or a NaN spoils its output in every row,
+  // but those share their outputs with one another.
+  const auto run = [plain](Rig& rig, RowRange rows) {
+    const Weight shape{.rows = kOutputs, .cols = kRows};
+    const auto gate = [](int output, int row) {
+      return FloatOf(static_cast<uint32_t>(output * kRows + row) << 16);
+    };
+    // Finite, and of any size.
+    const auto up = [&](int output, int row) { return plain ? 1 : gate(output * 389 % 510, row); };
+    const Matrix out = rig.Output(rows.count, kOutputs, kBf16);
+    rig.ops().GatedMatMul(
+        {.x = rig.Input(rows, kRows, kBf16,
+                        [](int row, int col) { return row == col ? 1.0f : 0.0f; }),
+         .gate = rig.MakeWeight(shape, gate),
+         .up = rig.MakeWeight(shape, up),
+         .out = out});
+    rig.Collect(out);
+  };
+  return {.name = "GatedMatMul bf16 with every gate",
+          .rows = kRows,
+          .run = run,
+          .widths = {kRows, kOutputs}};
+}
+
+std::vector<OpCase> ManyExpertCases() {
+  GemmSpec spec{.group_rows = std::vector<int>(70), .outputs = 144, .inputs = 96};
+  for (int i = 0; i < std::ssize(spec.group_rows); ++i) {
+    spec.group_rows[i] = i < 14 ? 16 * i : i % 5 * 18;
+  }
+  std::vector<OpCase> cases;
+  for (const Quantization quantization : {{}, kFp8, kMxfp4}) {
+    spec.quantization = quantization;
+    spec.gather = quantization != kFp8;
+    cases.push_back(GatedMatMulCase(spec));
+  }
+  return cases;
 }
 
 std::vector<OpCase> FullGpuCases() {

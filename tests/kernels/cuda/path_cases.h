@@ -18,6 +18,13 @@ struct Path {
 // Small enough for the emulator.
 std::vector<Path> SmallPaths();
 
+// SwiGLU of every finite bf16 gate, with an `up` of 1 if `plain`. With large tiles it takes
+// wgmma's, whose epilogue has a division of its own.
+OpCase EveryGateCase(bool plain);
+
+// More wgmma tiles than an H100 has SMs, of every height and for every format of weights.
+std::vector<OpCase> ManyExpertCases();
+
 // Shapes that reach every tile on a GPU with 80 to 150 SMs.
 std::vector<OpCase> FullGpuCases();
 

@@ -192,35 +192,38 @@ Factors TermAt(const StepTerms& terms, int index) {
 
 // Each probe's result, as the diagonal of a MatMul.
 absl::StatusOr<std::vector<uint32_t>> RunProbes(Backend& backend, int products,
+                                                const ProbeShape& shape,
                                                 std::span<const StepProbe> probes) {
   // The steps end a K that is a whole number of every tile's slices, so that no step of padding
   // follows them: it might change a zero's sign.
   constexpr int kInputs = 256;
+  const int count = std::ssize(probes);
   const auto term = [&](int row, int col) {
-    const int index = col - (kInputs - products);
+    if (row >= count) return Factors{};
+    const int index = col - (shape.steps_come_first ? products : kInputs - products);
     return index >= 0 ? TermAt(probes[row].step, index)
                       : TermAt(probes[row].before, index + products);
   };
-  const int count = std::ssize(probes);
   const auto run = [&](Rig& rig) {
-    const Matrix out = rig.Output(count, count, DType::kF32);
+    const Matrix out = rig.Output(shape.rows, shape.outputs, DType::kF32);
     backend.ops().MatMul(
-        {.x = rig.Input({0, count}, kInputs, DType::kBf16,
+        {.x = rig.Input({0, shape.rows}, kInputs, DType::kBf16,
                         [&](int row, int col) { return term(row, col).a; }),
-         .weight = rig.MakeWeight({.rows = count, .cols = kInputs},
+         .weight = rig.MakeWeight({.rows = shape.outputs, .cols = kInputs},
                                   [&](int row, int col) { return term(row, col).b; }),
          .out = out});
     rig.Collect(out);
   };
   LS_ASSIGN_OR_RETURN(const Outputs outputs, Rig::Run(backend, run));
   std::vector<uint32_t> results(count);
-  for (int i = 0; i < count; ++i) results[i] = BitsOf(outputs[0][i * count + i]);
+  for (int i = 0; i < count; ++i) results[i] = BitsOf(outputs[0][i * shape.outputs + i]);
   return results;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<ProbedSteps>> ProbeSteps(Backend& backend, int products) {
+absl::StatusOr<std::vector<ProbedSteps>> ProbeSteps(Backend& backend, int products,
+                                                    const ProbeShape& shape) {
   constexpr size_t kBatch = 8;
   std::vector<ProbedSteps> probed;
   for (const auto& [topic, probes] : ProbeMaker(products).Topics()) {
@@ -231,7 +234,8 @@ absl::StatusOr<std::vector<ProbedSteps>> ProbeSteps(Backend& backend, int produc
       for (size_t i = first; i < std::min(probes.size(), first + kBatch); ++i) {
         batch.insert(batch.end(), {{.step = probes[i].before}, probes[i]});
       }
-      const absl::StatusOr<std::vector<uint32_t>> results = RunProbes(backend, products, batch);
+      const absl::StatusOr<std::vector<uint32_t>> results =
+          RunProbes(backend, products, shape, batch);
       LS_RETURN_IF_ERROR(WithContext(results.status(), absl::StrCat("MatMul of ", topic)));
       for (size_t i = 1; i < batch.size(); i += 2) {
         StepRecord record{.c = (*results)[i - 1], .d = (*results)[i]};

@@ -102,6 +102,19 @@ TEST(Tuner, TakesAnotherTileOnlyIfItIsThreePercentFaster) {
   EXPECT_EQ(clear.Run(9).bits, close.Run(9).bits);
 }
 
+TEST(Tuner, TheWgmmaTileIsTimedOrNamedOnlyWhereItCanRun) {
+  emulator::Options options{.clock = ClockWith({{"GemmBf16/192x256", 0.5}})};
+  TunedGemm hopper(options);
+  EXPECT_THAT(hopper.Tune("pdl=off"), testing::EndsWith("pdl=off,128x128@1-64=192x256"));
+  EXPECT_THAT(hopper.Run(20).kernels, ElementsAre("GemmBf16/192x256"));
+
+  options.built_for_sm90a = false;
+  TunedGemm other(options);
+  EXPECT_THAT(other.Tune("pdl=off"), HasSubstr("0 of 3 row counts leave the default"));
+  EXPECT_THAT(other.Tune("*=192x256"), HasSubstr("the tile 192x256 needs compute capability 9.0"));
+  EXPECT_EQ(other.Run(20).bits, hopper.Run(20).bits);
+}
+
 TEST(Tuner, TheLogsChoicesRepeatThemselvesWithoutAClock) {
   const emulator::Options options{.library = {SplitKDot, OrderedDot}};
   emulator::Options timed = options;
