@@ -18,8 +18,8 @@ inline constexpr int kTileThreads = 128;
 inline constexpr int kLineChunks = 8;
 inline constexpr int kPassRows = kTileThreads / kLineChunks;
 
-__device__ __forceinline__ int RowInPass() { return Thread() / kLineChunks; }
-__device__ __forceinline__ int ChunkInLine() { return Thread() % kLineChunks; }
+__device__ __forceinline__ int RowInPass() { return static_cast<int>(threadIdx.x / kLineChunks); }
+__device__ __forceinline__ int ChunkInLine() { return static_cast<int>(threadIdx.x % kLineChunks); }
 
 template <int kRows, int kChunks>
 class SharedTile {
@@ -49,23 +49,32 @@ class SharedTile {
 
   // Stored [m][k]: one A fragment.
   __device__ __forceinline__ void LoadA(uint32_t (&a)[4], int down, int across) {
-    LoadMatrices(a, Below(down, Lane() % 16, 2 * across + Lane() / 16));
+    LoadMatrices(a, InBlock(down, across, Lane() % 16, Lane() / 16));
   }
 
   // Stored [n][k]: two B fragments, of eight n each.
   __device__ __forceinline__ void LoadB(uint32_t (&b)[4], int down, int across) {
-    LoadMatrices(b, Below(down, Lane() / 16 * 8 + Lane() % 8, 2 * across + Lane() / 8 % 2));
+    LoadMatrices(b, InBlock(down, across, Lane() / 16 * 8 + Lane() % 8, Lane() / 8 % 2));
   }
 
   // Stored [k][n]: the same.
   __device__ __forceinline__ void LoadBTransposed(uint32_t (&b)[4], int down, int across) {
-    LoadMatricesTransposed(b, Below(down, Lane() % 16, 2 * across + Lane() / 16));
+    LoadMatricesTransposed(b, InBlock(down, across, Lane() % 16, Lane() / 16));
   }
 
  private:
   // At(16 down + row, chunk), in a form that leaves `down` to an instruction's immediate offset.
   __device__ __forceinline__ Chunk* Below(int down, int row, int chunk) {
     return At(row, chunk) + 16 * down * kChunks;
+  }
+
+  // A chunk of a 16x16 block. The line goes to the immediate offset too, so that a lane needs four
+  // addresses however wide the tile is. Given one flat index, nvcc keeps a register for each block.
+  __device__ __forceinline__ Chunk* InBlock(int down, int across, int row, int chunk) {
+    constexpr int kLineBlocks = kLineChunks / 2;
+    auto* blocks = reinterpret_cast<Chunk(*)[16][kChunks / kLineChunks][kLineChunks]>(chunks_);
+    return &blocks[down][row][across / kLineBlocks]
+                  [((2 * across + chunk) ^ row) & (kLineChunks - 1)];
   }
 
   Chunk chunks_[kRows * kChunks];
