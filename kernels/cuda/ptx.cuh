@@ -55,6 +55,20 @@ __device__ __forceinline__ void Prefetch([[maybe_unused]] const void* global,
 #endif
 }
 
+// The same for one line, where each lane has its own.
+__device__ __forceinline__ void PrefetchLine(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global)));
+}
+
+// The one load that may come before AwaitEarlierKernels. It must then read memory that the host
+// uploads and no kernel writes, since an upload ends before any later kernel starts. Attention's
+// plan is such memory, and so is the block table of a batch that has a plan. A trainer's batches,
+// whose tables its own kernels may write, have none. After the wait this is a load like any other.
+template <typename T>
+__device__ __forceinline__ T LoadEarly(const T* global) {
+  return *global;
+}
+
 // Adds one to a counter, or resets it to zero if it is at `highest`, and returns its old value. It
 // releases the writes that came before it, and acquires those of the threads that counted earlier.
 __device__ __forceinline__ uint32_t CountAndWrap(uint32_t* global, uint32_t highest) {

@@ -232,6 +232,13 @@ TEST(EmulatorDeathTest, AnyThreadsLoadOrStoreBeforeTheWaitForEarlierKernelsCrash
   EXPECT_DEATH(RunParts({stores, Nothing}), "");
 }
 
+TEST(EmulatorDeathTest, AnEarlyLoadMayComeBeforeTheWaitAndLetsNoOtherThrough) {
+  const auto early = [](uint32_t* words) { *SharedMemory<uint32_t>() = LoadEarly(words); };
+  const auto both = [](uint32_t* words) { words[1] = LoadEarly(words); };
+  EXPECT_EQ(RunParts({early, early}).failure, "");
+  EXPECT_DEATH(RunParts({both, Nothing}), "");
+}
+
 TEST(Emulator, ManyExportsKeepTheirBytesAndOneDescriptor) {
   const auto open_files = [] {
     return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));

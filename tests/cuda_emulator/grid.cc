@@ -132,6 +132,13 @@ class Launch {
     if (options_.trace != nullptr) options_.trace->prefetched_bytes += bytes;
   }
 
+  void ReadEarly(void* to, const void* global, size_t bytes) {
+    const bool closed = guards_start_ && memory_.Holds(global, bytes);
+    if (closed) memory_.SetOpen(global, true);
+    std::memcpy(to, global, bytes);
+    if (closed) memory_.SetOpen(global, false);
+  }
+
   void StopAt(Stop stop, void* operands) {
     Thread& thread = *running_;
     thread.stop = stop;
@@ -358,6 +365,8 @@ void AwaitEarlierKernels(const Site& site) { launch->AwaitEarlierKernels(site); 
 void Prefetch(const Site& site, const void* global, int bytes) {
   launch->Prefetch(site, global, bytes);
 }
+
+void ReadEarly(void* to, const void* global, size_t bytes) { launch->ReadEarly(to, global, bytes); }
 
 void StartCopy(const Site& site, void* shared, const void* global, bool valid) {
   launch->StartCopy(site, shared, global, valid);

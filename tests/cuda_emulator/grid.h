@@ -64,6 +64,8 @@ void MeetBlock(const Site& site);
 // must get here before it touches global memory, and before it returns.
 void AwaitEarlierKernels(const Site& site);
 void Prefetch(const Site& site, const void* global, int bytes);
+// Reads global memory, even while it is closed to a block that has not yet waited.
+void ReadEarly(void* to, const void* global, size_t bytes);
 
 void StartCopy(const Site& site, void* shared, const void* global, bool valid);
 void CommitCopies();

@@ -82,4 +82,9 @@ void GlobalMemory::SetOpen(bool open) {
   for (const auto& [start, allocation] : allocations_) allocation.pages->SetAccessible(open);
 }
 
+void GlobalMemory::SetOpen(const void* memory, bool open) {
+  std::prev(allocations_.upper_bound(static_cast<const char*>(memory)))
+      ->second.pages->SetAccessible(open);
+}
+
 }  // namespace lockstep::emulator

@@ -42,6 +42,8 @@ class GlobalMemory {
   // Whether one allocation holds all of the range.
   bool Holds(const void* memory, size_t bytes) const;
   void SetOpen(bool open);
+  // The same for the one allocation that holds `memory`.
+  void SetOpen(const void* memory, bool open);
 
  private:
   struct Allocation {

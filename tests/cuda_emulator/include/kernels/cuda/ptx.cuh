@@ -128,6 +128,17 @@ inline uint32_t CountAndWrap(uint32_t* global, uint32_t highest) {
   return std::exchange(*global, *global >= highest ? 0 : *global + 1);
 }
 
+inline void PrefetchLine(const void* global, const Site& site = Here()) {
+  emulator::Prefetch(site, global, /*bytes=*/16);
+}
+
+template <typename T>
+T LoadEarly(const T* global) {
+  T value;
+  emulator::ReadEarly(&value, global, sizeof(T));
+  return value;
+}
+
 inline void CopyAsync(void* shared, const void* global, bool valid, const Site& site = Here()) {
   emulator::StartCopy(site, shared, global, valid);
 }
