@@ -9,9 +9,12 @@
 
 namespace lockstep::cuda {
 
-// The maximum is subtracted before scaling, so that equal scores give exactly 1.
+// The maximum is subtracted before scaling, so that equal scores give exactly 1. Requires that the
+// score is not above it, which spares Exp its test for overflow.
 __device__ __forceinline__ float Relative(float score, float max, float scale) {
-  return Exp((score - max) * scale);
+  const float exponent = (score - max) * scale;
+  if (exponent > exp_constants::kHighest) __builtin_unreachable();
+  return Exp(exponent);
 }
 
 // Brings a sum over earlier spans and a sum over the next to one maximum, and adds them.
@@ -25,7 +28,7 @@ struct SpanWeights {
 };
 
 // The softmax of one query and head, less its numerators.
-struct Softmax {
+struct alignas(8) Softmax {
   float max = -kInfinity;  // of the unscaled scores
   float denominator = 0;
 
@@ -61,28 +64,42 @@ struct Softmax {
   }
 };
 
+// For a grid whose block i begins with work i, out of `works`. One thread calls this after each of
+// its block's works, so the last caller knows itself, and leaves the counter at zero.
+__device__ __forceinline__ int TakeFromQueue(uint32_t* counter, int works) {
+  const auto blocks = static_cast<int>(gridDim.x);
+  if (works <= blocks) return works;
+  const auto taken = static_cast<int>(atomicAdd(counter, 1u));
+  if (taken + 1 == works) *counter = 0;
+  return blocks + taken;
+}
+
 struct SpanResult {
   Softmax* softmax;
-  float* numerators;  // aligned to a pair
+  float* numerators;  // aligned to a quad
 };
 
-// Where spans that run in parallel leave their results: [slot][head].
+// Where spans that run in parallel leave their results. The softmaxes lie apart, so that numerators
+// fill whole sectors of L2.
 struct SpanResults {
-  float* data = nullptr;
+  float* numerators = nullptr;   // [slot][head][value_dim]
+  Softmax* softmaxes = nullptr;  // [slot][head]
   int heads = 0;
-  int floats = 0;  // of one result
-  int slots = 0;   // 0: nothing is split
+  int value_dim = 0;
+  int slots = 0;  // 0: nothing is split
 
   static_assert(sizeof(Softmax) == kSoftmaxFloats * sizeof(float));
 
   static SpanResults In(const Workspace& workspace, int heads, int value_dim) {
-    return {static_cast<float*>(workspace.data), heads, kSoftmaxFloats + value_dim,
-            SpanSlots(workspace, heads, value_dim)};
+    auto* numerators = static_cast<float*>(workspace.data);
+    const int slots = SpanSlots(workspace, heads, value_dim);
+    return {numerators, reinterpret_cast<Softmax*>(numerators + int64_t{slots} * heads * value_dim),
+            heads, value_dim, slots};
   }
 
   __device__ __forceinline__ SpanResult At(int64_t slot, int head) const {
-    float* result = data + (slot * heads + head) * floats;
-    return {reinterpret_cast<Softmax*>(result), result + kSoftmaxFloats};
+    const int64_t index = slot * heads + head;
+    return {softmaxes + index, numerators + index * value_dim};
   }
 
   // Merges a head's spans into `total`, left to right. Returns one channel's numerator.

@@ -11,9 +11,6 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kSpanTiles = kKeySpan / kKeyTile;
-constexpr int kBlocksPerMultiprocessor = 2;
-
 struct Decode {
   DecodeMember member;
   std::span<const int32_t> kv_blocks;
@@ -57,61 +54,59 @@ void AssignSlots(std::span<Decode> decodes, int slots, int spare_items) {
   }
 }
 
-// The most tiles that an item of several members may have. Where the GPU could run all spans at
-// once, the longest item sets the kernel's time, so it may be little longer than a span.
-int MaxItemTiles(std::span<const Decode> decodes, int blocks_per_item, int multiprocessors) {
-  int64_t spans = 0;
-  for (const Decode& decode : decodes) spans += CeilDiv(decode.member.num_keys, kKeySpan);
-  const bool one_wave = spans * blocks_per_item <= kBlocksPerMultiprocessor * multiprocessors;
-  return one_wave ? kSpanTiles + 2 : 2 * kSpanTiles;
+// A block takes three times as long for a tile that it shares, and may have to merge the spans of
+// all its members. That pays once the GPU is kept waiting by its reads. Until then it is faster to
+// have more blocks, whose common keys come from L2.
+int MaxMembers(std::span<const Decode> decodes, int room, int blocks_per_item,
+               int multiprocessors) {
+  constexpr int64_t kBusyTiles = 48;  // for each SM
+  int64_t tiles = 0;
+  for (const Decode& decode : decodes) tiles += CeilDiv(decode.member.num_keys, kKeyTile);
+  const int64_t load = tiles * blocks_per_item / (kBusyTiles * multiprocessors);
+  if (multiprocessors == 1 || load >= 2) return room;  // Checks assume one, to reach all paths.
+  return load == 1 ? CeilDiv(room, 2) : 1;
 }
 
 class PlanBuilder {
  public:
-  PlanBuilder(int max_members, int max_tiles) : max_members_(max_members), max_tiles_(max_tiles) {}
+  explicit PlanBuilder(int max_members) : max_members_(max_members) {}
 
   // Adds the member's keys from `first_key` to `end_key`. It joins the last item if that saves
   // reading half of them. Its keys below `common_keys` lie where those of that item's last member
   // do.
   void Add(const DecodeMember& member, int first_key, int end_key, int common_keys) {
-    const auto index = static_cast<int32_t>(members_.size());
-    members_.push_back(member);
-    const CountedItem alone = Counted({index, 1, first_key, first_key, end_key});
-    if (common_keys >= first_key + kKeyTile && CanGrow(items_.back().item, alone.item)) {
-      CountedItem& last = items_.back();
-      DecodeItem grown = last.item;
+    const auto index = static_cast<int32_t>(plan_.members.size());
+    plan_.members.push_back(member);
+    DecodeItem alone{index, 1, first_key, first_key, end_key, 0, member};
+    alone.tiles = TilesOf(alone);
+    if (common_keys >= first_key + kKeyTile && CanGrow(plan_.items.back(), alone)) {
+      DecodeItem& last = plan_.items.back();
+      DecodeItem grown = last;
       grown.shared_end = std::min(common_keys / kKeyTile * kKeyTile,
                                   grown.members > 1 ? grown.shared_end : end_key);
       ++grown.members;
-      const CountedItem joined = Counted(grown);
-      if (joined.tiles <= std::min(max_tiles_, last.tiles + alone.tiles / 2)) {
-        last = joined;
+      grown.tiles = TilesOf(grown);
+      if (grown.tiles <= std::min(kMaxGroupTiles, last.tiles + alone.tiles / 2)) {
+        last = grown;
         return;
       }
     }
-    items_.push_back(alone);
+    plan_.items.push_back(alone);
   }
 
   DecodePlan Finish() && {
-    std::ranges::stable_sort(items_, std::greater(), &CountedItem::tiles);
-    DecodePlan plan{.members = std::move(members_)};
-    std::ranges::transform(items_, std::back_inserter(plan.items), &CountedItem::item);
-    return plan;
+    std::ranges::stable_sort(plan_.items, std::greater(), &DecodeItem::tiles);
+    return std::move(plan_);
   }
 
  private:
-  struct CountedItem {
-    DecodeItem item;
-    int tiles;  // that its thread block reads
-  };
-
-  CountedItem Counted(const DecodeItem& item) const {
+  int TilesOf(const DecodeItem& item) const {
     int tiles = (item.shared_end - item.first_key) / kKeyTile;
     for (const DecodeMember& member :
-         std::span(members_).subspan(item.first_member, item.members)) {
+         std::span(plan_.members).subspan(item.first_member, item.members)) {
       tiles += CeilDiv(std::min(member.num_keys, item.end_key) - item.shared_end, kKeyTile);
     }
-    return {item, tiles};
+    return tiles;
   }
 
   bool CanGrow(const DecodeItem& item, const DecodeItem& other) const {
@@ -120,9 +115,7 @@ class PlanBuilder {
   }
 
   const int max_members_;
-  const int max_tiles_;
-  std::vector<CountedItem> items_;
-  std::vector<DecodeMember> members_;
+  DecodePlan plan_;
 };
 
 }  // namespace
@@ -137,11 +130,11 @@ DecodePlan PlanDecodes(const HostAttentionBatch& batch, const Workspace& workspa
   if (std::ssize(decodes) > capacity) return {};
   AssignSlots(decodes,
               std::min(SpanSlots(workspace, batch.heads, SlotDim(head_dim)),
-                       Workspace::kCounters / blocks_per_item),
+                       kSlotCounters / blocks_per_item),
               capacity - static_cast<int>(decodes.size()));
 
-  PlanBuilder builder(DecodeRows(head_dim) / std::min(batch.heads / batch.kv_heads, kDecodeHeads),
-                      MaxItemTiles(decodes, blocks_per_item, multiprocessors));
+  const int room = DecodeRows(head_dim) / std::min(batch.heads / batch.kv_heads, kDecodeHeads);
+  PlanBuilder builder(MaxMembers(decodes, room, blocks_per_item, multiprocessors));
   for (int key = 0; !decodes.empty(); key += kKeySpan) {
     // Those that go on to the next span move to the front. What one of them has in common with the
     // one before it is the least of what all between them had.

@@ -22,11 +22,16 @@ namespace cuda {
 
 // A thread block's rows are its members' query heads for one KV head, at most kDecodeHeads of each.
 inline constexpr int kDecodeHeads = 16;
-constexpr int DecodeRows(int head_dim) { return head_dim <= kUsualHeadDim ? 64 : 32; }
+LS_HOST_DEVICE constexpr int DecodeRows(int head_dim) {
+  return head_dim <= kUsualHeadDim ? 64 : 32;
+}
 // The numerators that a span's result has room for.
 constexpr int SlotDim(int head_dim) {
   return head_dim <= kUsualHeadDim ? kUsualHeadDim : kMaxHeadDim;
 }
+
+// The most tiles of keys that an item of several members reads.
+inline constexpr int kMaxGroupTiles = 2 * kKeySpan / kKeyTile;
 
 inline constexpr int32_t kNoSlot = -1;
 
@@ -45,6 +50,8 @@ struct DecodeItem {
   int32_t first_key = 0;
   int32_t shared_end = 0;  // whole tiles from `first_key` on
   int32_t end_key = 0;
+  int32_t tiles = 0;   // that a thread block reads
+  DecodeMember first;  // a copy, which spares a block one dependent load
 };
 
 // On the device, the items follow this and the members follow them.
@@ -56,6 +63,9 @@ struct DecodePlanHeader {
 LS_HOST_DEVICE int BlocksPerItem(int heads, int kv_heads) {
   return kv_heads * CeilDiv(heads / kv_heads, kDecodeHeads);
 }
+
+// The workspace's counters that slots may have. The one after them is the queue of work.
+inline constexpr int kSlotCounters = Workspace::kCounters - 1;
 
 struct DecodePlan {
   std::vector<DecodeItem> items;  // the longest first

@@ -25,7 +25,7 @@ inline constexpr int kMaxStateDim = 128;
 // With more, that block would take longer than a launch.
 inline constexpr int kMaxFusedRows = 512;
 
-// The workspace's data always has this much room, which one block of WideAttentionBf16 needs.
+// The workspace's data always has this much room, which one block of AttentionBf16 needs.
 inline constexpr size_t kFewestWorkspaceBytes = 64 << 10;
 
 // An attention span that runs beside others leaves a softmax state and numerators for each head in
@@ -79,12 +79,11 @@ void GemmF32(Stream& stream, const Gemm& gemm);
 void GemmQkv(Stream& stream, const Gemm& gemm, GemmTile tile, const PrepareQkvArgs& prepare);
 // Brings rows of codes, in place, from a checkpoint's order into that of quantized_layout.h.
 void ArrangeCodes(Stream& stream, Encoding encoding, void* codes, int rows, int row_bytes);
-// If this holds, the next two leave the sequences that have one query to one of the two after them.
+// If this holds, the next leaves the sequences that have one query to one of the two after it.
 LS_HOST_DEVICE bool HasDecodeKernel(const AttentionArgs& args) {
   return args.batch.plan != nullptr || args.window > 0;
 }
 void AttentionBf16(Stream& stream, const AttentionArgs& args);
-void WideAttentionBf16(Stream& stream, const AttentionArgs& args);
 void DecodeAttentionBf16(Stream& stream, const AttentionArgs& args);
 void WindowDecodeAttentionBf16(Stream& stream, const AttentionArgs& args);
 void AttentionF32(Stream& stream, const AttentionArgs& args);

@@ -34,9 +34,7 @@ void Attention(Stream& stream, const AttentionArgs& args) {
   if (args.q.rows == 0) return;
   if (args.q.dtype == DType::kF32) return AttentionF32(stream, args);
   const AttentionBatch& batch = args.batch;
-  if (!HasDecodeKernel(args) || batch.max_queries > 1) {
-    (args.head_dim <= kUsualHeadDim ? AttentionBf16 : WideAttentionBf16)(stream, args);
-  }
+  if (!HasDecodeKernel(args) || batch.max_queries > 1) AttentionBf16(stream, args);
   if (batch.plan != nullptr) {
     DecodeAttentionBf16(stream, args);
   } else if (args.window > 0 &&

@@ -171,7 +171,7 @@ class WarpChannels {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      span_.TakeScores(half, 0, count - 1, params_.args.scale, scores, p_);
+      span_.TakeScores(half, count, params_.args.scale, scores, p_);
     }
   }
 

@@ -111,6 +111,9 @@ TEST_P(Conformance, GroupedGemmsEqualTheReference) { ExpectConforms(check::Group
 TEST_P(Conformance, AttentionEqualsTheReference) { ExpectConforms(check::AttentionCases()); }
 TEST_P(Conformance, AttentionOverSharedKvBlocksEqualsTheReference) {
   ExpectConforms(check::DecodeAttentionCases());
+  // A whole GPU would read so few keys for each sequence by itself.
+  backend_->device().PreferLargeTiles(true);
+  ExpectConforms(check::DecodeAttentionCases());
 }
 TEST_P(Conformance, AttentionWithOddGqaRatiosEqualsTheReference) {
   ExpectConforms(check::OddGqaRatioCases());

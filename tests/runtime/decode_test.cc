@@ -176,15 +176,17 @@ TEST(SharedPrompts, EightSamplesOf2048TokensReadUnderAQuarterOfTheirKeysAndValue
         {.prompt = std::vector<int32_t>(kPrompt, 7),
          .sampling = {.max_tokens = tokens, .seed = 1, .n = kSamples}}};
     emulator::Trace trace;
-    emulator::Options h100{.trace = &trace};
-    h100.gpu.multiprocessors = 132;
+    // They keep a GPU this small as busy as 16 such groups keep an H100.
+    emulator::Options small{.trace = &trace};
+    small.gpu.multiprocessors = 2;
     const std::vector<Outcome> outcomes =
-        Serve(cuda::MakeBackend(emulator::MakeDevice(h100)).value(), {.autotune = false}, requests,
+        Serve(cuda::MakeBackend(emulator::MakeDevice(small)).value(), {.autotune = false}, requests,
               SpecOf(kConfig));
     EXPECT_EQ(outcomes[0].size(), kSamples);
     return trace.copied_bytes["DecodeAttention"];
   };
-  // The queries count too. Each sample by itself would read all of its keys and values.
+  // The queries and the merged spans count too. Each sample by itself would read all of its keys
+  // and values.
   const int64_t step_bytes = bytes_until(2) - bytes_until(1);
   const int64_t unshared = int64_t{kSamples} * (kPrompt + 1) * 2 * kHeadDim * sizeof(Bf16);
   EXPECT_GT(step_bytes, unshared / kSamples);

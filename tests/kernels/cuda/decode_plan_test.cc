@@ -52,11 +52,11 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
     const RandomBatch batch(random);
     const int heads = 1 + static_cast<int>(random() % 20);
     const Workspace workspace{.bytes = size_t{520} * heads * (random() % 200),
-                              .plan_bytes = 1500 + random() % 6000};
+                              .plan_bytes = 2500 + random() % 9000};
     const int dim = round % 3 == 0 ? kMaxHeadDim : kUsualHeadDim;
     const DecodePlan plan =
         PlanDecodes({batch.sequences, batch.block_table, batch.block_size, heads, 1, dim},
-                    workspace, round % 2 == 0 ? 4 : 132);
+                    workspace, round % 4 == 0 ? 2 : 1);
     EXPECT_LE(plan.Bytes().size(), workspace.plan_bytes);
 
     std::map<int, int> keys;  // by token
@@ -65,9 +65,12 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
       EXPECT_LE(item.members * std::min(heads, kDecodeHeads), DecodeRows(dim));
       EXPECT_EQ(item.first_key % kKeySpan + item.shared_end % kKeyTile, 0);
       const auto members = std::span(plan.members).subspan(item.first_member, item.members);
+      EXPECT_EQ(item.first.token, members[0].token);
+      int tiles = (item.shared_end - item.first_key) / kKeyTile;
       for (const DecodeMember& member : members) {
         const int end = std::min(item.end_key, member.num_keys);
         ASSERT_LE(item.shared_end, end);
+        tiles += CeilDiv(end - item.shared_end, kKeyTile);
         keys[member.token] += end - item.first_key;
         for (int key = item.first_key; key < item.shared_end; ++key) {
           ASSERT_EQ(batch.RowOf(member, key), batch.RowOf(members[0], key));
@@ -83,6 +86,8 @@ TEST(DecodePlan, CoversEveryKeyOnceAndSharesOnlyWhatLiesInOnePlace) {
           EXPECT_TRUE(slots.insert(slot).second);
         }
       }
+      EXPECT_EQ(item.tiles, tiles);
+      EXPECT_TRUE(item.members == 1 || tiles <= kMaxGroupTiles);
       shared += item.members > 1;
     }
     std::map<int, int> expected;
@@ -104,7 +109,7 @@ TEST(DecodePlan, FindsTheSamplesOfAPromptWhereverTheyStandInTheBatch) {
     block_table.insert(block_table.end(), {i % 3 * kKeySpan, (3 + i) * kKeySpan});
   }
   const DecodePlan plan = PlanDecodes({sequences, block_table, kKeySpan, 8, 1, 128},
-                                      {.bytes = 1 << 20, .plan_bytes = 1 << 16}, 132);
+                                      {.bytes = 1 << 20, .plan_bytes = 1 << 16}, 1);
   ASSERT_EQ(plan.items.size(), 3 + 12);
   for (int i = 0; i < 3; ++i) {
     EXPECT_EQ(plan.items[i].members, 4);
@@ -151,9 +156,10 @@ TEST(DecodePlan, MakesABlockLongerOnlyForARealSaving) {
   // A short prompt is not worth sharing.
   EXPECT_EQ(ReadsOf(8, 1, 8).longest, 8);
   EXPECT_EQ(ReadsOf(32, 1, 8).longest, 8);
-  // One group's spans all run at once, so its blocks stay short. Many groups read the least.
-  EXPECT_EQ(ReadsOf(1, 31, 33).longest, 10);
-  EXPECT_EQ(ReadsOf(1, 31, 33).tiles, 24 + 3 * 7 + 2 * 8);
+  // A few groups leave the GPU time to read their keys for each sample, and more groups for every
+  // four. Many groups read the least.
+  EXPECT_EQ(ReadsOf(4, 31, 33).tiles, 4 * 8 * 33);
+  EXPECT_EQ(ReadsOf(8, 31, 33).tiles, 8 * (2 * 31 + 2 * 8));
   EXPECT_EQ(ReadsOf(32, 31, 33).tiles, 32 * (31 + 2 * 8));
 }
 

@@ -100,13 +100,14 @@ TEST(CudaKernels, OnlySm90aCodeOnHopperTakesWgmma) {
 }
 
 // Returns what ran on the first of the GPUs and on the last.
-std::pair<Trace, Trace> ExpectEqualOnGpusOf(const std::vector<size_t>& mebibytes,
-                                            const OpCase& op) {
+std::pair<Trace, Trace> ExpectEqualOnGpusOf(const std::vector<size_t>& mebibytes, const OpCase& op,
+                                            int multiprocessors = 4) {
   const Outputs expected = Expected(op);
   std::vector<Trace> traces(mebibytes.size());
   for (size_t i = 0; i < traces.size(); ++i) {
     Options options{.trace = &traces[i]};
     options.gpu.memory = mebibytes[i] << 20;
+    options.gpu.multiprocessors = multiprocessors;
     EXPECT_EQ(CheckEqual(op, Emulate(op, options), expected), absl::OkStatus()) << mebibytes[i];
   }
   return {traces.front(), traces.back()};
@@ -116,7 +117,7 @@ TEST(CudaKernels, DecodesGiveTheSameBitsHoweverManyOfTheirSpansFitTheWorkspace) 
   const OpCase op = AttentionCase(
       {{{1, 600}, {1, 30}, {1, 2100}, {1, 520}}, 12, 1, 64, 16, DType::kBf16, 1, {0, 20, 0, 512}});
   // A slot is 6,240 bytes, and these make room for none, 2, 4, 7 and all 9.
-  const auto [none, all] = ExpectEqualOnGpusOf({3, 7, 13, 22, 28}, op);
+  const auto [none, all] = ExpectEqualOnGpusOf({3, 7, 13, 22, 28}, op, /*multiprocessors=*/1);
   // Only spans that have slots can be shared.
   EXPECT_LT(all.copied_bytes.at("DecodeAttention"), none.copied_bytes.at("DecodeAttention"));
 }
@@ -127,7 +128,7 @@ TEST(CudaKernels, WithoutAPlanEachDecodeReadsAllOfItsKeysAndValues) {
   spec.planned = false;
   Trace trace;
   Emulate(AttentionCase(spec), {.trace = &trace});
-  EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * 513 * 2 * 16 * sizeof(Bf16));
+  EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * (8 + 2 * 513) * 16 * sizeof(Bf16));
 }
 
 TEST(CudaKernels, AWindowedDecodeReadsOnlyItsQueriesAndItsWindow) {
@@ -155,7 +156,7 @@ TEST(CudaKernels, AWindowedPrefillReadsOnlyWhatEachTileOfRowsSees) {
   Trace trace;
   Emulate(AttentionCase(spec), {.trace = &trace});
   EXPECT_EQ(trace.launches, 1);
-  EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * (64 + 19) * 2 * 16 * sizeof(Bf16));
+  EXPECT_EQ(trace.copied_bytes.at("AttentionBf16"), 2 * (64 + 2 * (64 + 19)) * 16 * sizeof(Bf16));
 }
 
 TEST(CudaKernels, WideHeadsGiveTheSameBitsInTheSmallestWorkspace) {
@@ -169,7 +170,7 @@ TEST(CudaKernels, WideHeadsGiveTheSameBitsInTheSmallestWorkspace) {
                                    DType::kBf16,
                                    1,
                                    {0, 0, 0, 512}});
-  const auto [small, large] = ExpectEqualOnGpusOf({8, 32, 1024}, op);
+  const auto [small, large] = ExpectEqualOnGpusOf({8, 32, 1024}, op, /*multiprocessors=*/1);
   EXPECT_LT(large.copied_bytes.at("DecodeAttention/wide"),
             small.copied_bytes.at("DecodeAttention/wide"));
 }
@@ -244,7 +245,7 @@ TEST(CudaKernels, RandomTreesOfSharedPrefixesGiveTheReferencesBits) {
     }
     spec.spoilt_sequence = below(static_cast<int>(spec.sequences.size()));
     Options options{.seed = random(), .copies = static_cast<CopyTiming>(below(2))};
-    options.gpu.multiprocessors = below(2) == 0 ? 1 : 132;
+    options.gpu.multiprocessors = round % 4 == 0 ? 132 : 1;
     const OpCase op = AttentionCase(spec);
     EXPECT_EQ(CheckEqual(op, Emulate(op, options), Expected(op)), absl::OkStatus());
   }
@@ -351,19 +352,27 @@ TEST(RemovedBarrierOrWait, SpoilsTheFp32Gemm) {
 }
 
 TEST(RemovedBarrierOrWait, SpoilsAttention) {
-  ExpectEachIsMissed(AttentionCase({{{40, 200}}, 4, 2, 64, 16}), /*barriers=*/1, /*copy_waits=*/1);
+  ExpectEachIsMissed(AttentionCase({{{70, 200}}, 4, 2, 64, 16}), /*barriers=*/3, /*copy_waits=*/1);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsDecodeAttention) {
-  // Blocks take several spans in turn.
-  const AttentionSpec spec{{{1, 540}, {1, 3100}}, 16, 2, 64, 16};
-  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/5, /*copy_waits=*/2, /*for_other_blocks=*/0);
+  // Blocks take several spans in turn, and go on after a merge.
+  const AttentionSpec spec{{{1, 1600}, {1, 600}, {1, 1600}, {1, 5}}, 16, 2, 128, 16};
+  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/7, /*copy_waits=*/3, /*for_other_blocks=*/1);
+}
+
+TEST(RemovedBarrierOrWait, SpoilsDecodeAttentionOnSharedKeys) {
+  // Every item has two sequences, and blocks go on after a merge.
+  AttentionSpec spec{
+      {{1, 1730}, {1, 1740}, {1, 710}, {1, 715}, {1, 1730}, {1, 1740}}, 16, 1, 128, 16};
+  spec.common_keys = {0, 1728, 0, 704, 0, 1728};
+  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/5, /*copy_waits=*/2, /*for_other_blocks=*/1);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsAttentionWithWideHeads) {
   ExpectEachIsMissed(AttentionCase({{{70, 140}, {32, 32}, {32, 32}}, 2, 1, 144, 16}),
                      /*barriers=*/3,
-                     /*copy_waits=*/2);
+                     /*copy_waits=*/1);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsAWindowedDecodeWithWideHeads) {
@@ -374,7 +383,7 @@ TEST(RemovedBarrierOrWait, SpoilsAWindowedDecodeWithWideHeads) {
                            .block_size = 16,
                            .planned = false,
                            .window = 100};
-  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/4, /*copy_waits=*/2);
+  ExpectEachIsMissed(AttentionCase(spec), /*barriers=*/4, /*copy_waits=*/3);
 }
 
 TEST(RemovedBarrierOrWait, SpoilsTheDeltaRule) {

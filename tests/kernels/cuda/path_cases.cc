@@ -197,21 +197,29 @@ std::vector<Path> SmallPaths() {
        {AttentionCase(Crowd()),
         // More spans than blocks, so that blocks take work in turn.
         AttentionCase({{{1, 3100}, {1, 5}}, 2, 2, 64, 16}),
+        // More spans than a merge takes at once.
+        AttentionCase({{{1, 8300}}, 1, 1, 16, 16}),
         // More heads to a KV head than a block has rows.
         AttentionCase({{{1, 600}, {2, 9}}, 72, 1, 16, 16})}},
       // Rows that fill a block, that straddle its tiles, and more samples than it has rows for.
       {"DecodeAttention",
-       4,
+       1,
        {AttentionCase(Group(8, 600, 8, 1, 128)), AttentionCase(Group(6, 520, 24, 2, 32)),
         AttentionCase(Group(5, 513, 20, 1, 16)), AttentionCase(Group(70, 513, 1, 1, 16))}},
       // Blocks take tiles of rows from the queue, and reuse their totals.
       {"AttentionBf16/wide", 1, {AttentionCase({{{2, 513}, {70, 70}, {1, 9}}, 2, 2, 144, 16})}},
-      {"DecodeAttention/wide", 1, {AttentionCase(Group(6, 520, 8, 1, 160))}},
+      {"DecodeAttention/wide",
+       1,
+       {AttentionCase(Group(6, 520, 8, 1, 160)), AttentionCase({{{1, 4100}}, 9, 1, 144, 16})}},
       {"AttentionF32/wide", 4, {AttentionCase({{{2, 70}}, 2, 1, 208, 5, kF32})}},
       // Two tiles of heads, and windows over three spans and over two.
       {"WindowAttention/64", 4, {Windowed({{1, 1100}, {2, 9}, {1, 3}}, 20, 16, 700)}},
-      {"WindowAttention/128", 4, {Windowed({{1, 530}}, 3, 128, 128)}},
-      {"WindowAttention/256", 4, {Windowed({{1, 530}}, 3, 256, 128)}},
+      {"WindowAttention/128",
+       4,
+       {Windowed({{1, 530}}, 3, 128, 128), Windowed({{1, 530}}, 9, 128, 70)}},
+      {"WindowAttention/256",
+       4,
+       {Windowed({{1, 530}}, 3, 256, 128), Windowed({{1, 530}}, 9, 256, 70)}},
       {"CausalConv/4",
        4,
        {CausalConvCase(RecurrentCrowd(), 16, 4, kBf16),
