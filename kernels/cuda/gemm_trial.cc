@@ -98,7 +98,11 @@ double GemmTrial::Seconds(GemmTile tile) {
 }
 
 double GemmTrial::Seconds(const LibraryKernel& library) {
-  return Time([&](const Gemm& run) { return GemmByLibrary(stream_, run, library); });
+  return Time([&](const Gemm& run) {
+    const bool ran = GemmByLibrary(stream_, run, library);
+    if (ran && fuses()) PrepareQkv(stream_, Preparing(run.out));
+    return ran;
+  });
 }
 
 // The room for the expected result serves as the KV cache.

@@ -129,8 +129,7 @@ class Tuner {
     }
     const bool measures = request_.measure && !fixed.tile && !fixed.algorithm;
     std::vector<LibraryKernel> algorithms;
-    // Where our kernel also prepares q, k and v, the library would cost another launch.
-    if (fixed.algorithm || (measures && LibraryMayRun(shape, gemms) && !one.trial.fuses())) {
+    if (fixed.algorithm || (measures && LibraryMayRun(shape, gemms))) {
       LS_ASSIGN_OR_RETURN(algorithms, AskLibrary(shape, one.rows));
     }
     if (measures) return Measure(shape, algorithms, one);

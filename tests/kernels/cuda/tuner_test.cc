@@ -157,6 +157,13 @@ TEST(Tuner, TheQkvGemmIsTimedAndComparedAsTheOneKernelThatItIs) {
   EXPECT_THAT(faulty.Tune("pdl=off"), HasSubstr("the tiles 16x64 and 16x16 give different bits"));
 }
 
+TEST(Tuner, TheLibraryTakesAQkvGemmIfItIsFasterTogetherWithASecondLaunch) {
+  TunedGemm gemm(
+      {.library = {OrderedDot}, .clock = ClockWith({{"library0", 0.4}, {"PrepareQkv", 0.4}})});
+  gemm.MakeItProjectQkv();
+  EXPECT_THAT(gemm.Tune("pdl=off"), HasSubstr("cuBLASLt runs 3 of 3"));
+}
+
 TEST(Tuner, AQkvGemmWithWideHeadsAndAGateIsTimedAsItsOwnKernel) {
   TunedGemm gemm({.clock = ClockWith({{"GemmQkv/16x16/wide", 0.5}})}, /*outputs=*/4 * 256);
   gemm.MakeItProjectQkv(256);
