@@ -7,6 +7,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <map>
+#include <utility>
 
 #include "base/status.h"
 #include "kernels/cuda/cublaslt.h"
@@ -148,10 +150,6 @@ class CudartGpu final : public Gpu {
     Check(cudaFuncSetAttribute(Symbol(call), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(bytes)),
           call.name);
-    // An SM changes its share of shared memory only when idle, which would hold up an early start.
-    Check(cudaFuncSetAttribute(Symbol(call), cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          call.name);
   }
 
   void Launch(const KernelCall& call, const LaunchShape& shape) override {
@@ -164,6 +162,7 @@ class CudartGpu final : public Gpu {
                                     .attrs = &overlap,
                                     .numAttrs = call.overlaps && after_our_kernel_ ? 1u : 0u};
     Select();
+    ChooseCarveout(call, shape);
     void* arguments[] = {const_cast<void*>(call.params)};
     Check(cudaLaunchKernelExC(&config, Symbol(call), arguments), call.name);
     after_our_kernel_ = true;
@@ -314,6 +313,19 @@ class CudartGpu final : public Gpu {
     return reinterpret_cast<const void*>(call.kernel);
   }
 
+  // An SM changes its split of L1 and shared memory only when idle. So a small grid takes the split
+  // of the GEMMs, or the next kernel could not start on its SMs and the one after would crowd into
+  // them. A large grid with little shared memory is faster with the larger L1.
+  void ChooseCarveout(const KernelCall& call, const LaunchShape& shape) {
+    const bool small = int64_t{shape.blocks} * shape.blocks_y <= info_.multiprocessors;
+    const bool most = shape.shared_bytes > kDefaultSharedBytes || (call.overlaps && small);
+    if (std::exchange(takes_most_shared_[call.kernel], most) == most) return;
+    Check(
+        cudaFuncSetAttribute(Symbol(call), cudaFuncAttributePreferredSharedMemoryCarveout,
+                             most ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault),
+        call.name);
+  }
+
   // The current GPU belongs to the calling thread, which may differ from call to call. All that
   // reaches the stream comes through here, NCCL's and cuBLASLt's work too.
   void Select() const {
@@ -341,6 +353,7 @@ class CudartGpu final : public Gpu {
   std::array<cudaEvent_t, kEvents> events_{};
   Library library_;  // opened on first use
   bool capturing_ = false;
+  std::map<void (*)(), bool> takes_most_shared_;
   // A launch overlaps only a kernel of ours, which is the case that the start-up trial covers.
   mutable bool after_our_kernel_ = false;
   mutable std::string failure_;
