@@ -108,6 +108,7 @@ __device__ __forceinline__ void MultiplyTile(NarrowTile /*type*/, const Gemm& ge
       Mma(sums.c[0][1], a, b[2], b[3]);
     }
   }
+  __syncwarp();  // The sums take the place of a stage that other lanes have read.
   if (!loads) sums.Store(shared.sums, 0, 0);
   __syncthreads();
   if (loads) StoreTile(gemm, tile, shared.sums);

@@ -76,8 +76,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = *SwizzledSharedMemory<Shared>();
   const bool gathers = Gathers(params.gemm);
   if (Thread() == 0) {
-    InitBarrier(shared.job_wanted, gathers ? kLoadingWarps : 1);
-    InitBarrier(shared.job_ready, 1);
+    // Every thread that touches a job arrives for itself, so that racecheck can follow the order.
+    InitBarrier(shared.job_wanted, (gathers ? kLoadingWarps : 1) * kWarpSize);
+    InitBarrier(shared.job_ready, kWarpSize);
   }
   if (Thread() < kStages) {
     InitBarrier(shared.full[Thread()], 1 + (gathers ? kLoadingWarps * kWarpSize : 0));

@@ -68,8 +68,7 @@ __device__ __forceinline__ void Schedule(const Params& params, Shared& shared) {
     Job& job = shared.jobs[parity];
     if (Lane() == 0) job.tile = tile;
     if (tile.rows > 0 && Gathers(params.gemm)) FindStarts(params.gemm, tile, job);
-    __syncwarp();
-    ArriveAsWarp(shared.job_ready);
+    Arrive(shared.job_ready);
     if (tile.rows == 0) break;
     WaitForPhase(shared.job_wanted, parity);
     if (Lane() == 0) index = static_cast<int>(gridDim.x + atomicAdd(&params.counters[0], 1u));
@@ -129,10 +128,7 @@ __device__ __forceinline__ void Load(const Params& params, int warp, Shared& sha
     const int x_rows = kGathers ? 0 : CeilDiv(tile.rows, params.x_box_rows) * params.x_box_rows;
 #pragma unroll 1
     for (int slice = 0; slice < params.slices; ++slice, turn.Advance()) {
-      if (slice == max(params.slices - kLeadSlices, 0)) {
-        __syncwarp();
-        ArriveAsWarp(shared.job_wanted);
-      }
+      if (slice == max(params.slices - kLeadSlices, 0)) Arrive(shared.job_wanted);
       Stage& stage = shared.stages[turn.stage()];
       Mbarrier& full = shared.full[turn.stage()];
       WaitForPhase(shared.empty[turn.stage()], turn.parity() ^ 1);
