@@ -2,7 +2,7 @@
 
     PYTHONPATH=build/python .venv/bin/python -m tests.bench.exactness_price [--device cuda]
 
-On a GPU, PyTorch's GEMMs are cuBLASLt's unconstrained ones, and ours are the mma.sync kernels,
+On a GPU, PyTorch's GEMMs are cuBLASLt's unconstrained ones, and ours are the trainer's kernels,
 without the cuBLASLt algorithms that the daemon may admit. Before a case is timed, every output of
 both sides is held to an fp64 result. A case that fails is reported, and the others still run.
 """
