@@ -19,6 +19,7 @@ pytestmark = pytest.mark.quick
 
 TEXT = SENTENCE * 2 + "q"
 COUNTS = "drafts", "draft_tokens", "accepted_tokens"
+ENDLESS = {"seed": 1, "ignore_eos": True}
 GROUP = {"n": 3, "seed": 1, "max_tokens": 60}
 # Greedy drafts are all right, so a step gives six tokens. These stops end at each of its places.
 STOPS = ["ick", "ck ", "k b", " br", "bro", "row", "x€", "€j"]
@@ -197,7 +198,7 @@ def test_sglangs_meta_info_counts_each_samples_drafts(plain, drafting, prompt, s
 
 def endless(client, **options):
     """A stream, and its pieces up to one in which a draft was accepted."""
-    stream = client.stream(TEXT, seed=1, max_tokens=CONTEXT - 100, request_id="long", **options)
+    stream = client.stream(TEXT, max_tokens=CONTEXT - 100, request_id="long", **ENDLESS, **options)
     return stream, until(stream, lambda piece: any(c.accepted_tokens for c in piece.draft_counts))
 
 
@@ -219,7 +220,7 @@ def test_an_aborted_sample_has_only_verified_tokens(plain, drafting, ending):
         client.abort("long") if ending == "abort" else client.pause("abort")
         [sample] = whole([*pieces, *stream]).completions
         client.resume()
-        options = {"seed": 1, "max_tokens": len(sample.token_ids), "return_routed_experts": True}
+        options = ENDLESS | {"max_tokens": len(sample.token_ids), "return_routed_experts": True}
         [expected] = reference.generate(TEXT, **options).completions
     assert sample.finish_reason == "abort"
     assert in_bits(sample) == in_bits(expected)
@@ -255,9 +256,9 @@ def test_a_sample_speculates_on_across_a_weight_update(repeating, plain, tmp_pat
     cut, length = sample.weight_versions[1].first_token, len(sample.token_ids)
 
     with client_of(plain) as old:
-        [first] = old.generate(TEXT, seed=1, max_tokens=cut).completions
+        [first] = old.generate(TEXT, max_tokens=cut, **ENDLESS).completions
     new = serve(trained, "--enable-rl", "--threads=1")
-    given = {"seed": 1, "max_tokens": length, "output_token_ids": first.token_ids}
+    given = ENDLESS | {"max_tokens": length, "output_token_ids": first.token_ids}
     [rest] = new.generate(TEXT, **given).completions
     assert in_bits(sample, end=cut) == in_bits(first)
     assert in_bits(sample, start=cut) == in_bits(rest)
