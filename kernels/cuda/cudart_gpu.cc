@@ -168,21 +168,9 @@ class CudartGpu final : public Gpu {
     after_our_kernel_ = true;
   }
 
-  bool CanOverlap(void (*kernel)()) override {
-    Select();
-    cudaFuncAttributes attributes{};
-    Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-          "reading a kernel's attributes");
-    return attributes.ptxVersion >= 90;
-  }
-
+  bool CanOverlap(void (*kernel)()) override { return AttributesOf(kernel).ptxVersion >= 90; }
   bool HasWgmma(void (*kernel)()) override {
-    if (info_.major != 9) return false;
-    Select();
-    cudaFuncAttributes attributes{};
-    Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-          "reading a kernel's attributes");
-    return attributes.maxThreadsPerBlock > 1;
+    return info_.major == 9 && AttributesOf(kernel).maxThreadsPerBlock > 1;
   }
 
   TensorMap MapTensor(const BoxedMatrices& boxed) override {
@@ -311,6 +299,14 @@ class CudartGpu final : public Gpu {
  private:
   static const void* Symbol(const KernelCall& call) {
     return reinterpret_cast<const void*>(call.kernel);
+  }
+
+  cudaFuncAttributes AttributesOf(void (*kernel)()) const {
+    Select();
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+          "reading a kernel's attributes");
+    return attributes;
   }
 
   // An SM changes its split of L1 and shared memory only when idle. So a small grid takes the split

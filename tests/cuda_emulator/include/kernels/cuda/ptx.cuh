@@ -62,7 +62,6 @@ inline uint32_t atomicAdd(uint32_t* sum, uint32_t addend) {
 inline uint32_t atomicOr(uint32_t* word, uint32_t bits) {
   return std::exchange(*word, *word | bits);
 }
-inline void __threadfence() {}
 
 inline void __syncthreads(const Site& site = Here()) { emulator::MeetBlock(site); }
 
