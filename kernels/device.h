@@ -109,9 +109,12 @@ class Device {
   virtual Fence Mark() = 0;
   virtual absl::Status Await(Fence fence) = 0;
   // Returns a cheaper way to issue the ops that `ops` does, with the same arguments: a CUDA graph.
-  // `ops` may also exchange, may call nothing else, and may be kept. The result must not outlive
-  // the device, and is empty if memory is short.
+  // `ops` may also exchange and call OutsideGraph, may call nothing else, and may be kept. The
+  // result must not outlive the device, and is empty if memory is short.
   virtual std::function<void()> Record(std::function<void()> ops) = 0;
+  // Runs `work`, which may call anything but Record. In a recording it is kept instead, and every
+  // replay runs it at this point, between two graphs.
+  virtual void OutsideGraph(const std::function<void()>& work) { work(); }
 };
 
 }  // namespace lockstep

@@ -47,6 +47,13 @@ void Ops::FusedRouter(const FusedRouterArgs& args) {
   if (args.dispatch.num_experts > 0) Dispatch(args.dispatch);
 }
 
+void Ops::JoinColumns(const JoinColumnsArgs& args) {
+  for (int i = 0; i < args.count; ++i) {
+    const Matrix piece = args.Piece(args.cuts[i], args.cuts[i + 1]);
+    CopyRows({.count = piece.rows, .from = piece, .to = args.out.Cols(args.cuts[i], piece.cols)});
+  }
+}
+
 void Ops::BlockMatMul(const BlockMatMulArgs& args) {
   for (int group = 0; group < args.weight.groups; ++group) {
     MatMul({.x = args.x.Cols(group * args.x_step, args.weight.cols),

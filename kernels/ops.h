@@ -39,6 +39,23 @@ struct CopyRowsArgs {
   const int32_t* to_rows = nullptr;  // distinct, except for rows that are equal
 };
 
+// Puts matrices side by side, as an all-gather leaves them. Piece i is the columns from cuts[i] to
+// cuts[i + 1] of `out`. The pieces are dense, have its type and its rows, and follow one another.
+struct JoinColumnsArgs {
+  static constexpr int kMostPieces = 64;
+
+  void* pieces = nullptr;
+  int count = 0;
+  int32_t cuts[kMostPieces + 1] = {};  // from 0 to out.cols; each is a width
+  Matrix out;
+
+  LS_HOST_DEVICE Matrix Piece(int first_col, int end_col) const {
+    const int64_t before = int64_t{out.rows} * first_col * SizeOf(out.dtype);
+    return Matrix::Dense(static_cast<char*>(pieces) + before, out.dtype, out.rows,
+                         end_col - first_col);
+  }
+};
+
 // x = B(x * multiplier / divisor), in place.
 struct ScaleArgs {
   Matrix x;
@@ -77,8 +94,8 @@ struct GatedNormArgs {
 };
 
 // out = B(x * B(sigmoid(g))). Without a weight, g is `gate`. With one, a row has a single g, which
-// is B(gate . weight), a warp sum of fused multiply-adds. All three have one shape and type, and
-// `out` may be `x`.
+// is B(gate . weight), a warp sum of fused multiply-adds. All three have one type, and one shape
+// but for the width of such a gate. `out` may be `x`.
 struct SigmoidGateArgs {
   Matrix x;
   Matrix gate;
@@ -469,6 +486,7 @@ struct FusedRouterArgs {
   OP(PrepareQkv)                 \
   OP(ProjectQkv)                 \
   OP(FusedRouter)                \
+  OP(JoinColumns)                \
   OP(BlockMatMul)
 
 #define LS_FOR_EACH_OP(OP) LS_FOR_EACH_PLAIN_OP(OP) LS_FOR_EACH_FUSED_OP(OP)

@@ -13,6 +13,12 @@ struct UniformNoise {
   uint64_t seed = 0;
   float center = 0;
   float reach = 1;
+  int skipped_rows = 0;  // Its row 0 is that row of the same noise.
+
+  // The noise of a tensor's matrix `index`, from `row` on.
+  UniformNoise Part(int index, int row) const {
+    return {seed + (static_cast<uint64_t>(index) << 32), center, reach, skipped_rows + row};
+  }
 
   // SplitMix64's finaliser.
   static LS_HOST_DEVICE uint64_t Mix(uint64_t bits) {
@@ -23,7 +29,8 @@ struct UniformNoise {
 
   // bf16 values within `reach` of `center`, for the columns from `col`, a multiple of kRun.
   LS_HOST_DEVICE void Run(int row, int col, float (&values)[kRun]) const {
-    const uint64_t bits = Mix(Mix(seed + 1) + (static_cast<uint64_t>(row) << 32) + col);
+    const uint64_t bits =
+        Mix(Mix(seed + 1) + (static_cast<uint64_t>(skipped_rows + row) << 32) + col);
     for (int i = 0; i < kRun; ++i) {
       const auto signed_part = static_cast<float>(static_cast<int16_t>(bits >> 16 * i));
       values[i] = FloatOf(BitsOf(center + reach * 0x1p-15f * signed_part) & 0xffff0000u);

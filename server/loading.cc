@@ -52,9 +52,9 @@ absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
   LS_ASSIGN_OR_RETURN(auto folder, FindModelFolder(options.model, options.hub_cache));
   LS_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(folder, options.loading));
   const int experts = files.spec.routes().experts;
-  if (options.ranks.size > experts) {
+  if (options.ranks.expert_parallel > experts) {
     return Invalid("--expert-parallel-size is %d, and this model has %d experts a layer",
-                   *options.ranks.size, experts);
+                   *options.ranks.expert_parallel, experts);
   }
   return Source{std::move(folder), std::move(files)};
 }
@@ -83,7 +83,7 @@ absl::Status DryRun(ServerOptions options) {
   LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
   options.loading.precision = source.files.precision;
   LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.spec));
-  const Deployment deployment{options.ranks.size, device.gpu};
+  const Deployment deployment{options.ranks.expert_parallel, device.gpu};
   return ReportDryRun(source.files, options.loading, deployment, *device.backend, std::cout);
 }
 

@@ -23,6 +23,26 @@ OpCase LayerNormCase(RowsSpec spec, bool in_place) {
   return {Describe("LayerNorm", spec) + (in_place ? " in place" : ""), spec.rows, run, {spec.cols}};
 }
 
+// Uneven pieces, of which one is empty.
+OpCase JoinColumnsCase(RowsSpec spec) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const int first = spec.cols / 48 * 16, second = spec.cols / 32 * 16;
+    JoinColumnsArgs args{.pieces = rig.Output(1, rows.count * spec.cols, spec.dtype).data,
+                         .count = 4,
+                         .cuts = {0, first, first, second, spec.cols},
+                         .out = rig.Output(rows.count, spec.cols, spec.dtype)};
+    const Matrix whole = NoisyInput(rig, spec, rows, 21);
+    for (int i = 0; i < args.count; ++i) {
+      const Matrix piece = args.Piece(args.cuts[i], args.cuts[i + 1]);
+      rig.ops().CopyRows(
+          {.count = piece.rows, .from = whole.Cols(args.cuts[i], piece.cols), .to = piece});
+    }
+    rig.ops().JoinColumns(args);
+    rig.Collect(args.out);
+  };
+  return {Describe("JoinColumns", spec), spec.rows, run, {spec.cols}};
+}
+
 // Some rows of `up` are zero, as all are in a new adapter.
 OpCase MergeLoraCase(RowsSpec spec, int groups, int rank, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
@@ -51,6 +71,7 @@ std::vector<OpCase> RowwiseCases(RowsSpec spec) {
   return {
       ScaleCase(spec, 12, 7),
       AddCase(spec, 0.22f),
+      JoinColumnsCase(spec),
       SwiGluCase(spec),
       SwiGluCase(spec, /*limit=*/0.75f),
       SwiGluCase(spec, /*limit=*/7, SwiGluForm::kOai),
@@ -184,8 +205,10 @@ OpCase GatedNormCase(RowsSpec spec, int width) {
 
 OpCase SigmoidGateCase(RowsSpec spec, bool weighted) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    const Matrix x = NoisyInput(rig, spec, rows, 93);
-    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, spec.cols, spec.dtype);
+    // A tensor-parallel rank gates only some columns by the whole row.
+    const int cols = weighted && spec.cols > 32 ? spec.cols - 16 : spec.cols;
+    const Matrix x = NoisyInput(rig, spec, rows, 93).Cols(0, cols);
+    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, cols, spec.dtype);
     const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(94, 0.03f)(0, i)); };
     rig.ops().SigmoidGate({x, NoisyInput(rig, spec, rows, 95, 3),
                            weighted ? rig.Array({0, spec.cols}, weight) : nullptr, y});

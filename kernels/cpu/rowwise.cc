@@ -165,7 +165,7 @@ void SigmoidGate(Context& context, const SigmoidGateArgs& args) {
       });
       return;
     }
-    const Vec logit = RoundTo(dtype, Splat(WarpDot(gate, Row(args.weight), cols)));
+    const Vec logit = RoundTo(dtype, Splat(WarpDot(gate, Row(args.weight), args.gate.cols)));
     const Vec factor = RoundTo(dtype, Sigmoid(logit));
     ForEachVector(cols, [=](int i, int n) { out.Set(i, n, x.Get(i, n) * factor); });
   });

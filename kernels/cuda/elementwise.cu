@@ -33,6 +33,23 @@ __global__ void CopyRowsKernel(CopyRowsArgs args) {
   StoreQuad(args.to, to, col, args.to.cols, LoadQuad(args.from, from, col, args.to.cols));
 }
 
+__global__ void JoinColumnsKernel(JoinColumnsArgs args) {
+  AwaitEarlierKernels();
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = QuadOfThread() * kQuad;
+  if (col >= args.out.cols) return;
+  // With constant indices the cuts stay among the parameters, and out of local memory.
+  int first = 0, end = args.out.cols;
+#pragma unroll
+  for (int i = 1; i < JoinColumnsArgs::kMostPieces; ++i) {
+    if (i >= args.count) break;
+    if (args.cuts[i] <= col) first = args.cuts[i];
+    if (args.cuts[i] > col) end = min(end, args.cuts[i]);
+  }
+  StoreQuad(args.out, row, col, end,
+            LoadQuad(args.Piece(first, end), row, col - first, end - first));
+}
+
 // out = B(formula(an element of each input)), for this thread's quad.
 template <typename Formula, typename... Inputs>
 __device__ __forceinline__ void Map(const Matrix& out, Formula formula, const Inputs&... inputs) {
@@ -146,6 +163,10 @@ void CopyRows(Stream& stream, const CopyRowsArgs& args) {
                             .threads = ThreadsFor(std::min(args.count, kCopyThreads) * per_row,
                                                   kWarpSize, kCopyThreads / kWarpSize)},
                 args);
+}
+
+void JoinColumns(Stream& stream, const JoinColumnsArgs& args) {
+  stream.Launch("JoinColumns", JoinColumnsKernel, GridOver(args.out.rows, args.out.cols), args);
 }
 
 void Scale(Stream& stream, const ScaleArgs& args) {

@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kWidestBlock) GateRowKernel(SigmoidGateArgs ar
   const int row = static_cast<int>(blockIdx.x);
   const int width = args.out.cols;
   const T* gate = static_cast<const T*>(args.gate.Address(row));
-  const float sum = SumChunksByBlock(width, SharedMemory<float>(), [&](int chunk) {
-    return ChunkDot(gate, args.weight, width, chunk);
+  const float sum = SumChunksByBlock(args.gate.cols, SharedMemory<float>(), [&](int chunk) {
+    return ChunkDot(gate, args.weight, args.gate.cols, chunk);
   });
   const float opening = Opening(RoundTo(args.out.dtype, sum), args.out.dtype);
   for (int col = Thread() * kQuad; col < width; col += Threads() * kQuad) {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kWidestBlock) GateRowKernel(SigmoidGateArgs ar
 }  // namespace
 
 void SigmoidGate(Stream& stream, const SigmoidGateArgs& args) {
-  const int width = args.out.cols;
+  const int width = args.gate.cols;
   if (args.weight == nullptr) {
     return stream.Launch("SigmoidGate/elements", GateElementsKernel,
                          QuadGrid(args.out.rows, CeilDiv(width, kQuad)), args);

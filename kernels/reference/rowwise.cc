@@ -68,7 +68,7 @@ void ReferenceOps::SigmoidGate(const SigmoidGateArgs& args) {
     std::vector<float> gate = reference::RowOf(args.gate, row);
     if (args.weight != nullptr) {
       const auto add = [&](int i, float sum) { return fmaf(gate[i], args.weight[i], sum); };
-      std::ranges::fill(gate, RoundTo(dtype, reference::WarpSum(args.gate.cols, add)));
+      gate.assign(args.x.cols, RoundTo(dtype, reference::WarpSum(args.gate.cols, add)));
     }
     for (int col = 0; col < args.x.cols; ++col) {
       args.out.Set(row, col, args.x.Get(row, col) * RoundTo(dtype, Sigmoid(gate[col])));

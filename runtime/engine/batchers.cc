@@ -22,7 +22,7 @@ Batchers::Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFac
     : routes_(model.spec.routes()),
       counts_(routes_.experts),
       adaptive_(model.speculation.adaptive) {
-  for (int rank = 0; rank < model.layout.dp; ++rank) {
+  for (int rank = 0; rank < model.layout.dp(); ++rank) {
     batchers_.emplace_back(model, prefix_caching, make_drafter(model), stats_);
     stats_.blocks += model.scheduling.blocks;
   }

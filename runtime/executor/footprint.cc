@@ -39,7 +39,7 @@ absl::StatusOr<Footprint> MeasureFootprint(const ModelSpec& spec, const ModelOpt
   const int ranks = deployment.ranks.value_or(1);
   ModelInfo model{.spec = spec,
                   .rounding = ResolveRounding(spec, options.precision),
-                  .layout = {.dp = ranks, .ep = ranks, .rank = ranks - 1}};  // None has more.
+                  .layout = {.ep = ranks, .rank = ranks - 1}};  // None has more.
   Arena weights;
   Declaration declared =
       DeclareModel(spec, model.rounding, model.layout, backend.packer(), weights);

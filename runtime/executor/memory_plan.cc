@@ -36,12 +36,13 @@ absl::StatusOr<int64_t> GpuCacheBytes(DeviceMemory memory, double utilization, i
 void PlanLimits(const ModelOptions& options, bool gpu, ModelInfo& model) {
   // All ranks' tokens may choose the experts of one.
   const int batch_tokens = options.max_num_batched_tokens.value_or(std::max(
-      (gpu ? kDeviceBatchTokens : kHostBatchTokens) / model.layout.dp, kFewestBatchTokens));
+      (gpu ? kDeviceBatchTokens : kHostBatchTokens) / model.layout.dp(), kFewestBatchTokens));
   model.max_model_len = options.max_model_len.value_or(model.spec.max_positions);
   model.scheduling = {options.max_num_seqs.value_or(ModelOptions::kUsualSequences), batch_tokens,
                       options.block_size};
   model.scheduling.max_drafts = options.speculation.tokens;
   model.speculation = options.speculation;
+  model.max_expert_padding = int64_t{options.expert_padding_kb} << 10;
 }
 
 absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOptions& options,
@@ -60,7 +61,7 @@ absl::StatusOr<SchedulingLimits> PlanCache(const ModelInfo& model, const ModelOp
   const int64_t state_bytes = cache.StateBytes();
   const char* flag = state_bytes > 0 ? "--num-state-snapshots" : "--num-cached-windows";
   const auto room_beside = [&](int64_t reserved) -> absl::StatusOr<int64_t> {
-    if (!memory) return HostCacheBytes(model.layout.dp, weight_bytes);
+    if (!memory) return HostCacheBytes(model.layout.size(), weight_bytes);
     absl::StatusOr<int64_t> room =
         GpuCacheBytes(*memory, options.gpu_memory_utilization, reserved, block_bytes);
     if (room.ok() || reserved == 0) return room;

@@ -32,6 +32,7 @@ struct ModelInfo {
   int max_model_len = 0;
   SchedulingLimits scheduling;
   SpeculationOptions speculation;
+  int64_t max_expert_padding = 0;                  // as in ExpertExchange::Shape
   std::shared_ptr<const WeightIdentity> identity;  // as loaded; Controller knows of updates
 };
 

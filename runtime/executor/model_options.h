@@ -31,6 +31,7 @@ struct ModelOptions {
   std::optional<int> cached_windows;
   std::optional<int> state_snapshots;
   double gpu_memory_utilization = 0.9;
+  int expert_padding_kb = 4096;
   bool autotune = true;
   KernelChoices kernel_choices;
   bool profile_kernels = false;

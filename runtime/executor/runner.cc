@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
         .top_k = routes.top_k,
         .dtype = model.rounding.activations,
         .max_tokens = limits.max_tokens,
-        .max_graph_tokens = resources.device.Queues() ? limits.MostDecodeRows() : 0};
+        .max_graph_tokens = resources.device.Queues() ? limits.MostDecodeRows() : 0,
+        .max_padding_bytes = model.max_expert_padding};
     LS_ASSIGN_OR_RETURN(runner->exchange_,
                         ExpertExchange::Make(resources.ops, resources.device,
                                              *resources.collectives, model.layout, shape));

@@ -68,7 +68,7 @@ absl::Status Worker::MakeWeights() {
   if (group_->exchanges()) {
     LS_ASSIGN_OR_RETURN(collectives_, Connect(*group_, *backend_));
   }
-  LS_ASSIGN_OR_RETURN(weights_, WeightStore::Make(device(), backend_->packer(), group_->rank(),
+  LS_ASSIGN_OR_RETURN(weights_, WeightStore::Make(device(), backend_->packer(), model_.layout,
                                                   [declare](Arena& arena) {
                                                     return declare(arena, true).tensors;
                                                   }));

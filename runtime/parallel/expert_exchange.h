@@ -23,8 +23,9 @@ class ExpertExchange {
     int experts = 0;
     int top_k = 0;
     DType dtype = DType::kBf16;
-    int max_tokens = 0;        // of one rank in a step
-    int max_graph_tokens = 0;  // the same in a graph
+    int max_tokens = 0;             // of one rank in a step
+    int max_graph_tokens = 0;       // the same in a graph
+    int64_t max_padding_bytes = 0;  // that a rank may send in one layer, to keep a graph whole
   };
 
   // What this rank's experts are to compute.

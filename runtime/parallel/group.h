@@ -26,8 +26,7 @@ class Link {
 class Group {
  public:
   struct Options {
-    int rank = 0;
-    int size = 1;
+    ParallelLayout layout;
     // Rank 0 has one for each other rank, in order, and they have one each.
     std::vector<std::shared_ptr<Link>> links;
     std::string address;                 // at which the others reach this host
@@ -39,9 +38,9 @@ class Group {
   explicit Group(Options options) : options_(std::move(options)) {}
 
   const Options& options() const { return options_; }
-  int rank() const { return options_.rank; }
-  int size() const { return options_.size; }
-  ParallelLayout layout() const { return {.dp = size(), .ep = size(), .rank = rank()}; }
+  const ParallelLayout& layout() const { return options_.layout; }
+  int rank() const { return layout().rank; }
+  int size() const { return layout().size(); }
   bool leads() const { return rank() == 0; }
   bool exchanges() const { return options_.watchdog != nullptr; }
 

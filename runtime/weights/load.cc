@@ -29,6 +29,10 @@ class CheckedPass {
 
   bool Covers(const LoadPlan::Read& read) const { return every_rank_ || store_.Has(read.slot); }
 
+  bool ReadsWhole(const LoadPlan::Read& read) const {
+    return every_rank_ || store_.Hashes(read.slot);
+  }
+
   // For each read that it covers, in order. Returns the checksum of the bytes that `take` has read.
   absl::StatusOr<uint64_t> Feed(const LoadPlan::Read& read, const Take& take) {
     const Slot& slot = SlotOf(read);
@@ -39,14 +43,14 @@ class CheckedPass {
       // A second reading is refused unless it equals the first, which was checked.
       if (!read.checksum) LS_RETURN_IF_ERROR(CheckFiniteValues(read, slot, scales, offset, out));
       if (!source_.sequential()) checksum = Checksum(out, checksum);
-      if (relay_ && !read.repeats) {
-        relay_(read, std::span(scales).first(offset == 0 ? scales.size() : 0), out);
-      }
-      progress_(done_ += std::ssize(out) / slot.RowBytes(read.values.type) * slot.cols, total_);
+      if (relay_ && !read.repeats) relay_(read, scales, offset, out);
+      const int64_t rows = (offset + std::ssize(out)) / slot.RowBytes(read.values.type);
+      if (rows < slot.rows) progress_(done_ + rows * slot.cols, total_);
       return absl::OkStatus();
     };
     LS_RETURN_IF_ERROR(take({read.values.type, scales, bytes}));
     reader_.Done(read);
+    progress_(done_ += slot.size(), total_);
     return checksum;
   }
 
@@ -90,7 +94,9 @@ absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store
   CheckedPass pass(source, plan, store, will_relay, progress, nullptr);
   for (LoadPlan::Read& read : plan.reads) {
     if (!pass.Covers(read)) continue;
-    const auto inspect = [&](const auto& input) { return store.Inspect(read.slot, input); };
+    const auto inspect = [&](const auto& input) {
+      return store.Inspect(read.slot, input, pass.ReadsWhole(read));
+    };
     LS_ASSIGN_OR_RETURN(read.checksum, pass.Feed(read, inspect));
   }
   return source.Finish();
@@ -105,9 +111,16 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
   CheckedPass pass(source, plan, store, relay != nullptr, progress, relay);
   bool as_scanned = !source.sequential();
   for (const LoadPlan::Read& read : plan.reads) {
+    const bool whole = pass.ReadsWhole(read);
+    if (!store.Has(read.slot) && !read.repeats) store.Wrote(read.slot, std::nullopt);
     if (!pass.Covers(read)) continue;
     const auto write = [&](const WeightStore::Input& input) -> absl::Status {
-      if (!read.repeats) return store.Write(read.slot, input);
+      // A rank that gets a whole slot by the relay hashes it itself.
+      if (!store.Has(read.slot) && !store.table().slots[read.slot].is_split()) {
+        return store.Inspect(read.slot, input, whole);
+      }
+      if (!read.repeats) return store.Write(read.slot, input, /*digests=*/whole);
+      if (!whole) return absl::OkStatus();
       LS_ASSIGN_OR_RETURN(const bool same, store.Holds(read.slot, input));
       if (same) return absl::OkStatus();
       return Invalid("%s: differs from the tensor that it is tied to (tie_word_embeddings)",

@@ -10,9 +10,9 @@ namespace lockstep {
 // Called again and again, with counts of parameters.
 using LoadProgress = std::function<void(int64_t done, int64_t total)>;
 
-// Sees each piece of a slot as it is read. Any scales come with the first.
+// Sees each piece of a slot as it is read, from `offset` on, with all of the slot's scales.
 using Relay = std::function<void(const LoadPlan::Read&, std::span<const float> scales,
-                                 std::span<const std::byte>)>;
+                                 int64_t offset, std::span<const std::byte>)>;
 
 // Reads what Load will and writes nothing, so that a source with a bad value is refused while the
 // old weights are whole. It leaves checksums in the plan, by which Load notices a source that has
@@ -20,7 +20,7 @@ using Relay = std::function<void(const LoadPlan::Read&, std::span<const float> s
 absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store, bool will_relay,
                   const LoadProgress& progress);
 
-// Refuses NaN and infinity. It reads the slots of other ranks only if there is a relay.
+// Refuses NaN and infinity. Without a relay, it reads only what this rank holds or hashes.
 absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore& store,
                   const LoadProgress& progress, const Relay& relay = nullptr);
 

@@ -1,4 +1,5 @@
-// Slots travel in the pieces that WeightStore::Write asks for. The end may come after any piece.
+// A rank gets the rows that it needs, in pieces. A slot's scales come with its first. The end may
+// come after any piece.
 
 #include "runtime/weights/relay.h"
 
@@ -13,16 +14,21 @@ constexpr int kEnd = -1;
 
 absl::Status LoadAndRelay(Group& group, const TensorSource& source, const LoadPlan& plan,
                           WeightStore& store) {
-  std::vector<std::byte> piece;
-  std::vector<float> scales;
-  const Relay relay = [&](const LoadPlan::Read& read, std::span<const float> own_scales,
+  std::vector<const LoadPlan::Read*> begun(group.size());
+  const Relay relay = [&](const LoadPlan::Read& read, std::span<const float> scales, int64_t offset,
                           std::span<const std::byte> bytes) {
-    scales.assign(own_scales.begin(), own_scales.end());
-    piece.assign(bytes.begin(), bytes.end());
-    const int holder = store.table().slots[read.slot].rank;
+    const Slot& slot = store.table().slots[read.slot];
+    const int64_t row_bytes = slot.RowBytes(read.values.type);
     for (int rank = 1; rank < group.size(); ++rank) {
-      if (holder == rank || holder == Slot::kEveryRank) {
-        group.Send(rank, read.slot, read.values.type, scales, piece);
+      for (Shard rows : store.RowsOf(read.slot, rank)) {
+        if (slot.IsTransposed(read.values.type)) rows = {0, slot.rows};
+        const int64_t first = std::max(rows.first * row_bytes, offset) - offset;
+        const int64_t end = std::min(rows.end() * row_bytes - offset, std::ssize(bytes));
+        if (first >= end) continue;
+        const size_t new_scales = std::exchange(begun[rank], &read) != &read ? scales.size() : 0;
+        group.Send(rank, read.slot, read.values.type,
+                   std::vector(scales.data(), scales.data() + new_scales),
+                   std::vector(bytes.data() + first, bytes.data() + end));
       }
     }
   };
@@ -36,18 +42,28 @@ absl::Status LoadRelayed(Group& group, WeightStore& store) {
   StoredType type{};
   std::vector<std::byte> piece;
   std::vector<float> scales;
-  const auto next = [&] { return group.Receive(0, slot, type, scales, piece); };
-  const auto bytes = [&](int64_t offset, std::span<std::byte> out) {
-    if (offset > 0) LS_RETURN_IF_ERROR(next());
-    if (piece.size() != out.size()) return absl::AbortedError("rank 0 gave the update up");
-    std::ranges::copy(piece, out.begin());
+  size_t taken = 0;  // of the piece
+  const auto next = [&] {
+    taken = 0;
+    return group.Receive(0, slot, type, scales, piece);
+  };
+  const auto bytes = [&](int64_t /*offset*/, std::span<std::byte> out) {
+    while (!out.empty()) {
+      if (taken == piece.size()) LS_RETURN_IF_ERROR(next());
+      if (slot == kEnd) return absl::AbortedError("rank 0 gave the update up");
+      const size_t count = std::min(out.size(), piece.size() - taken);
+      std::copy_n(&piece[taken], count, out.begin());
+      taken += count;
+      out = out.subspan(count);
+    }
     return absl::OkStatus();
   };
   while (true) {
     LS_RETURN_IF_ERROR(next());
     if (slot == kEnd) return absl::OkStatus();
     const std::vector<float> own_scales = std::exchange(scales, {});
-    absl::Status status = store.Write(slot, {type, own_scales, bytes});
+    const bool whole = !store.table().slots[slot].is_split();
+    absl::Status status = store.Write(slot, {type, own_scales, bytes}, /*digests=*/whole);
     if (status.ok()) continue;
     // Rank 0 sends the end whatever happens, and it must not be taken for the next command.
     while (slot != kEnd) LS_RETURN_IF_ERROR(next());

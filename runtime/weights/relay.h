@@ -1,4 +1,4 @@
-// An update that only rank 0 can read. It passes each slot on to the ranks that hold it.
+// An update that only rank 0 can read. It passes each row on to the ranks that hold it.
 #pragma once
 
 #include "runtime/parallel/group.h"

@@ -39,16 +39,17 @@ Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols)
 
 const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
   auto* const bias = arena_.Array<float>(TotalRows(parts));
-  float* next = bias;
+  int first = 0;
   for (const auto& [module, rows, runs] : parts) {
     Add({rows}, {.name = module + ".bias",
                  .role = Slot::Role::kArray,
                  .rows = 1,
                  .cols = rows.size,
                  .rounding = dtype_,
-                 .array = runs.empty() ? next : bias,
+                 .first_row = first,
+                 .array = bias,
                  .runs = runs});
-    if (next != nullptr) next += rows.size;
+    first += rows.size;
   }
   return bias;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/views.h"
+#include "runtime/parallel/partition.h"
 #include "runtime/weights/stored_type.h"
 
 namespace lockstep {
@@ -21,7 +22,7 @@ struct Slot {
   struct Run {
     int length = 0;
     int first = 0;  // where the first such run goes; the later ones follow it
-    Weight weight;  // if it has rows, in place of the slot's
+    Weight weight;  // if it has columns, in place of the slot's
   };
   using Runs = std::vector<Run>;
 
@@ -31,15 +32,18 @@ struct Slot {
   int cols = 0;
   DType rounding = DType::kBf16;
 
-  // A kMatrix lives in a packed weight, where its rows may run on into the next groups. The others
-  // live in an array of floats, or of int32 for kExpertIds.
+  // A kMatrix lives in a packed weight. The others live in an array of floats, or of int32 for
+  // kExpertIds. Places in either count as if this rank had all of it.
   Weight weight;
   int group = 0;
-  int first_row = 0;
+  int first_row = 0;   // or element
+  int group_rows = 0;  // If it is not 0, so many rows go to each group in turn.
   // If it has groups, each takes its `cols` rows of the slot, transposed, before the same group of
   // `weight` takes its own.
   Weight transposed;
   void* array = nullptr;
+
+  Partition partition;  // of those places, among a tensor-parallel group
 
   // Names it in the weight hash, the same in every family and layout.
   std::string canonical_name = name;
@@ -57,7 +61,11 @@ struct Slot {
     for (const Run& run : runs) units += run.length;
     return runs.empty() ? 1 : units;
   }
-  const Weight& WeightOf(const Run& run) const { return run.weight.rows > 0 ? run.weight : weight; }
+  int units() const { return role == Role::kMatrix ? rows : rows * cols; }
+  // Whether a rank needs only some of its rows. Arrays are small, and each rank reads them whole.
+  bool is_split() const { return role == Role::kMatrix && partition.splits(); }
+  const Weight& WeightOf(const Run& run) const { return run.weight.cols > 0 ? run.weight : weight; }
+  bool IsTransposed(StoredType type) const { return floats_are_transposed && !HoldsCodes(type); }
   int64_t size() const { return int64_t{rows} * cols; }
   bool kept_quantized() const { return weight.quantization.enabled(); }
   int64_t RowBytes(StoredType type) const {

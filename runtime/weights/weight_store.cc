@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "base/hash.h"
@@ -41,23 +42,55 @@ absl::Status CheckExpertIds(const Slot& slot, int first_row, const Matrix& ids, 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WeightStore>> WeightStore::Make(Device& device, WeightPacker& packer,
-                                                               int rank, LayOut lay_out) {
-  std::unique_ptr<WeightStore> store(new WeightStore(device, packer, rank, std::move(lay_out)));
+                                                               ParallelLayout layout,
+                                                               LayOut lay_out) {
+  std::unique_ptr<WeightStore> store(new WeightStore(device, packer, layout, std::move(lay_out)));
   LS_RETURN_IF_ERROR(store->Restore());
   store->digests_.resize(store->table_.slots.size());
   return store;
 }
 
-bool WeightStore::Has(int slot) const {
-  const int rank = table_.slots[slot].rank;
-  return rank == Slot::kEveryRank || rank == rank_;
+std::vector<Shard> WeightStore::RowsOf(int slot, int rank) const {
+  const Slot& home = table_.slots[slot];
+  if (home.rank != Slot::kEveryRank && home.rank != rank) return {};
+  if (!home.is_split()) return {{0, home.rows}};
+  std::vector<Move> moves = MovesOf(home, rank % layout_.tp);
+  std::ranges::sort(moves, {}, &Move::from);
+  const int round = home.round();
+  std::vector<Shard> rows;
+  for (const Move& move : moves) {
+    const int first = move.from / round * round;
+    const int end = (move.Source(move.count - 1) / round + 1) * round;
+    if (rows.empty() || rows.back().end() < first) rows.push_back({first, 0});
+    rows.back().count = std::max(rows.back().count, end - rows.back().first);
+  }
+  return rows;
 }
 
-absl::Status WeightStore::Write(int slot, const Input& input) {
-  const Slot& home = table_.slots[slot];
-  if (!Has(slot)) return Read(home, input, [](int, int, std::byte*) { return absl::OkStatus(); });
-  LS_ASSIGN_OR_RETURN(digests_[slot], Absorb(home, input, /*store=*/true));
+bool WeightStore::Hashes(int slot) const {
+  if (!table_.slots[slot].is_split()) return Has(slot);
+  std::vector<int> sharers;
+  for (int i = 0; i < layout_.tp; ++i) {
+    const int rank = layout_.first_of_group() + i;
+    if (layout_.HostOf(rank) == layout_.HostOf(layout_.rank) && !RowsOf(slot, rank).empty()) {
+      sharers.push_back(rank);
+    }
+  }
+  return !sharers.empty() && sharers[slot % sharers.size()] == layout_.rank;
+}
+
+std::vector<Shard> WeightStore::RowsToRead(int slot, bool whole) const {
+  return whole ? std::vector<Shard>{{0, table_.slots[slot].rows}} : RowsOf(slot, layout_.rank);
+}
+
+absl::Status WeightStore::Write(int slot, const Input& input, bool digests) {
+  LS_ASSIGN_OR_RETURN(digests_[slot], Absorb(slot, input, digests, /*store=*/Has(slot)));
   return absl::OkStatus();
+}
+
+void WeightStore::Wrote(int slot, std::optional<Digest> digest) {
+  if (Has(slot) || digests_[slot]) ++changes_;
+  digests_[slot] = digest;
 }
 
 void WeightStore::Fill(int slot, const UniformNoise& noise) {
@@ -66,29 +99,17 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
   hasher.Add(std::as_bytes(std::span(&noise.seed, 1)));
   const bool quantized = home.is_expert && home.stored.enabled();
   if (quantized) hasher.Add(std::as_bytes(std::span(&home.stored.encoding, 1)));
-  digests_[slot] = hasher.Digest();
+  Wrote(slot, Has(slot) ? std::optional(hasher.Digest()) : std::nullopt);
   if (!Has(slot)) return;
-  if (quantized) return FillQuantized(home, noise);
-  if (home.role == Slot::Role::kMatrix) {
-    ++changes_;
-    UniformNoise each = noise;
-    for (const Slot::Run& run : home.runs) {
-      each.seed += uint64_t{1} << 32;
-      packer_.FillWeight(home.WeightOf(run), home.group, run.first,
-                         home.rows / home.round() * run.length, each);
-    }
-    if (!home.runs.empty()) return;
-    if (home.rows <= home.weight.rows) {
-      return packer_.FillWeight(home.weight, home.group, home.first_row, home.rows, noise);
-    }
-    for (const Weight& weight : {home.weight, home.transposed}) {
-      for (int group = 0; group < weight.groups && weight.rows > 0; ++group) {
-        each.seed += uint64_t{1} << 32;
-        packer_.FillWeight(weight, group, 0, weight.rows, each);
-      }
-    }
-    return;
+  if (quantized) {
+    const std::vector<float> scales = NoiseScales(noise, home.stored, home.scale_count());
+    const Input input{StoredType::kU8, scales, [&](int64_t offset, std::span<std::byte> out) {
+                        FillCodes(noise, home.stored.encoding, offset, out);
+                        return absl::OkStatus();
+                      }};
+    return Absorb(slot, input, /*digests=*/false, /*store=*/true).IgnoreError();
   }
+  if (home.role == Slot::Role::kMatrix) return FillMatrix(home, noise);
   std::vector<float> values(home.size());
   const Matrix rows = Matrix::Dense(values.data(), DType::kF32, home.rows, home.cols);
   noise.Fill(rows, 0);
@@ -97,54 +118,64 @@ void WeightStore::Fill(int slot, const UniformNoise& noise) {
       values[i] = static_cast<float>((noise.seed + i) % table_.experts);
     }
   }
-  Store(home, 0, rows);
+  StoreArray(home, 0, rows);
 }
 
-void WeightStore::FillQuantized(const Slot& slot, const UniformNoise& noise) {
-  const std::vector<float> scales = NoiseScales(noise, slot.stored, slot.scale_count());
-  const Input input{StoredType::kU8, scales, [&](int64_t offset, std::span<std::byte> out) {
-                      FillCodes(noise, slot.stored.encoding, offset, out);
-                      return absl::OkStatus();
-                    }};
-  Read(slot, input, [&](int first_row, int rows, std::byte* codes) {
-    if (slot.kept_quantized()) {
-      StoreCodes(slot, input, first_row, rows, codes);
-    } else {
-      Store(slot, first_row, Values(slot, input, first_row, rows, codes));
-    }
-    return absl::OkStatus();
-  }).IgnoreError();
+// Each run, and each matrix of a slot that has several, takes a seed of its own.
+void WeightStore::FillMatrix(const Slot& slot, const UniformNoise& noise) {
+  const auto fill = [&](int seed, const Weight& weight, Shard rows) {
+    slot.partition.ForEachKept(layout_.tp_rank(), rows, [&](Shard kept, int place) {
+      packer_.FillWeight(weight, slot.group, place, kept.count,
+                         noise.Part(seed, kept.first - rows.first));
+    });
+  };
+  for (int seed = 0; const Slot::Run& run : slot.runs) {
+    fill(++seed, slot.WeightOf(run), {run.first, slot.rows / slot.round() * run.length});
+  }
+  if (!slot.runs.empty()) return;
+  if (slot.group_rows == 0) return fill(0, slot.weight, {slot.first_row, slot.rows});
+  for (const Move& move : MovesOf(slot, layout_.tp_rank())) {
+    const int seed = 1 + (move.from + (move.transposed ? slot.rows : 0)) / slot.group_rows;
+    packer_.FillWeight(move.weight, move.group, 0, move.weight.rows, noise.Part(seed, 0));
+  }
 }
 
-absl::Status WeightStore::Inspect(int slot, const Input& input) {
+absl::Status WeightStore::Inspect(int slot, const Input& input, bool whole) {
   const Slot& home = table_.slots[slot];
-  if (home.role == Slot::Role::kExpertIds) return Absorb(home, input, /*store=*/false).status();
-  return Read(home, input, [](int, int, std::byte*) { return absl::OkStatus(); });
+  if (home.role == Slot::Role::kExpertIds) {
+    return Absorb(slot, input, /*digests=*/false, /*store=*/false).status();
+  }
+  return Read(home, input, RowsToRead(slot, whole),
+              [](int, int, std::byte*) { return absl::OkStatus(); });
 }
 
 absl::StatusOr<bool> WeightStore::Holds(int slot, const Input& input) {
-  LS_ASSIGN_OR_RETURN(const Digest digest, Absorb(table_.slots[slot], input, /*store=*/false));
+  LS_ASSIGN_OR_RETURN(const auto digest, Absorb(slot, input, /*digests=*/true, /*store=*/false));
   return digest == digests_[slot];
 }
 
-absl::Status WeightStore::Read(const Slot& slot, const Input& input, const Take& take) {
+absl::Status WeightStore::Read(const Slot& slot, const Input& input, std::span<const Shard> wanted,
+                               const Take& take) {
   const int64_t row_bytes = slot.RowBytes(input.type);
   const int64_t widest = std::max<int64_t>(row_bytes, slot.cols * sizeof(Bf16));
   const int multiple =
       std::lcm(kPieceRowMultiple, slot.role == Slot::Role::kMatrix ? slot.round() : 1);
   const int piece_rows = slot.transposed.rows > 0
-                             ? slot.transposed.cols + slot.weight.rows
+                             ? slot.group_rows
                              : std::max<int>(kPieceBytes / widest / multiple, 1) * multiple;
   // No row of a transposed slot is whole before its last piece.
-  const bool at_once = slot.floats_are_transposed && !HoldsCodes(input.type);
+  const bool at_once = slot.IsTransposed(input.type);
+  const Shard all{0, slot.rows};
   const std::span<std::byte> room =
       Room(stored_, (at_once ? slot.rows : std::min(piece_rows, slot.rows)) * row_bytes);
-  for (int first = 0; first < slot.rows; first += piece_rows) {
-    const int rows = std::min(piece_rows, slot.rows - first);
-    const std::span<std::byte> piece =
-        room.subspan(at_once ? first * row_bytes : 0, rows * row_bytes);
-    LS_RETURN_IF_ERROR(input.read(first * row_bytes, piece));
-    if (!at_once) LS_RETURN_IF_ERROR(take(first, rows, piece.data()));
+  for (const Shard& run : at_once ? std::span(&all, 1) : wanted) {
+    for (int first = run.first; first < run.end(); first += piece_rows) {
+      const int rows = std::min(piece_rows, run.end() - first);
+      const std::span<std::byte> piece =
+          room.subspan(at_once ? first * row_bytes : 0, rows * row_bytes);
+      LS_RETURN_IF_ERROR(input.read(first * row_bytes, piece));
+      if (!at_once) LS_RETURN_IF_ERROR(take(first, rows, piece.data()));
+    }
   }
   if (!at_once) return absl::OkStatus();
   std::byte* turned = Room(turned_, std::ssize(room)).data();
@@ -167,48 +198,61 @@ Matrix WeightStore::Values(const Slot& slot, const Input& input, int first_row, 
   return values;
 }
 
-absl::StatusOr<WeightStore::Digest> WeightStore::Absorb(const Slot& slot, const Input& input,
-                                                        bool store) {
+absl::StatusOr<std::optional<WeightStore::Digest>> WeightStore::Absorb(int index,
+                                                                       const Input& input,
+                                                                       bool digests, bool store) {
+  const Slot& slot = table_.slots[index];
   Hasher hasher;
+  bool begun = false;
   const auto take = [&](int first_row, int rows, std::byte* bytes) {
-    // Even where only the codes are kept, so that the hash is that of the values.
-    const Matrix values = Values(slot, input, first_row, rows, bytes);
+    // Even where only the codes are kept, the hash is that of the values.
+    const Matrix values =
+        digests || !slot.kept_quantized() ? Values(slot, input, first_row, rows, bytes) : Matrix();
     if (slot.role == Slot::Role::kExpertIds) {
       LS_RETURN_IF_ERROR(CheckExpertIds(slot, first_row, values, table_.experts));
     }
-    hasher.Add(
-        {static_cast<std::byte*>(values.data), static_cast<std::byte*>(values.Address(rows))});
-    if (store && slot.kept_quantized()) {
-      StoreCodes(slot, input, first_row, rows, bytes);
-    } else if (store) {
-      Store(slot, first_row, values);
+    if (digests) {
+      hasher.Add(
+          {static_cast<std::byte*>(values.data), static_cast<std::byte*>(values.Address(rows))});
+    }
+    if (!store) return absl::OkStatus();
+    ++changes_;
+    if (slot.kept_quantized()) {
+      if (!std::exchange(begun, true)) StoreScales(slot, input.scales);
+      StoreCodes(slot, first_row, rows, bytes);
+    } else if (slot.role == Slot::Role::kMatrix) {
+      StoreMatrix(slot, first_row, values);
+    } else {
+      StoreArray(slot, first_row, values);
     }
     return absl::OkStatus();
   };
-  LS_RETURN_IF_ERROR(Read(slot, input, take));
-  return hasher.Digest();
+  LS_RETURN_IF_ERROR(Read(slot, input, RowsToRead(index, digests), take));
+  return digests ? std::optional(hasher.Digest()) : std::nullopt;
 }
 
-void WeightStore::StoreCodes(const Slot& slot, const Input& input, int first_row, int rows,
-                             std::byte* codes) {
-  ++changes_;
-  if (first_row == 0) {  // A slot with runs has a row of scales for each row.
-    std::vector<float> scales(input.scales.begin(), input.scales.end());
-    Deal(slot, 0, std::as_writable_bytes(std::span(scales)),
-         slot.stored.ScaleCols(slot.cols) * int64_t{sizeof(float)}, dealt_, [&](const Dealt& to) {
-           packer_.WriteScales(to.weight, slot.group, reinterpret_cast<const float*>(to.bytes));
-         });
+void WeightStore::StoreScales(const Slot& slot, std::span<const float> scales) {
+  const size_t cols = slot.stored.ScaleCols(slot.cols);
+  for (const Move& move : MovesOf(slot, layout_.tp_rank())) {
+    std::vector<float> own;
+    for (int row = 0; row < move.weight.quantization.ScaleRows(move.weight.rows); ++row) {
+      std::ranges::copy(scales.subspan(move.ScaleSource(slot, row) * cols, cols),
+                        std::back_inserter(own));
+    }
+    packer_.WriteScales(move.weight, move.group, own.data());
   }
-  const int64_t row_bytes = slot.RowBytes(input.type);
-  Deal(slot, first_row, {codes, codes + rows * row_bytes}, row_bytes, dealt_, [&](const Dealt& to) {
-    packer_.WriteCodes(to.weight, slot.group, static_cast<int>(to.first), to.count,
-                       reinterpret_cast<const uint8_t*>(to.bytes));
-  });
 }
 
-void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
-  ++changes_;
-  if (slot.role == Slot::Role::kMatrix) return StoreMatrix(slot, first_row, rows);
+void WeightStore::StoreCodes(const Slot& slot, int first_row, int rows, std::byte* codes) {
+  for (const Move& move : MovesOf(slot, layout_.tp_rank(), {first_row, rows})) {
+    const std::byte* own =
+        Collect(move, codes, first_row, slot.stored.CodeBytes(slot.cols), dealt_);
+    packer_.WriteCodes(move.weight, move.group, move.to, move.count,
+                       reinterpret_cast<const uint8_t*>(own));
+  }
+}
+
+void WeightStore::StoreArray(const Slot& slot, int first_row, const Matrix& rows) {
   words_.clear();
   for (int row = 0; row < rows.rows; ++row) {
     for (int col = 0; col < rows.cols; ++col) {
@@ -217,37 +261,28 @@ void WeightStore::Store(const Slot& slot, int first_row, const Matrix& rows) {
                                                            : BitsOf(value));
     }
   }
-  Deal(slot, int64_t{first_row} * slot.cols, std::as_writable_bytes(std::span(words_)),
-       sizeof(uint32_t), dealt_, [&](const Dealt& to) {
-         device_.Upload(static_cast<uint32_t*>(slot.array) + to.first, to.bytes,
-                        to.count * sizeof(uint32_t));
-       });
+  const Shard units{first_row * slot.cols, rows.rows * slot.cols};
+  auto* const bytes = reinterpret_cast<std::byte*>(words_.data());
+  for (const Move& move : MovesOf(slot, layout_.tp_rank(), units)) {
+    device_.Upload(static_cast<uint32_t*>(slot.array) + move.to,
+                   Collect(move, bytes, units.first, sizeof(uint32_t), dealt_),
+                   move.count * sizeof(uint32_t));
+  }
 }
 
 void WeightStore::StoreMatrix(const Slot& slot, int first_row, const Matrix& rows) {
-  const Weight& weight = slot.weight;
-  if (const Weight& turned = slot.transposed; turned.rows > 0) {  // The rows are one group's.
-    words_.resize(static_cast<size_t>(turned.rows) * turned.cols);
-    const Matrix host = Matrix::Dense(words_.data(), rows.dtype, turned.rows, turned.cols);
-    for (int i = 0; i < host.cols; ++i) {
-      for (int j = 0; j < host.rows; ++j) host.Set(j, i, rows.Get(i, j));
+  const int element_bytes = SizeOf(rows.dtype);
+  for (const Move& move : MovesOf(slot, layout_.tp_rank(), {first_row, rows.rows})) {
+    std::byte* own = Collect(move, static_cast<std::byte*>(rows.data), first_row,
+                             int64_t{rows.cols} * element_bytes, dealt_);
+    Matrix host = Matrix::Dense(own, rows.dtype, move.count, rows.cols);
+    if (move.transposed) {
+      std::byte* turned = Room(turned_, int64_t{move.count} * rows.cols * element_bytes).data();
+      Transpose(own, move.count, rows.cols, element_bytes, turned);
+      host = Matrix::Dense(turned, rows.dtype, rows.cols, move.count);
     }
-    packer_.WriteWeight(turned, first_row / rows.rows, 0, host);
-    return packer_.WriteWeight(weight, first_row / rows.rows, 0, rows.Rows(host.cols, weight.rows));
+    packer_.WriteWeight(move.weight, move.group, move.to, host);
   }
-  const std::span bytes(static_cast<std::byte*>(rows.data),
-                        static_cast<std::byte*>(rows.Address(rows.rows)));
-  Deal(slot, first_row, bytes, int64_t{rows.cols} * SizeOf(rows.dtype), dealt_,
-       [&](const Dealt& to) {
-         const Matrix host = Matrix::Dense(to.bytes, rows.dtype, to.count, rows.cols);
-         for (int done = 0; done < host.rows;) {
-           const int row = static_cast<int>(to.first) + done;
-           const int count = std::min(host.rows - done, weight.rows - row % weight.rows);
-           packer_.WriteWeight(to.weight, slot.group + row / weight.rows, row % weight.rows,
-                               host.Rows(done, count));
-           done += count;
-         }
-       });
 }
 
 absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
@@ -255,12 +290,16 @@ absl::StatusOr<std::string> WeightStore::Hash(Group& group) const {
   std::map<std::string_view, const Digest*> by_name;
   for (int i = 0; i < table_.target_slots(); ++i) {
     const Slot& slot = table_.slots[i];
-    by_name[slot.canonical_name] = &all[std::max(slot.rank, 0)][i];
-    for (int rank = 1; slot.rank == Slot::kEveryRank && rank < group.size(); ++rank) {
-      if (all[rank][i] == all[0][i]) continue;
-      return Invalid("the ranks differ in their weights: rank %d has another %s than rank 0", rank,
-                     slot.name);
+    const Digest*& digest = by_name[slot.canonical_name];
+    for (int rank = 0, first = 0; rank < group.size(); ++rank) {
+      const std::optional<Digest>& own = all[rank][i];
+      if (!own) continue;
+      if (digest == nullptr) std::tie(digest, first) = std::pair(&*own, rank);
+      if (*own == *digest) continue;
+      return Invalid("the ranks differ in their weights: rank %d has another %s than rank %d", rank,
+                     slot.name, first);
     }
+    if (digest == nullptr) return absl::InternalError("no rank has hashed " + slot.name);
   }
   Hasher hasher;
   for (const auto& [name, digest] : by_name) {

@@ -161,10 +161,13 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
   settings.Add("--aoa-tp-degree", Integer(loading.mapping.tp_degree, 1, 1 << 16),
                "Ranks whose shares lie end to end in fused_ffn and fused_qkv_old tensors (1)");
 
-  settings.Group("Expert parallelism");
+  settings.Group("Several devices (no effect on any result's bits)");
   RankOptions& ranks = options.ranks;
-  settings.Add("--expert-parallel-size", Integer(ranks.size, 1, 1024),
+  settings.Add("--expert-parallel-size", Integer(ranks.expert_parallel, 1, 1024),
                "Ranks over all hosts, each with a device and a share of the experts");
+  settings.Add(
+      "--expert-padding-kb", Integer(loading.expert_padding_kb, 0, 1 << 20),
+      "KiB of padding that a GPU may send in a layer to keep a decode step one graph (4096)");
   settings.Add("--nnodes", Integer(ranks.nodes, 1, 1024), "Hosts, with as many ranks on each (1)");
   settings.Add("--node-rank", Integer(ranks.node_rank, 0, 1023),
                "This host's number; 0 serves the API (0)");
@@ -220,9 +223,9 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
 }
 
 absl::Status Settle(RankOptions& ranks) {
-  if (ranks.size.value_or(1) % ranks.nodes != 0) {
+  if (ranks.size() % ranks.nodes != 0) {
     return Invalid("--nnodes is %d, which does not divide --expert-parallel-size, %d", ranks.nodes,
-                   ranks.size.value_or(1));
+                   ranks.size());
   }
   if (ranks.node_rank >= ranks.nodes) {
     return Invalid("--node-rank is %d; expected less than --nnodes, %d", ranks.node_rank,

@@ -11,6 +11,7 @@
 #include "kernels/backend.h"
 #include "runtime/engine/request.h"
 #include "runtime/executor/model_options.h"
+#include "runtime/parallel/layout.h"
 
 namespace lockstep {
 
@@ -18,7 +19,8 @@ enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 enum class RoutesFormat : uint8_t { kNpy, kPrimeRl };
 
 struct RankOptions {
-  std::optional<int> size;  // nothing: one process, which exchanges nothing
+  int tensor_parallel = 1;
+  std::optional<int> expert_parallel;
   int nodes = 1;
   int node_rank = 0;
   int local_rank = 0;
@@ -26,8 +28,18 @@ struct RankOptions {
   int master_port = 29501;
   int timeout_seconds = 20;
 
-  int per_node() const { return size.value_or(1) / nodes; }
+  // If not, there is one process, without collectives.
+  bool exchanges() const { return tensor_parallel > 1 || expert_parallel.has_value(); }
+  int size() const { return std::max(tensor_parallel, expert_parallel.value_or(1)); }
+  int per_node() const { return size() / nodes; }
   int rank() const { return node_rank * per_node() + local_rank; }
+  ParallelLayout layout() const {
+    return {.tp = tensor_parallel,
+            .ep = expert_parallel.value_or(1),
+            .rank = rank(),
+            .exchanges_experts = expert_parallel == size(),
+            .hosts = nodes};
+  }
 };
 
 struct ServerOptions {
@@ -59,6 +71,7 @@ struct ServerOptions {
   int threads = 1;
   bool rl_mode = false;
   bool dry_run = false;
+  std::optional<int> dry_run_gpu_gb;
   std::optional<bool> dynamic_load_weight;
   RankOptions ranks;
   ModelOptions loading;

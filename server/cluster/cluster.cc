@@ -31,7 +31,7 @@ Cluster::~Cluster() {
 
 absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
   const RankOptions& ranks = options_.ranks;
-  if (!ranks.size) return std::make_shared<Group>();
+  if (!ranks.exchanges()) return std::make_shared<Group>();
   last_resort_ = std::jthread([this] { EndInTime(); });
 
   const RankLinks::Events events{std::bind_front(&Cluster::Fail, this), on_drain_};
@@ -44,8 +44,7 @@ absl::StatusOr<std::shared_ptr<Group>> Cluster::Join() {
     LS_RETURN_IF_ERROR(children_.Start(ranks.rank() + local, std::move(arguments)));
   }
 
-  Group::Options group{.rank = ranks.rank(),
-                       .size = *ranks.size,
+  Group::Options group{.layout = ranks.layout(),
                        .timeout = std::chrono::seconds(ranks.timeout_seconds)};
   LS_ASSIGN_OR_RETURN(group.links, links_->Join());
   LS_ASSIGN_OR_RETURN(group.address, OwnAddressTowards(ranks.master_address, "--master-addr"));

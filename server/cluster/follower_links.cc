@@ -36,7 +36,7 @@ class FollowerLinks final : public RankLinks {
     RankMessage message;
     internal::Hello& hello = *message.mutable_hello();
     hello.set_rank(options_.rank());
-    hello.set_ranks(*options_.size);
+    hello.set_ranks(options_.size());
     hello.set_nodes(options_.nodes);
     if (!stream_->Write(message) || !stream_->Read(&message)) {
       return absl::UnavailableError(

@@ -15,7 +15,7 @@ constexpr std::chrono::seconds kLastWordTime(2);
 class LeaderLinks final : public RankLinks, internal::Ranks::Service {
  public:
   LeaderLinks(const RankOptions& options, Events events)
-      : options_(options), events_(std::move(events)), links_(*options.size - 1) {}
+      : options_(options), events_(std::move(events)), links_(options.size() - 1) {}
 
   ~LeaderLinks() override {
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kLastWordTime);
@@ -74,7 +74,7 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
 
   absl::Status Check(const internal::Hello& hello) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [flag, theirs, ours] :
-         {std::tuple{"--expert-parallel-size", hello.ranks(), *options_.size},
+         {std::tuple{"--expert-parallel-size", hello.ranks(), options_.size()},
           {"--nnodes", hello.nodes(), options_.nodes}}) {
       if (theirs == ours) continue;
       return Invalid("the ranks differ in %s: rank %d has %d, and rank 0 has %d", flag,

@@ -33,7 +33,7 @@ absl::Status CheckInvitation(const GroupInvitation& invitation, const Worker& wo
     return Invalid("group_name is empty; a torch process group's keys begin with its name");
   }
   const int first = invitation.first_rank, size = invitation.world_size;
-  const int ranks = worker.model().layout.ep;
+  const int ranks = worker.model().layout.size();
   if (first < 1 || size > kMostRanks || int64_t{first} + ranks > size) {
     return Invalid(
         "rank_offset is %d and world_size %d; the trainer is rank 0, this daemon has %d, and "
@@ -62,7 +62,7 @@ absl::StatusOr<std::string> ReadVllmId(TcpStore& store, const TcpStore::Patience
 absl::StatusOr<std::string> TrainerGroups::Join(const GroupInvitation& invitation,
                                                 const Worker& worker, Controller& controller,
                                                 const Controller::Abandoned& abandoned) {
-  const int ranks = worker.model().layout.ep;
+  const int ranks = worker.model().layout.size();
   const bool lazy = invitation.rendezvous == Rendezvous::kTorchStore;
   if (absl::Status refusal = CheckInvitation(invitation, worker); !refusal.ok()) {
     // The trainer reads our answer only once its store has counted us. vLLM's would go on to wait

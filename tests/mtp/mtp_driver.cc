@@ -48,7 +48,7 @@ class Driver {
     const auto table = [this, &packer](Arena& arena) {
       return DeclareModel(files_.spec, rounding_, {}, packer, arena).tensors;
     };
-    LS_ASSIGN_OR_RETURN(weights_, WeightStore::Make(device_, packer, 0, table));
+    LS_ASSIGN_OR_RETURN(weights_, WeightStore::Make(device_, packer, {}, table));
     LS_RETURN_IF_ERROR(lockstep::Load(*files_.planned->source, files_.planned->plan, *weights_,
                                       [](int64_t, int64_t) {}));
 

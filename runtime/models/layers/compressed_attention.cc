@@ -41,8 +41,9 @@ class CompressedAttentionLayer final : public Sublayer {
     const Extent low{spec_.output_groups * spec_.output_rank, "o_groups * o_lora_rank"};
     const Extent group = builder.Width({q.size / spec_.output_groups, q.origin + " / o_groups"});
     const Weight groups = add.NewWeight(spec_.output_groups, spec_.output_rank, group.size);
-    add.Add({low, group},
-            TableBuilder::MatrixSlot(prefix + "o_a_proj.weight", groups, 0, 0, low.size));
+    Slot slot = TableBuilder::MatrixSlot(prefix + "o_a_proj.weight", groups, 0, 0, low.size);
+    if (spec_.output_groups > 1) slot.group_rows = spec_.output_rank;
+    add.Add({low, group}, slot);
     o_down_ = Linear(builder, groups, nullptr, {GemmShape::Kind::kBlockDiagonal});
     o_up_ = Linear(builder, {{prefix + "o_b_proj", builder.hidden}}, low);
 

@@ -131,6 +131,7 @@ class MlaLayer final : public Sublayer {
     const Extent rows{spec_.heads * (spec_.qk_nope_head_dim + spec_.v_head_dim),
                       "num_attention_heads * (qk_nope_head_dim + v_head_dim)"};
     Slot slot = TableBuilder::MatrixSlot(name, value_up, 0, 0, rows.size);
+    slot.group_rows = rows.size / spec_.heads;
     slot.transposed = key_up;
     add.Add({rows, kv_rank}, slot);
     key_up_ = Linear(builder, key_up, nullptr, {GemmShape::Kind::kBlockDiagonal});
