@@ -207,7 +207,7 @@ OpCase SigmoidGateCase(RowsSpec spec, bool weighted) {
   const auto run = [=](Rig& rig, RowRange rows) {
     // A tensor-parallel rank gates only some columns by the whole row.
     const int cols = weighted && spec.cols > 32 ? spec.cols - 16 : spec.cols;
-    const Matrix x = NoisyInput(rig, spec, rows, 93).Cols(0, cols);
+    const Matrix x = NoisyInput(rig, {spec.rows, cols, spec.dtype, spec.flavor}, rows, 93);
     const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, cols, spec.dtype);
     const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(94, 0.03f)(0, i)); };
     rig.ops().SigmoidGate({x, NoisyInput(rig, spec, rows, 95, 3),

@@ -33,7 +33,8 @@ class ThreadLink final : public Link {
 std::array<absl::Status, 2> CompareTwins(Arithmetic arithmetic) {
   std::array<Mailbox, 2> mail;
   const auto compare = [&](int rank) {
-    Group group({rank, 2, {std::make_shared<ThreadLink>(mail[1 - rank], mail[rank])}});
+    Group group(
+        {{.ep = 2, .rank = rank}, {std::make_shared<ThreadLink>(mail[1 - rank], mail[rank])}});
     const ModelFiles files{ParseModelSpec(Config::Parse(kTinyConfig, "tiny").value()).value()};
     return CompareRanks(group, {}, files, ReferenceBackend(Arithmetic::kFma), arithmetic);
   };
