@@ -7,6 +7,7 @@
 #include "loaders/local_checkpoint.h"
 #include "loaders/model_folder.h"
 #include "runtime/executor/dry_run.h"
+#include "runtime/executor/layouts.h"
 #include "runtime/executor/text_files.h"
 #include "runtime/spec/fingerprint.h"
 #include "runtime/spec/numerics.h"
@@ -51,11 +52,7 @@ absl::StatusOr<Source> OpenSource(const ServerOptions& options) {
   }
   LS_ASSIGN_OR_RETURN(auto folder, FindModelFolder(options.model, options.hub_cache));
   LS_ASSIGN_OR_RETURN(ModelFiles files, ModelFiles::Open(folder, options.loading));
-  const int experts = files.spec.routes().experts;
-  if (options.ranks.expert_parallel > experts) {
-    return Invalid("--expert-parallel-size is %d, and this model has %d experts a layer",
-                   *options.ranks.expert_parallel, experts);
-  }
+  LS_RETURN_IF_ERROR(CheckLayout(files.spec, options.ranks.layout()));
   return Source{std::move(folder), std::move(files)};
 }
 
@@ -83,7 +80,11 @@ absl::Status DryRun(ServerOptions options) {
   LS_ASSIGN_OR_RETURN(const Source source, OpenSource(options));
   options.loading.precision = source.files.precision;
   LS_ASSIGN_OR_RETURN(const StandIn device, MakeStandIn(options.device, source.files.spec));
-  const Deployment deployment{options.ranks.expert_parallel, device.gpu};
+  Deployment deployment{options.ranks.layout(), device.gpu};
+  if (options.dry_run_gpu_gb) {
+    if (!device.gpu) return Invalid("--gpu-memory-gb is given, and this daemon would run on a CPU");
+    deployment.gpu_bytes = *options.dry_run_gpu_gb * int64_t{1'000'000'000};
+  }
   return ReportDryRun(source.files, options.loading, deployment, *device.backend, std::cout);
 }
 

@@ -1,10 +1,12 @@
 #include "runtime/executor/dry_run.h"
 
 #include <algorithm>
+#include <map>
 #include <span>
 
 #include "absl/strings/str_split.h"
 #include "loaders/folded_names.h"
+#include "runtime/executor/layouts.h"
 #include "runtime/weights/tensor_match.h"
 
 namespace lockstep {
@@ -108,6 +110,7 @@ std::string DescribeMemory(const ModelSpec& spec, const ModelOptions& options,
   std::string experts = "no routed experts";
   if (spec.routes().layers > 0) {
     experts = absl::StrFormat("%d of each layer's %d experts", need.experts, spec.routes().experts);
+    if (deployment.layout.tp > deployment.layout.ep) experts = "a share of each expert";
   }
   if (spec.quantization.kept_layers() > 0) {
     absl::StrAppend(&experts, ", in ", NameOf(spec.quantization.experts));
@@ -136,8 +139,44 @@ std::string DescribeMemory(const ModelSpec& spec, const ModelOptions& options,
                     absl::StrCat("--max-num-seqs ", sequences, ", --num-cached-windows ", cached)});
   }
   rows.push_back({"total", Size(need.weights + need.activations + cache + need.bounded)});
-  return absl::StrFormat("Memory of a rank, with %d on %s\n%s", deployment.ranks.value_or(1),
+  return absl::StrFormat("Memory of a rank, with %d on %s\n%s", deployment.layout.size(),
                          deployment.gpu ? "GPUs" : "CPUs", Columns(rows));
+}
+
+Row DescribeCache(const ParallelLayout& layout, int64_t tokens) {
+  if (tokens == 0) return {FlagsOf(layout), "no room"};
+  const std::string groups =
+      layout.dp() > 1 ? absl::StrFormat(", in %d caches of %d", layout.dp(), tokens) : "";
+  return {FlagsOf(layout), absl::StrCat(tokens * layout.dp(), " tokens", groups)};
+}
+
+// A layout fits if it has room for one sequence of the longest length.
+std::string DescribeFit(const ModelSpec& spec, const ModelOptions& options, Deployment deployment,
+                        const Footprint& need, Backend& backend) {
+  constexpr int kMostRanks = 128;
+  const std::string own = absl::StrFormat(
+      "KV cache on GPUs of %.0f GB, with --gpu-memory-utilization %g\n%s\n",
+      static_cast<double>(deployment.gpu_bytes.value_or(0)) * 1e-9, options.gpu_memory_utilization,
+      Columns({DescribeCache(deployment.layout, need.cache_tokens)}));
+  for (int ranks = 1; ranks <= kMostRanks; ++ranks) {
+    std::multimap<int64_t, Row, std::greater<>> fitting;  // by all their tokens
+    for (const ParallelLayout& layout : UsualLayouts(spec, ranks)) {
+      deployment.layout = layout;
+      const auto other =
+          MeasureFootprint(spec, options, deployment, backend, /*lists_tensors=*/false);
+      if (!other.ok() || other->cache_tokens < need.max_model_len) continue;
+      fitting.emplace(other->cache_tokens * layout.dp(),
+                      DescribeCache(layout, other->cache_tokens));
+    }
+    if (fitting.empty()) continue;
+    std::vector<Row> rows;
+    for (const auto& [tokens, row] : fitting) rows.push_back(row);
+    return absl::StrFormat("%sThe fewest GPUs with room for a sequence of %d tokens: %d\n%s", own,
+                           need.max_model_len, ranks, Columns(rows));
+  }
+  return absl::StrFormat(
+      "%sNo layout of up to %d GPUs has room for a sequence of %d tokens; lower --max-model-len.\n",
+      own, kMostRanks, need.max_model_len);
 }
 
 }  // namespace
@@ -154,8 +193,10 @@ absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
   LS_ASSIGN_OR_RETURN(const Footprint need,
                       MeasureFootprint(files.spec, options, deployment, backend));
   out << DescribeModel(files.spec, need.table) << '\n'
-      << DescribeMemory(files.spec, options, deployment, need) << '\n'
-      << std::flush;
+      << DescribeMemory(files.spec, options, deployment, need) << '\n';
+  if (deployment.gpu_bytes)
+    out << DescribeFit(files.spec, options, deployment, need, backend) << '\n';
+  out << std::flush;
   if (files.checkpoint == nullptr) {
     out << "No weights were checked.\n";
     return absl::OkStatus();

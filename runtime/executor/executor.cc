@@ -7,10 +7,11 @@ namespace lockstep {
 void Executor::Start(std::span<Step* const> steps) {
   if (worker_->backend().device().Queues()) PadForGraphs(steps, model());
   for (Step* step : steps) {
-    for (const Step* each : steps) step->input.rank_tokens.push_back(each->input.tokens());
+    for (const Step* each : steps) step->input.group_tokens.push_back(each->input.tokens());
   }
-  for (int rank = 1; rank < std::ssize(steps); ++rank) {
-    worker_->group().Send(rank, IndexOf<command::StartStep>(), steps[rank]->input);
+  const ParallelLayout& layout = model().layout;
+  for (int rank = 1; rank < layout.size(); ++rank) {
+    worker_->group().Send(rank, IndexOf<command::StartStep>(), steps[rank / layout.tp]->input);
   }
   worker_->Start(*steps[0]);
 }
@@ -19,8 +20,12 @@ absl::Status Executor::Finish(std::span<Step* const> steps) {
   Tell(command::FinishStep());
   LS_RETURN_IF_ERROR(worker_->Finish(*steps[0]));
   Group& group = worker_->group();
-  for (int rank = 1; rank < std::ssize(steps); ++rank) {
-    LS_RETURN_IF_ERROR(group.Watched([&] { return group.Receive(rank, steps[rank]->result); }));
+  const int tp = group.layout().tp;
+  for (int rank = 1; rank < group.size(); ++rank) {
+    // No result stands until every rank that had a part in it has reported no fault.
+    LS_RETURN_IF_ERROR(group.Watched([&] {
+      return rank % tp == 0 ? group.Receive(rank, steps[rank / tp]->result) : group.Receive(rank);
+    }));
   }
   return absl::OkStatus();
 }

@@ -19,7 +19,7 @@ class Executor {
   const Worker& worker() const { return *worker_; }
   const ModelInfo& model() const { return worker_->model(); }
 
-  // There is a step for each rank. Steps finish in the order in which they start.
+  // There is a step for each tensor-parallel group. Steps finish in the order in which they start.
   void Start(std::span<Step* const> steps);
   absl::Status Finish(std::span<Step* const> steps);
 

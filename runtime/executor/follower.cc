@@ -29,7 +29,8 @@ class Follower {
   }
   absl::Status operator()(command::FinishStep) {
     LS_RETURN_IF_ERROR(worker_.Finish(started_.front()));
-    worker_.group().Send(0, started_.front().result);
+    Group& group = worker_.group();
+    group.layout().tp_rank() == 0 ? group.Send(0, started_.front().result) : group.Send(0);
     started_.pop_front();
     return absl::OkStatus();
   }

@@ -8,7 +8,7 @@ namespace lockstep {
 // The rows of the graph that serves a decode step of that many.
 int GraphRows(int rows, const SchedulingLimits& limits);
 
-// If the steps, one for each rank, only decode: pads them all to one size that has a graph, and
+// If the steps, one for each group, only decode: pads them all to one size that has a graph, and
 // marks them. NCCL wants every rank to replay a graph from the same recording.
 //
 // Attention is given each draft as a sequence of its own. Drafts then take the decode kernel, which

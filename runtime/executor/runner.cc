@@ -21,17 +21,17 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
     return Invalid("--max-num-batched-tokens is %d, which with %d experts a token passes 2^30 rows",
                    limits.max_tokens, routes.top_k);
   }
-  std::unique_ptr<Runner> runner(new Runner(model, resources.ops, resources.device));
+  std::unique_ptr<Runner> runner(new Runner(model, resources));
   Capacity capacity{limits.max_tokens, std::min(limits.max_tokens, kLogitRows),
                     model.max_model_len};
-  if (resources.collectives != nullptr) {
+  if (const int tp = model.layout.tp; model.layout.exchanges_experts) {
     const ExpertExchange::Shape shape{
         .hidden = model.spec.hidden_size,
         .experts = routes.experts,
         .top_k = routes.top_k,
         .dtype = model.rounding.activations,
-        .max_tokens = limits.max_tokens,
-        .max_graph_tokens = resources.device.Queues() ? limits.MostDecodeRows() : 0,
+        .max_tokens = CeilDiv(limits.max_tokens, tp),
+        .max_graph_tokens = resources.device.Queues() ? CeilDiv(limits.MostDecodeRows(), tp) : 0,
         .max_padding_bytes = model.max_expert_padding};
     LS_ASSIGN_OR_RETURN(runner->exchange_,
                         ExpertExchange::Make(resources.ops, resources.device,
@@ -58,7 +58,7 @@ absl::Status Runner::MakeActivations(const Resources& resources, const Capacity&
   };
   LS_ASSIGN_OR_RETURN(activations_,
                       Arena::Make(device_, "activations (see --max-num-batched-tokens)", lay_out));
-  if (activations_.data() != nullptr) decoder_.UploadRopeTables(device_);  // A dry run has none.
+  if (activations_.data() != nullptr) decoder_.UploadTables(device_);  // A dry run has none.
   return absl::OkStatus();
 }
 
@@ -77,6 +77,7 @@ absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity
   const auto lay_out = [&](Arena& arena) {
     ForEachArray([&](Per per, auto& array) { LayOut(arena, counts.at(per), array); }, batch_);
     LayOut(arena, has_mtp_ ? rows : 0, mtp_rows_);
+    trace_window_ = arena.Bytes(model.layout.tp > 1 ? Tracer::kWindowBytes : 0);
     sampler_.LayOutArrays(arena, capacity.logit_rows, rows, has_mtp_ ? capacity.tokens : 0,
                           model.spec.vocab_size);
   };
@@ -108,7 +109,8 @@ void Runner::RunLayers(Step& step, const KvCache& cache) {
   step.result.trace.clear();
   std::optional<Tracer> tracer;
   if (!step.input.traced.empty()) {
-    tracer.emplace(device_, layers_, step.input.batch, step.input.traced, step.result.trace);
+    tracer.emplace(Tracer::Place{device_, group_, trace_window_}, layers_, step.input.batch,
+                   step.input.traced, step.result.trace);
   }
   Issue(Part::kLayers, step.input, cache, tracer ? &*tracer : nullptr);
   if (tracer) sampler_.TraceLogits(*tracer);
@@ -119,7 +121,12 @@ void Runner::RunLayers(Step& step, const KvCache& cache) {
 
 void Runner::Prepare(const StepInput& input) {
   if (exchange_ != nullptr) {
-    exchange_->Begin(input.rank_tokens, input.as_graph, input.padding == input.tokens());
+    const int tp = group_.layout.tp;
+    rank_tokens_.clear();
+    for (int rank = 0; rank < group_.layout.size(); ++rank) {
+      rank_tokens_.push_back(EvenShard(input.group_tokens[rank / tp], rank % tp, tp).count);
+    }
+    exchange_->Begin(rank_tokens_, input.as_graph, input.padding == input.tokens());
   }
   UploadBatch(input.batch);
   if (input.as_graph) {
@@ -152,7 +159,7 @@ void Runner::Issue(Part part, const StepInput& input, const KvCache& cache, Trac
   if (graph) return;
   // A trainer on this GPU may have left no room. NCCL lets no rank go on without a graph by itself.
   graph = layers;
-  if (exchange_ != nullptr) {
+  if (group_.collectives != nullptr) {
     fault_ = absl::ResourceExhaustedError("there is no memory for a CUDA graph");
   }
 }

@@ -21,7 +21,7 @@ class Runner {
     Device& device;
     const WeightPacker& packer;
     void* weights = nullptr;             // as WeightStore::data
-    Collectives* collectives = nullptr;  // null if all experts are on this rank
+    Collectives* collectives = nullptr;  // null if the layout exchanges nothing
   };
 
   static absl::StatusOr<std::unique_ptr<Runner>> Make(const ModelInfo& model,
@@ -39,15 +39,16 @@ class Runner {
  private:
   enum class Part : uint8_t { kLayers, kMtpAfterLayers, kMtpAlone };
 
-  Runner(const ModelInfo& model, Ops& ops, Device& device)
-      : ops_(ops),
-        device_(device),
+  Runner(const ModelInfo& model, const Resources& resources)
+      : ops_(resources.ops),
+        device_(resources.device),
+        group_{model.layout, resources.collectives},
         layers_(model.spec.num_layers()),
         max_positions_(model.max_model_len),
         routes_per_token_(model.spec.routes().per_token()),
         has_mtp_(model.spec.mtp.has_value()),
-        decoder_(model.spec, model.rounding, model.layout),
-        sampler_(ops, device, decoder_) {}
+        decoder_(model.spec, model.rounding, group_),
+        sampler_(ops_, device_, decoder_) {}
 
   absl::Status MakeActivations(const Resources& resources, const Capacity& capacity);
   absl::Status MakeInputs(const ModelInfo& model, const Capacity& capacity);
@@ -59,6 +60,7 @@ class Runner {
 
   Ops& ops_;
   Device& device_;
+  const TensorGroup group_;
   const int layers_, max_positions_, routes_per_token_;
   const bool has_mtp_;
   Decoder decoder_;
@@ -70,6 +72,8 @@ class Runner {
   Arena activations_, inputs_;
   DeviceBatch batch_;
   DeviceArray<int32_t> mtp_rows_;
+  void* trace_window_ = nullptr;
+  std::vector<int32_t> rank_tokens_;
   absl::Status fault_;
   // By their part, their rows and StepInput::graph_tokens.
   std::map<std::tuple<Part, int, int>, std::function<void()>> graphs_;

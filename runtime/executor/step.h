@@ -59,9 +59,9 @@ struct StepInput {
   // samples: those of the sampled rows, and then of the processed ones.
   bool fed = false;
   bool as_graph = false;
-  int graph_tokens = 0;              // the most of one sequence that the graph's recurrences take
-  int padding = 0;                   // rows at the end that only fill a graph
-  std::vector<int32_t> rank_tokens;  // of each rank's step beside this one
+  int graph_tokens = 0;               // the most of one sequence that the graph's recurrences take
+  int padding = 0;                    // rows at the end that only fill a graph
+  std::vector<int32_t> group_tokens;  // of each tensor-parallel group's step beside this one
 
   SampledRows sampled;    // Their log-probs are taken before penalties and truncation,
   SampledRows processed;  // and these after.
@@ -77,7 +77,7 @@ struct StepInput {
   int tokens() const { return batch.tokens(); }
   static void Fields(auto& self, const auto& visit) {
     visit(self.kind, self.batch, self.fed, self.as_graph, self.graph_tokens, self.padding,
-          self.rank_tokens, self.sampled, self.processed, self.return_kept, self.scored,
+          self.group_tokens, self.sampled, self.processed, self.return_kept, self.scored,
           self.traced, self.next_token_ids, self.mtp_rows);
   }
 

@@ -10,10 +10,10 @@ constexpr int kLogitsMultiple = 64;
 
 }  // namespace
 
-Decoder::Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout)
+Decoder::Decoder(const ModelSpec& spec, const RoundingPlan& rounding, const TensorGroup& group)
     : spec_(spec),
       rounding_(rounding),
-      layout_(layout),
+      group_(group),
       residual_(spec.hyper_connections ? MakeHyperConnections(*spec.hyper_connections)
                                        : MakeResidualSum()),
       mtp_(spec.mtp ? std::make_unique<MtpHead>(*spec.mtp) : nullptr) {
@@ -27,7 +27,7 @@ Decoder::Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLa
 // The order of the tensors is that of their slots, which seed dummy weights.
 Declaration Decoder::Declare(const WeightPacker& packer, const Capacity& capacity,
                              const Builder::Memory& memory, bool lists_tensors) {
-  Builder builder(spec_, rounding_, layout_, packer, capacity, memory);
+  Builder builder(spec_, rounding_, group_, packer, capacity, memory);
   builder.lists_tensors = lists_tensors;
   Arena& activations = memory.activations;
   builder.Width(builder.hidden);
@@ -42,7 +42,7 @@ Declaration Decoder::Declare(const WeightPacker& packer, const Capacity& capacit
   rope_tables_ = builder.rope_tables;
   residual_->Declare(builder);
 
-  embedding_ = builder.tensors.Dense("model.embed_tokens", builder.vocab, builder.hidden);
+  embedding_ = Embedding(builder);
   for (int i = 0; i < spec_.num_layers(); ++i) {
     const auto declare = [&](Sublayer& sublayer, const char* norm, const char* connection) {
       const std::string prefix = spec_.LayerPrefix(i);
@@ -65,17 +65,20 @@ void Decoder::DeclareHead(Builder& builder) {
   const int padded = CeilDiv(spec_.vocab_size, kLogitsMultiple) * kLogitsMultiple;
   builder.memory.scratch.Rewind();
   logits_ = builder.memory.scratch.Rows(rows, padded, rounding_.logits).Cols(0, spec_.vocab_size);
+  gather_ = {group_, embedding_.vocabulary(), logits_, builder.memory.scratch};
   const GemmUse use{.max_tokens = rows,
                     .library_may_run = logits_.dtype == DType::kBf16 && padded == logits_.cols};
   if (spec_.tied_embeddings) {
     builder.tensors.Tie("lm_head.weight", "model.embed_tokens.weight");
-    lm_head_ = Linear(builder, embedding_, nullptr, use);
+    lm_head_ = Linear(builder, embedding_.table(), nullptr, use);
   } else {
-    lm_head_ = Linear(builder, {{"lm_head", builder.vocab}}, builder.hidden, /*bias=*/false, use);
+    lm_head_ = Linear(builder, {{"lm_head", builder.vocab}}, builder.hidden,
+                      embedding_.vocabulary(), /*bias=*/false, use);
   }
 }
 
-void Decoder::UploadRopeTables(Device& device) const {
+void Decoder::UploadTables(Device& device) const {
+  embedding_.UploadIndex(device);
   constexpr int kPiece = 1024;
   std::vector<float> rows;
   for (size_t i = 0; i < rope_tables_.size(); ++i) {
@@ -92,7 +95,7 @@ void Decoder::Run(const Pass& pass) const {
   Ops& ops = pass.ops;
   const int tokens = pass.batch.tokens();
   const Matrix embedded = residual_->embeddings(tokens);
-  ops.Embed({.table = embedding_, .token_ids = pass.batch.token_ids.data, .out = embedded});
+  embedding_.Run(ops, pass.batch.token_ids.data, embedded);
   if (spec_.embedding_multiplier != 1) {
     ops.Scale({.x = embedded, .multiplier = spec_.embedding_multiplier});
   }
@@ -123,7 +126,9 @@ Matrix Decoder::MtpLogits(Ops& ops, const int32_t* rows, int count) const {
 Matrix Decoder::LogitsOf(Ops& ops, const Matrix& hidden, const int32_t* rows, int count) const {
   const Matrix chosen = out_.Rows(0, count);
   ops.CopyRows({.count = count, .from = hidden, .from_rows = rows, .to = chosen});
-  const Matrix logits = lm_head_.Run(ops, chosen, logits_);
+  const Matrix logits = logits_.Rows(0, count);
+  lm_head_.Run(ops, chosen, gather_.Own(logits));
+  gather_.Run(ops, logits);
   if (spec_.logits_divisor != 1) ops.Scale({.x = logits, .divisor = spec_.logits_divisor});
   return logits;
 }
@@ -131,7 +136,7 @@ Matrix Decoder::LogitsOf(Ops& ops, const Matrix& hidden, const int32_t* rows, in
 Declaration DeclareModel(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout,
                          const WeightPacker& packer, Arena& weights, bool lists_tensors) {
   Arena activations, scratch;
-  return Decoder(spec, rounding, layout)
+  return Decoder(spec, rounding, {layout})
       .Declare(packer, {}, {weights, activations, scratch}, lists_tensors);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "runtime/models/layers/embedding.h"
 #include "runtime/models/layers/linear.h"
 #include "runtime/models/layers/residual.h"
 #include "runtime/models/mtp_head.h"
@@ -15,7 +16,7 @@ namespace lockstep {
 class Decoder {
  public:
   // The references must outlive it.
-  Decoder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout);
+  Decoder(const ModelSpec& spec, const RoundingPlan& rounding, const TensorGroup& group);
 
   // Gives every layer its places in `memory`. Equal arguments give equal places. The table of
   // tensors is whole only with `lists_tensors`.
@@ -23,7 +24,7 @@ class Decoder {
                       const Builder::Memory& memory, bool lists_tensors = false);
 
   // Once it has real memory.
-  void UploadRopeTables(Device& device) const;
+  void UploadTables(Device& device) const;
 
   // Runs the layers, and adds the batch's keys and values to the cache.
   void Run(const Pass& pass) const;
@@ -51,12 +52,13 @@ class Decoder {
 
   const ModelSpec& spec_;
   const RoundingPlan& rounding_;
-  const ParallelLayout layout_;
+  const TensorGroup group_;
   std::vector<std::unique_ptr<Sublayer>> sublayers_;  // each layer's mixer, and then its FFN
   const std::unique_ptr<Residual> residual_;
   const std::unique_ptr<MtpHead> mtp_;  // null unless it is served
-  Weight embedding_;
+  Embedding embedding_;
   Linear lm_head_;
+  ColumnGather gather_;  // of the logits
   std::vector<float*> rope_tables_;
   int positions_ = 0;
   Matrix x_, out_, logits_;

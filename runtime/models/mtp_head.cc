@@ -9,7 +9,7 @@ MtpHead::MtpHead(const MtpSpec& spec)
       ffn_(std::visit([](const auto& part) { return MakeSublayer(part); }, spec.layer.ffn)),
       residual_(MakeResidualSum()) {}
 
-void MtpHead::Declare(Builder& builder, const Weight& embedding) {
+void MtpHead::Declare(Builder& builder, const Embedding& embedding) {
   const int index = builder.spec.num_layers();
   const NormSpec norm = builder.spec.layer(index).norm;
   const MtpNames names = MtpNamesOf(builder.spec);
@@ -24,9 +24,9 @@ void MtpHead::Declare(Builder& builder, const Weight& embedding) {
   hidden_norm_ = add.Norm(names.hidden_norm, hidden, norm.form);
   epsilon_ = norm.epsilon;
   high_precision_ = builder.rounding.norm_high_precision;
-  projection_ =
-      Linear(builder, {{names.projection, hidden}}, {2 * hidden.size, "2 * " + hidden.origin});
   scratch.Rewind();
+  projection_ =
+      ColumnParallelLinear(builder, names.projection, {2 * hidden.size, "2 * " + hidden.origin});
   joined_ = builder.Rows(2 * hidden.size);
   x_ = builder.memory.activations.Rows(builder.capacity.tokens, hidden.size,
                                        builder.rounding.activations);
@@ -50,7 +50,7 @@ void MtpHead::Run(const Pass& pass, const int32_t* next_ids, const Matrix& hidde
   const auto normalize = [&](const Matrix& input, const float* weight, int first) {
     ops.RmsNorm({input, weight, width, epsilon_, high_precision_, joined.Cols(first, width)});
   };
-  ops.Embed({.table = embedding_, .token_ids = next_ids, .out = out});
+  embedding_.Run(ops, next_ids, out);
   normalize(out, embedding_norm_, 0);
   if (rows != nullptr) {
     ops.CopyRows({.count = tokens, .from = hidden, .from_rows = rows, .to = out});

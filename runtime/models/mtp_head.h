@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "runtime/models/layers/embedding.h"
 #include "runtime/models/layers/linear.h"
 #include "runtime/models/layers/residual.h"
 
@@ -16,7 +17,7 @@ class MtpHead {
   explicit MtpHead(const MtpSpec& spec);
 
   // After all of the model, whose embedding it shares.
-  void Declare(Builder& builder, const Weight& embedding);
+  void Declare(Builder& builder, const Embedding& embedding);
 
   // Token t takes next_ids[t], and row rows[t] of `hidden`, or row t if `rows` is null. `hidden`
   // may be the last output. `room` has a hidden state's width, and is overwritten.
@@ -29,11 +30,11 @@ class MtpHead {
  private:
   const std::unique_ptr<Sublayer> mixer_, ffn_;
   const std::unique_ptr<Residual> residual_;
-  Weight embedding_;
+  Embedding embedding_;
   const float *embedding_norm_ = nullptr, *hidden_norm_ = nullptr;
   float epsilon_ = 0;
   bool high_precision_ = false;
-  Linear projection_;
+  ColumnParallelLinear projection_;
   Matrix joined_;  // the projection's input
   Matrix x_;
 };

@@ -59,6 +59,12 @@ Partition Partition::operator+(const Partition& next) const {
   return both;
 }
 
+Partition Partition::Repeated(int count) const {
+  if (count == 1) return *this;
+  const Partition half = Repeated(count / 2);
+  return count % 2 == 0 ? half + half : half + half + *this;
+}
+
 void Partition::ForEachKept(int tp_rank, Shard outputs,
                             const std::function<void(Shard, int)>& take) const {
   if (!splits()) return take(outputs, outputs.first);

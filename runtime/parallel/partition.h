@@ -23,19 +23,27 @@ class Partition {
   Partition(int size, const ParallelLayout& layout, const std::function<Shard(int)>& shard_of);
   // Runs that follow one another, are cut at multiples, and differ by one multiple at most.
   static Partition Even(int size, const ParallelLayout& layout, int multiple = kMultiple);
+  // The same as by default, but it can be joined with one that splits.
+  static Partition Replicated(int size, const ParallelLayout& layout) {
+    return {size, layout, [&](int) { return Shard{0, size}; }};
+  }
 
   bool splits() const { return shards_ != nullptr; }
   // How many of `size` outputs this rank has.
   int Own(int size) const;
+  // Which they are, if they are one run.
+  Shard OwnRun(int size) const { return splits() ? Of(tp_rank_)[0] : Shard{0, size}; }
 
-  // These require splits().
-  int size() const { return size_; }
+  int size() const { return size_; }  // 0 unless it splits
+  // It requires splits().
   std::span<const Shard> Of(int tp_rank) const { return (*shards_)[tp_rank]; }
 
   // Each output becomes `width` neighbouring ones.
   Partition operator*(int width) const;
   // The outputs of `next` follow these. Both split, or neither.
   Partition operator+(const Partition& next) const;
+  // That many of it, one after another.
+  Partition Repeated(int count) const;
 
   // Calls `take(kept, place)` for each run of `outputs` that a rank has. `place` is the run's among
   // that rank's own.

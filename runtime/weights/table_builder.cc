@@ -11,8 +11,9 @@ int TotalRows(const std::vector<TableBuilder::Part>& parts) {
 
 }  // namespace
 
-Weight TableBuilder::Dense(const std::string& module, const Extent& rows, const Extent& cols) {
-  return Stacked({{module, rows}}, cols);
+Weight TableBuilder::Dense(const std::string& module, const Extent& rows, const Extent& cols,
+                           const Partition& partition) {
+  return Stacked({{module, rows}}, cols, partition);
 }
 
 const float* TableBuilder::Norm(const std::string& module, const Extent& size, NormForm form) {
@@ -21,15 +22,17 @@ const float* TableBuilder::Norm(const std::string& module, const Extent& size, N
   return AddArray({size}, slot);
 }
 
-const float* TableBuilder::Bias(const std::string& module, const Extent& size) {
-  return StackedBias({{module, size}});
+const float* TableBuilder::Bias(const std::string& module, const Extent& size,
+                                const Partition& partition) {
+  return StackedBias({{module, size}}, partition);
 }
 
-Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols) {
-  const Weight weight = NewWeight(1, TotalRows(parts), cols.size);
+Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols,
+                             const Partition& partition) {
+  const Weight weight = NewWeight(1, partition.Own(TotalRows(parts)), cols.size);
   int row = 0;
   for (const auto& [module, rows, runs] : parts) {
-    Slot slot = MatrixSlot(module + ".weight", weight, 0, row, rows.size);
+    Slot slot = MatrixSlot(module + ".weight", weight, 0, row, rows.size, partition);
     slot.runs = runs;
     Add({rows, cols}, slot);
     row += rows.size;
@@ -37,8 +40,8 @@ Weight TableBuilder::Stacked(const std::vector<Part>& parts, const Extent& cols)
   return weight;
 }
 
-const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
-  auto* const bias = arena_.Array<float>(TotalRows(parts));
+const float* TableBuilder::StackedBias(const std::vector<Part>& parts, const Partition& partition) {
+  auto* const bias = arena_.Array<float>(partition.Own(TotalRows(parts)));
   int first = 0;
   for (const auto& [module, rows, runs] : parts) {
     Add({rows}, {.name = module + ".bias",
@@ -48,6 +51,7 @@ const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
                  .rounding = dtype_,
                  .first_row = first,
                  .array = bias,
+                 .partition = partition,
                  .runs = runs});
     first += rows.size;
   }
@@ -55,15 +59,15 @@ const float* TableBuilder::StackedBias(const std::vector<Part>& parts) {
 }
 
 const float* TableBuilder::Rounded(const std::string& name, const std::vector<Extent>& shape,
-                                   const Slot::Runs& runs) {
-  Slot slot = ArraySlot(name, Slot::Role::kArray, shape, dtype_);
+                                   const Partition& partition, const Slot::Runs& runs) {
+  Slot slot = ArraySlot(name, Slot::Role::kArray, shape, dtype_, partition);
   slot.runs = runs;
   return AddArray(shape, slot);
 }
 
 const float* TableBuilder::Fp32(const std::string& name, const std::vector<Extent>& shape,
-                                Slot::Role role) {
-  return AddArray(shape, ArraySlot(name, role, shape, DType::kF32));
+                                const Partition& partition, Slot::Role role) {
+  return AddArray(shape, ArraySlot(name, role, shape, DType::kF32, partition));
 }
 
 const float* TableBuilder::AddArray(const std::vector<Extent>& shape, const Slot& slot) {
@@ -79,15 +83,19 @@ Weight TableBuilder::NewWeight(int groups, int rows, int cols, Quantization quan
 }
 
 Slot TableBuilder::MatrixSlot(const std::string& name, const Weight& weight, int group,
-                              int first_row, int rows) {
-  return {name, Slot::Role::kMatrix, rows, weight.cols, weight.dtype, weight, group, first_row};
+                              int first_row, int rows, const Partition& partition) {
+  Slot slot{name, Slot::Role::kMatrix, rows, weight.cols, weight.dtype, weight, group, first_row};
+  slot.partition = partition;
+  return slot;
 }
 
 Slot TableBuilder::ArraySlot(const std::string& name, Slot::Role role,
-                             const std::vector<Extent>& shape, DType rounding) {
+                             const std::vector<Extent>& shape, DType rounding,
+                             const Partition& partition) {
   Slot slot{.name = name, .role = role, .rows = 1, .cols = shape.back().size, .rounding = rounding};
   for (size_t axis = 0; axis + 1 < shape.size(); ++axis) slot.rows *= shape[axis].size;
-  slot.array = arena_.Array<float>(slot.size());
+  slot.array = arena_.Array<float>(partition.splits() ? partition.Own(slot.units()) : slot.size());
+  slot.partition = partition;
   return slot;
 }
 

@@ -24,27 +24,30 @@ class TableBuilder {
   TableBuilder(DType dtype, const WeightPacker& packer, Arena& arena)
       : dtype_(dtype), packer_(packer), arena_(arena) {}
 
-  // Each adds the `weight` or the `bias` of a module.
-  Weight Dense(const std::string& module, const Extent& rows, const Extent& cols);
+  // Each adds the `weight` or the `bias` of a module. With a partition, of a matrix's rows or an
+  // array's elements, it returns this rank's share.
+  Weight Dense(const std::string& module, const Extent& rows, const Extent& cols,
+               const Partition& partition = {});
   const float* Norm(const std::string& module, const Extent& size,
                     NormForm form = NormForm::kRoundsTwice);
-  const float* Bias(const std::string& module, const Extent& size);
+  const float* Bias(const std::string& module, const Extent& size, const Partition& partition = {});
   // The parts' rows follow one another, so that one GEMM serves them all.
-  Weight Stacked(const std::vector<Part>& parts, const Extent& cols);
-  const float* StackedBias(const std::vector<Part>& parts);
+  Weight Stacked(const std::vector<Part>& parts, const Extent& cols,
+                 const Partition& partition = {});
+  const float* StackedBias(const std::vector<Part>& parts, const Partition& partition = {});
   // A tensor by its whole name, in an array. The first is rounded to the activation type, and the
   // second stays fp32 at any precision.
   const float* Rounded(const std::string& name, const std::vector<Extent>& shape,
-                       const Slot::Runs& runs = {});
+                       const Partition& partition = {}, const Slot::Runs& runs = {});
   const float* Fp32(const std::string& name, const std::vector<Extent>& shape,
-                    Slot::Role role = Slot::Role::kArray);
+                    const Partition& partition = {}, Slot::Role role = Slot::Role::kArray);
 
   // The pieces that those are made of.
   Weight NewWeight(int groups, int rows, int cols, Quantization quantization = {});
   static Slot MatrixSlot(const std::string& name, const Weight& weight, int group, int first_row,
-                         int rows);
+                         int rows, const Partition& partition);
   Slot ArraySlot(const std::string& name, Slot::Role role, const std::vector<Extent>& shape,
-                 DType rounding);
+                 DType rounding, const Partition& partition = {});
   int Keep(const Slot& slot);
   // Keeps a slot that is a tensor by itself.
   int Add(const std::vector<Extent>& shape, const Slot& slot);

@@ -70,6 +70,8 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
       "Hold a quantised checkpoint's experts in bf16 too, so that a trainer can update them");
   settings.Add("--dry-run", Switch(options.dry_run),
                "Print the tensors expected and the memory that a rank needs, and load nothing");
+  settings.Add("--gpu-memory-gb", Integer(options.dry_run_gpu_gb, 1, 1 << 20),
+               "For --dry-run: a GPU's memory (an H100 has 85), to find the layouts that fit it");
   settings.Add("--host", Text("ADDRESS", options.host), "Where to listen (127.0.0.1)");
   settings.Add("--port", Integer(options.port, 0, 65535),
                "The gRPC port (50051); 0 picks a free one");
@@ -163,6 +165,8 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
 
   settings.Group("Several devices (no effect on any result's bits)");
   RankOptions& ranks = options.ranks;
+  settings.Add("--tensor-parallel-size", Integer(ranks.tensor_parallel, 1, 1024),
+               "Ranks that share each sequence, and divide the heads and every matrix (1)");
   settings.Add("--expert-parallel-size", Integer(ranks.expert_parallel, 1, 1024),
                "Ranks over all hosts, each with a device and a share of the experts");
   settings.Add(
@@ -223,9 +227,17 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
 }
 
 absl::Status Settle(RankOptions& ranks) {
+  // Frameworks pass an expert-parallel size of 1 to mean none.
+  const int tp = ranks.tensor_parallel, ep = ranks.expert_parallel.value_or(1);
+  if (ep > 1 && ep % tp != 0) {
+    return Invalid(
+        "--expert-parallel-size is %d; expected a multiple of --tensor-parallel-size, such as %d "
+        "or %d",
+        ep, std::max(ep / tp, 1) * tp, (std::max(ep / tp, 1) + 1) * tp);
+  }
   if (ranks.size() % ranks.nodes != 0) {
-    return Invalid("--nnodes is %d, which does not divide --expert-parallel-size, %d", ranks.nodes,
-                   ranks.size());
+    return Invalid("--nnodes is %d, which does not divide %s, %d", ranks.nodes,
+                   tp > ep ? "--tensor-parallel-size" : "--expert-parallel-size", ranks.size());
   }
   if (ranks.node_rank >= ranks.nodes) {
     return Invalid("--node-rank is %d; expected less than --nnodes, %d", ranks.node_rank,
@@ -293,6 +305,9 @@ absl::StatusOr<std::optional<ServerOptions>> Parse(int argc, const char* const* 
 
   LS_RETURN_IF_ERROR(Settle(options.ranks));
   if (options.threads == 0) options.threads = std::max(host.cpus / options.ranks.per_node(), 1);
+  if (options.dry_run_gpu_gb && !options.dry_run) {
+    return Invalid("--gpu-memory-gb needs --dry-run; --gpu-memory-utilization limits a daemon");
+  }
   if (options.model.empty()) return Invalid("--model is required (see --help)");
   return options;
 }

@@ -206,6 +206,7 @@ v1::ServerInfo Describe(const ServerOptions& options, const ModelInfo& model,
   info.set_block_size(model.scheduling.block_size);
   info.set_num_kv_blocks(model.scheduling.blocks);
   info.set_expert_parallel_size(model.layout.ep);
+  info.set_tensor_parallel_size(model.layout.tp);
   info.set_prefix_caching(options.engine.prefix_caching);
   if (model.speculation.method != SpeculationOptions::Method::kNone) {
     *info.mutable_speculative_config() = ToProto(model.speculation);

@@ -18,8 +18,8 @@ class Cluster {
   Cluster(const ServerOptions& options, std::function<void()> on_drain);
   ~Cluster();
 
-  // Starts this host's other ranks and waits for all. Without --expert-parallel-size the group is
-  // this process alone.
+  // Starts this host's other ranks and waits for all. Without a layout of ranks the group is this
+  // process alone.
   absl::StatusOr<std::shared_ptr<Group>> Join();
 
   // When a rank is lost this is called, once and on any thread, so that requests can fail with the

@@ -36,7 +36,8 @@ class FollowerLinks final : public RankLinks {
     RankMessage message;
     internal::Hello& hello = *message.mutable_hello();
     hello.set_rank(options_.rank());
-    hello.set_ranks(options_.size());
+    hello.set_expert_parallel_size(options_.layout().ep);
+    hello.set_tensor_parallel_size(options_.tensor_parallel);
     hello.set_nodes(options_.nodes);
     if (!stream_->Write(message) || !stream_->Read(&message)) {
       return absl::UnavailableError(

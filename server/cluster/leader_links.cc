@@ -74,13 +74,14 @@ class LeaderLinks final : public RankLinks, internal::Ranks::Service {
 
   absl::Status Check(const internal::Hello& hello) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [flag, theirs, ours] :
-         {std::tuple{"--expert-parallel-size", hello.ranks(), options_.size()},
+         {std::tuple{"--expert-parallel-size", hello.expert_parallel_size(), options_.layout().ep},
+          {"--tensor-parallel-size", hello.tensor_parallel_size(), options_.tensor_parallel},
           {"--nnodes", hello.nodes(), options_.nodes}}) {
       if (theirs == ours) continue;
       return Invalid("the ranks differ in %s: rank %d has %d, and rank 0 has %d", flag,
                      hello.rank(), theirs, ours);
     }
-    if (hello.rank() > 0 && hello.rank() < hello.ranks() && links_[hello.rank() - 1] == nullptr) {
+    if (hello.rank() > 0 && hello.rank() < options_.size() && links_[hello.rank() - 1] == nullptr) {
       return absl::OkStatus();
     }
     return Invalid("there is a rank %d already; each host needs its own --node-rank", hello.rank());

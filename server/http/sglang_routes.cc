@@ -34,6 +34,7 @@ absl::Status ServerInfo(Call& call) {
   const bool has_nccl =
       options.control && call.engine().executor().worker().backend().CheckNccl().ok();
   const Json transfer = has_nccl ? Json{{"backend", "nccl"}} : Json();
+  const ParallelLayout layout = options.ranks.layout();
   const auto [host, port] = AddressAsNamed(call);
   return call.Reply(
       {{"model_path", info.model()},
@@ -47,10 +48,11 @@ absl::Status ServerInfo(Call& call) {
        {"node_rank", 0},
        {"base_gpu_id", 0},  // of those in CUDA_VISIBLE_DEVICES
        {"gpu_id_step", 1},
-       {"tp_size", info.expert_parallel_size()},  // which SGLang counts GPUs by
-       {"ep_size", info.expert_parallel_size()},
+       {"tp_size", layout.size()},  // which SGLang counts GPUs by
+       {"ep_size", layout.ep},
        {"pp_size", 1},
-       {"dp_size", 1},
+       {"dp_size", layout.dp()},
+       {"enable_dp_attention", layout.dp() > 1},
        {"disaggregation_mode", "null"},
        {"enable_memory_saver", false},  // slime never offloads an outside server
        {"enable_return_routed_experts", true},

@@ -37,7 +37,12 @@ absl::Status Detokenize(Call& call) {
 }
 
 absl::Status WorldSize(Call& call) {
-  return call.Reply({{"world_size", call.info().expert_parallel_size()}});
+  bool include_dp = true;
+  if (!absl::SimpleAtob(call.Query("include_dp", "true"), &include_dp)) {
+    return Invalid("include_dp: expected true or false");
+  }
+  const ParallelLayout layout = call.api().options.ranks.layout();
+  return call.Reply({{"world_size", include_dp ? layout.size() : layout.tp}});
 }
 
 absl::Status IsPaused(Call& call) {

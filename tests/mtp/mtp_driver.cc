@@ -70,7 +70,7 @@ class Driver {
       LayOut(arena, kPositions, rows_);
     };
     LS_ASSIGN_OR_RETURN(memory_, Arena::Make(device_, "activations", lay_out));
-    decoder_.UploadRopeTables(device_);
+    decoder_.UploadTables(device_);
     LS_ASSIGN_OR_RETURN(cache_, KvCache::Make(device_, cache_spec_, kLimits));
     return absl::OkStatus();
   }

@@ -316,7 +316,7 @@ class Client(BaseClient):
 
         if self._replicas is None:
             self._sender = self._sender or Sender(
-                self.info().expert_parallel_size,
+                self.info().world_size,
                 lambda **fields: self._start("Control.JoinBroadcast", fields),
             )
             return self._sender
@@ -324,7 +324,7 @@ class Client(BaseClient):
         if self._sender is None or set(receivers) != set(self._receivers):
             if self._sender is not None:
                 self._sender.close()
-            ranks = sum(each.report.info.expert_parallel_size for each in receivers)
+            ranks = sum(ServerInfo.parse(each.report.info).world_size for each in receivers)
             join = functools.partial(self._replicas.join_broadcast, receivers)
             self._sender, self._receivers = Sender(ranks, join), receivers
         return self._sender

@@ -84,6 +84,12 @@ class ServerInfo:
     prefix_caching: bool
     expert_parallel_size: int
     speculative_config: SpeculativeConfig | None = None
+    tensor_parallel_size: int = 1
+
+    @property
+    def world_size(self) -> int:
+        """The daemon's ranks."""
+        return max(self.tensor_parallel_size, self.expert_parallel_size)
 
     @classmethod
     def parse(cls, proto: Any) -> Self:

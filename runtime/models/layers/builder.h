@@ -11,7 +11,7 @@
 #include "kernels/device.h"
 #include "kernels/tuning.h"
 #include "runtime/cache/cache_spec.h"
-#include "runtime/parallel/layout.h"
+#include "runtime/parallel/all_gather.h"
 #include "runtime/spec/rounding_plan.h"
 #include "runtime/weights/table_builder.h"
 
@@ -54,11 +54,11 @@ class Builder {
   };
 
   // The references must outlive it.
-  Builder(const ModelSpec& spec, const RoundingPlan& rounding, ParallelLayout layout,
+  Builder(const ModelSpec& spec, const RoundingPlan& rounding, const TensorGroup& group,
           const WeightPacker& packer, Capacity capacity, Memory memory)
       : spec(spec),
         rounding(rounding),
-        layout(layout),
+        group(group),
         capacity(capacity),
         memory(memory),
         tensors(rounding.activations, packer, memory.weights) {}
@@ -66,6 +66,15 @@ class Builder {
   // Scratch with a row for every token.
   Matrix Rows(int cols) { return Rows(cols, rounding.activations); }
   Matrix Rows(int cols, DType dtype) { return memory.scratch.Rows(capacity.tokens, cols, dtype); }
+
+  // Divides outputs that need not stay together among the tensor-parallel group.
+  Partition Split(int outputs) const { return Partition::Even(outputs, layout); }
+  // For a matrix with a row for every token, and these columns.
+  ColumnGather Gather(const Partition& columns) {
+    const Matrix largest =
+        Matrix::Dense(nullptr, rounding.activations, capacity.tokens, columns.size());
+    return {group, columns, largest, memory.scratch};
+  }
 
   // An array that several layers share through a step. The first to name it gives its size.
   int32_t* SharedArray(const std::string& name, int64_t count);
@@ -79,7 +88,8 @@ class Builder {
 
   const ModelSpec& spec;
   const RoundingPlan& rounding;
-  const ParallelLayout layout;
+  const TensorGroup group;
+  const ParallelLayout& layout = group.layout;
   const Capacity capacity;
   const Memory memory;
   const Extent hidden{spec.hidden_size, "hidden_size"};

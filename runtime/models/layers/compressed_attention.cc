@@ -4,6 +4,9 @@
 // One row is the key and the value of every head, so the output is rotated back. A compressor has
 // no state of its own: each token's values and gates stay in the window's cache group, and the last
 // token of a run pools them. So an unfinished run survives whatever the keys survive.
+//
+// Tensor-parallel ranks divide the heads. Each has the whole cache, its compressors and any
+// indexer.
 #include <algorithm>
 
 #include "runtime/models/layers/indexer.h"
@@ -27,31 +30,31 @@ class CompressedAttentionLayer final : public Sublayer {
     epsilon_ = builder.spec.layer(index).norm.epsilon;
     high_precision_norm_ = rounding.qk_norm_high_precision;
     rotary_ = RotaryOf(builder, index, head.size, rounding.rope);
+    // A rank has the heads of its own output groups if it can, and otherwise gathers them all.
+    const int output_groups = spec_.output_groups;
+    const Partition groups = Partition::Even(output_groups, builder.layout, 1);
+    const bool by_group = builder.layout.tp <= output_groups && spec_.heads % output_groups == 0;
+    const Partition heads = by_group ? groups * (spec_.heads / output_groups)
+                                     : Partition::Even(spec_.heads, builder.layout, 1);
+    q_columns_ = heads * head.size;
 
     Linear::Parts down = {{prefix + "q_a_proj", q_rank}, {prefix + "kv_proj", head}};
     q_norm_ = add.Norm(prefix + "q_a_norm", q_rank);
-    q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank);
+    q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank, q_columns_);
     recent_ = DeclareKey(builder, index, prefix, head, window(), 1);
-    sinks_ = add.Fp32(prefix + "sinks", {{spec_.heads, "num_attention_heads"}});
+    sinks_ = add.Fp32(prefix + "sinks", {{spec_.heads, "num_attention_heads"}}, heads);
     compressors_.clear();
     if (spec_.ratio > 0) DeclareCompressors(builder, index, head, q_rank, down);
     down_proj_ = Linear(builder, down, builder.hidden);
 
-    builder.Width({spec_.output_rank, "o_lora_rank"});
-    const Extent low{spec_.output_groups * spec_.output_rank, "o_groups * o_lora_rank"};
-    const Extent group = builder.Width({q.size / spec_.output_groups, q.origin + " / o_groups"});
-    const Weight groups = add.NewWeight(spec_.output_groups, spec_.output_rank, group.size);
-    Slot slot = TableBuilder::MatrixSlot(prefix + "o_a_proj.weight", groups, 0, 0, low.size);
-    if (spec_.output_groups > 1) slot.group_rows = spec_.output_rank;
-    add.Add({low, group}, slot);
-    o_down_ = Linear(builder, groups, nullptr, {GemmShape::Kind::kBlockDiagonal});
-    o_up_ = Linear(builder, {{prefix + "o_b_proj", builder.hidden}}, low);
+    DeclareOutput(builder, prefix, q, groups);
 
     down_ = builder.Rows(down_proj_.outputs());
     low_q_ = builder.Rows(q_rank.size);
-    q_ = builder.Rows(q.size);
-    attended_ = builder.Rows(q.size);
-    low_out_ = builder.Rows(low.size);
+    q_ = builder.Rows(q_up_.outputs());
+    context_ = builder.Rows(by_group ? q_.cols : q.size);
+    context_gather_ = builder.Gather(by_group ? Partition() : q_columns_);
+    grouped_ = by_group ? Shard{0, q_.cols} : (groups * (q.size / output_groups)).OwnRun(q.size);
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
@@ -66,7 +69,7 @@ class CompressedAttentionLayer final : public Sublayer {
     const Matrix q = q_up_.Run(ops, low_q, q_);
     Normalize(ops, q, nullptr, dim, q);
     rotary_.Run(ops, q, positions, q);
-    pass.Trace("q", q);
+    pass.Trace("q", q, q_columns_);
     StoreKey(pass, recent_, down.Cols(q_rank, dim), positions,
              pass.inputs(recent_.column).slots.data);
     pass.Trace("kv", recent_.column);
@@ -83,7 +86,7 @@ class CompressedAttentionLayer final : public Sublayer {
       if (sparse) indexer_.Select(pass, low_q, weights, indexer.top_k, selected_);
       indexer_.Trace(pass, weights, indexer.top_k, selected_);
     }
-    const Matrix attended = attended_.Rows(0, x.rows);
+    const Matrix context = context_.Rows(0, x.rows), attended = context_gather_.Own(context);
     ops.SparseAttention(
         {.q = q,
          .key_dim = dim,
@@ -98,8 +101,13 @@ class CompressedAttentionLayer final : public Sublayer {
          .sinks = sinks_,
          .out = attended});
     rotary_.Run(ops, attended, positions, attended, /*inverse=*/true);
-    pass.Trace("context", attended);
-    return {o_up_.Run(ops, o_down_.RunBlocks(ops, attended, low_out_), out)};
+    pass.Trace("context", attended, q_columns_);
+    context_gather_.Run(ops, context);
+
+    const Matrix low_out = low_out_.Rows(0, x.rows);
+    o_down_.RunBlocks(ops, context.Cols(grouped_.first, grouped_.count), low_gather_.Own(low_out));
+    low_gather_.Run(ops, low_out);
+    return {o_up_.Run(ops, low_out, out)};
   }
 
  private:
@@ -137,6 +145,25 @@ class CompressedAttentionLayer final : public Sublayer {
             .column = builder.declared.cache.Add(kind, {dim.size, rounding.activations, ratio}),
             .normed = builder.Rows(dim.size, rounding.unrotated_key),
             .rotated = builder.Rows(dim.size)};
+  }
+
+  // Each group of heads is projected to a low rank, and then all of them to the hidden size.
+  void DeclareOutput(Builder& builder, const std::string& prefix, const Extent& q,
+                     const Partition& groups) {
+    TableBuilder& add = builder.tensors;
+    const int count = spec_.output_groups,
+              rank = builder.Width({spec_.output_rank, "o_lora_rank"}).size;
+    const Extent low{count * rank, "o_groups * o_lora_rank"};
+    const Extent group = builder.Width({q.size / count, q.origin + " / o_groups"});
+    const Weight weight = add.NewWeight(groups.Own(count), rank, group.size);
+    Slot slot =
+        TableBuilder::MatrixSlot(prefix + "o_a_proj.weight", weight, 0, 0, low.size, groups * rank);
+    if (count > 1) slot.group_rows = rank;
+    add.Add({low, group}, slot);
+    o_down_ = Linear(builder, weight, nullptr, {GemmShape::Kind::kBlockDiagonal});
+    low_out_ = builder.Rows(low.size);
+    low_gather_ = builder.Gather(groups * rank);
+    o_up_ = ColumnParallelLinear(builder, prefix + "o_b_proj", low);
   }
 
   // One makes the entries for attention, and another those for any indexer, whose heads' weights
@@ -215,14 +242,18 @@ class CompressedAttentionLayer final : public Sublayer {
   bool high_precision_norm_ = false;
   Linear down_proj_;  // to q, the key, and any indexer's weights
   Linear compress_;   // to the values and then the gates of each compressor
-  Linear q_up_, o_down_, o_up_;
+  Linear q_up_, o_down_;
+  ColumnParallelLinear o_up_;
+  Partition q_columns_;
+  Shard grouped_;  // the columns of `context_` in this rank's output groups
+  ColumnGather context_gather_, low_gather_;
   const float *q_norm_ = nullptr, *sinks_ = nullptr;
   Rotary rotary_;
   Key recent_;
   std::vector<Compressor> compressors_;
   ColumnId unpooled_column_;
   Indexer indexer_;
-  Matrix down_, low_q_, q_, attended_, low_out_, unpooled_;
+  Matrix down_, low_q_, q_, context_, low_out_, unpooled_;
   int32_t *first_positions_ = nullptr, *entry_rows_ = nullptr, *selected_ = nullptr;
 };
 

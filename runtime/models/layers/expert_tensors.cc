@@ -1,5 +1,7 @@
 #include "runtime/models/layers/expert_tensors.h"
 
+#include <numeric>
+
 #include "absl/strings/str_cat.h"
 
 namespace lockstep {
@@ -12,14 +14,20 @@ class ExpertTensors {
         prefix_(builder.spec.LayerPrefix(layer)),
         experts_{moe.experts, moe.experts_key},
         width_(builder.Width({moe.width, moe.width_key})) {
-    const auto matrices = [&](int rows, int cols) {
-      const Quantization kept = ForWidth(builder.spec.quantization.experts, cols);
-      return add_.NewWeight(shard_.count, rows, cols,
-                            builder.spec.KeepsExpertsQuantized(layer) ? kept : Quantization());
+    const auto matrices = [&](int rows, int cols, const Partition& partition) {
+      const Shard own = partition.OwnRun(rows);
+      Quantization kept;
+      if (builder.spec.KeepsExpertsQuantized(layer)) {
+        kept = ForWidth(builder.spec.quantization.experts, cols);
+        // A share that begins within a block has smaller blocks, which repeat its scales.
+        kept.block_rows = std::gcd(kept.block_rows, own.first);
+      }
+      return add_.NewWeight(shard_.count, own.count, cols, kept);
     };
-    tensors_ = {.gate = matrices(width_.size, hidden_.size),
-                .up = matrices(width_.size, hidden_.size),
-                .down = matrices(hidden_.size, width_.size)};
+    tensors_ = {.gate = matrices(width_.size, hidden_.size, inner_),
+                .up = matrices(width_.size, hidden_.size, inner_),
+                .down = matrices(hidden_.size, width_.size, outer_),
+                .width = inner_};
     if (moe.bias) DeclareBiases();
     if (builder.lists_tensors) names_.transposed_experts ? ListTransposed() : ListByProjection();
   }
@@ -27,24 +35,32 @@ class ExpertTensors {
   const FeedForward::Tensors& tensors() const { return tensors_; }
 
  private:
-  // They are small, so every rank has all of them.
+  // With expert parallelism each is whole on one rank.
+  Partition Split(const Extent& outputs) const {
+    return builder_.layout.ep > 1 ? Partition() : builder_.Split(outputs.size);
+  }
+
+  // They are small, so every rank has those of all experts.
   void DeclareBiases() {
-    const int half = experts_.size * width_.size;
+    const int count = experts_.size;
     const float* both =
-        add_.Rounded(prefix_ + names_.gate_up[0] + "_bias", {experts_, both_}, {{1, 0}, {1, half}});
-    const float* down = add_.Rounded(prefix_ + names_.down[0] + "_bias", {experts_, hidden_});
+        add_.Rounded(prefix_ + names_.gate_up[0] + "_bias", {experts_, both_},
+                     inner_.Repeated(2 * count), {{1, 0}, {1, count * width_.size}});
+    const float* down = add_.Rounded(prefix_ + names_.down[0] + "_bias", {experts_, hidden_},
+                                     outer_.Repeated(count));
     if (both == nullptr) return;
-    tensors_.gate_bias = both + int64_t{shard_.first} * width_.size;
-    tensors_.up_bias = tensors_.gate_bias + half;
-    tensors_.down_bias = down + int64_t{shard_.first} * hidden_.size;
+    tensors_.gate_bias = both + int64_t{shard_.first} * tensors_.gate.rows;
+    tensors_.up_bias = tensors_.gate_bias + int64_t{count} * tensors_.gate.rows;
+    tensors_.down_bias = down + int64_t{shard_.first} * tensors_.down.rows;
   }
 
   Slot ExpertSlot(int expert, const char* name, const Weight& weight) const {
-    Slot slot =
-        TableBuilder::MatrixSlot(absl::StrCat(prefix_, TensorNames::kExperts, expert, ".", name),
-                                 weight, expert - shard_.first, 0, weight.rows);
+    const bool down = &weight == &tensors_.down;
+    Slot slot = TableBuilder::MatrixSlot(
+        absl::StrCat(prefix_, TensorNames::kExperts, expert, ".", name), weight,
+        expert - shard_.first, 0, (down ? hidden_ : width_).size, down ? outer_ : inner_);
     slot.is_expert = true;
-    slot.rank = builder_.layout.OwnerOf(expert, experts_.size);
+    if (builder_.layout.ep > 1) slot.rank = builder_.layout.OwnerOf(expert, experts_.size);
     return slot;
   }
 
@@ -100,6 +116,7 @@ class ExpertTensors {
   const Extent both_{2 * width_.size, "2 * " + width_.origin};
   const Extent& hidden_ = builder_.hidden;
   const Shard shard_ = builder_.layout.ExpertsOf(builder_.layout.rank, experts_.size);
+  const Partition inner_ = Split(width_), outer_ = Split(hidden_);
   FeedForward::Tensors tensors_;
 };
 

@@ -1,5 +1,6 @@
 // A model's GEMMs. Each owns its weight and bias, and is made known to the tuner when it is
-// declared.
+// declared. Tensor parallelism divides a GEMM's outputs and never its inputs, so that every sum is
+// the one that a single rank computes.
 #pragma once
 
 #include <climits>
@@ -25,9 +26,10 @@ class Linear {
   using Parts = std::vector<TableBuilder::Part>;
 
   Linear() = default;
-  // Declares the weights of modules that share their input, so that one GEMM serves them all.
-  Linear(Builder& builder, const Parts& parts, const Extent& inputs, bool bias = false,
-         const GemmUse& use = {});
+  // Declares the weights of modules that share their input, so that one GEMM serves them all. This
+  // rank computes its share of their `outputs`.
+  Linear(Builder& builder, const Parts& parts, const Extent& inputs, const Partition& outputs = {},
+         bool bias = false, const GemmUse& use = {});
   // Over tensors that the caller has declared.
   Linear(Builder& builder, const Weight& weight, const float* bias, const GemmUse& use);
 
@@ -41,12 +43,13 @@ class Linear {
   // Returns the rows of `room` that it has written: one for each of x.
   Matrix Run(Ops& ops, const Matrix& x, const Matrix& room, const RowGroups& groups = {}) const {
     const Matrix out = room.Rows(0, x.rows);
-    ops.MatMul(Args(x, out, groups));
+    if (outputs() > 0) ops.MatMul(Args(x, out, groups));
     return out;
   }
   // The same for a block-diagonal weight. Its blocks are spread evenly over the columns of both.
   Matrix RunBlocks(Ops& ops, const Matrix& x, const Matrix& room) const {
     const Matrix out = room.Rows(0, x.rows);
+    if (weight_.groups == 0) return out;
     ops.BlockMatMul({x, x.cols / weight_.groups, weight_, out, out.cols / weight_.groups});
     return out;
   }
@@ -56,12 +59,29 @@ class Linear {
   const float* bias_ = nullptr;
 };
 
-// down(SwiGLU(gate(x), up(x))), for a dense MLP or for all of a rank's experts.
+// A projection to the hidden size, whose outputs the ranks divide and then gather.
+class ColumnParallelLinear {
+ public:
+  ColumnParallelLinear() = default;
+  ColumnParallelLinear(Builder& builder, const std::string& module, const Extent& inputs,
+                       bool bias = false);
+
+  // As Linear's.
+  Matrix Run(Ops& ops, const Matrix& x, const Matrix& room) const;
+
+ private:
+  Linear linear_;
+  ColumnGather gather_;
+};
+
+// down(SwiGLU(gate(x), up(x))), for a dense MLP or for all of a rank's experts. If it is split, the
+// ranks gather the activation, and each is left with its columns of the result.
 class FeedForward {
  public:
   struct Tensors {
     Weight gate, up, down;
     const float *gate_bias = nullptr, *up_bias = nullptr, *down_bias = nullptr;  // of each group
+    Partition width;                                                             // of gate and up
   };
   // As in SwiGluArgs, before the limit is rounded.
   struct Activation {
@@ -70,7 +90,8 @@ class FeedForward {
   };
 
   FeedForward() = default;
-  // Declares a dense one, whose modules' names start with `prefix`.
+  // Declares a dense one, whose modules' names start with `prefix`. It is split as by
+  // Builder::Split.
   FeedForward(Builder& builder, const std::string& prefix, const Extent& width, bool bias,
               Activation activation);
   // Over tensors that the caller has declared, for up to `max_rows` rows of output.
@@ -78,11 +99,16 @@ class FeedForward {
               int max_rows);
 
   Matrix Run(Ops& ops, const Matrix& x, const Matrix& out, const RowGroups& groups = {}) const;
+  // The halves of Run, for a caller that has more to gather between them.
+  ColumnGather::Pending Activate(Ops& ops, const Matrix& x, int rows,
+                                 const RowGroups& groups = {}) const;
+  Matrix Project(Ops& ops, const Matrix& out, const RowGroups& groups = {}) const;
   // What the last Run's SwiGLU gave.
   const Matrix& activation() const { return gated_.out; }
 
  private:
   GatedMatMulArgs gated_;  // Its `out` is scratch, with room for the most rows.
+  ColumnGather gather_;
   Linear down_;
 };
 

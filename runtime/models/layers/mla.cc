@@ -3,6 +3,8 @@
 // The cache holds one low-rank latent and one rotary key a token. The matrices that would expand
 // the latent to each head's key and value are absorbed: the first is applied to the query, and the
 // second to the output. So every head attends to the cached row itself, in prefill as in decode.
+//
+// Tensor-parallel ranks divide the heads. Each has the whole cache, and any indexer.
 #include "runtime/models/layers/indexer.h"
 #include "runtime/models/layers/linear.h"
 #include "runtime/models/layers/sublayer.h"
@@ -31,23 +33,33 @@ class MlaLayer final : public Sublayer {
     builder.Width({spec_.v_head_dim, "v_head_dim"});
     const Extent key =
         builder.Width({key_dim(), "kv_lora_rank + qk_rope_head_dim"}, &ShapeLimits::max_key_dim);
+    split_ = Partition::Even(spec_.heads, builder.layout, 1);
+    heads_ = split_.Own(spec_.heads);
+    const Partition q_columns = split_ * spec_.qk_head_dim();
 
     Linear::Parts down = {{prefix + "q_proj", q}, {prefix + "kv_a_proj_with_mqa", key}};
     if (q_rank.size > 0) {
       down[0] = {prefix + "q_a_proj", q_rank};
       q_norm_ = add.Norm(prefix + "q_a_layernorm", q_rank);
-      q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank);
+      q_up_ = Linear(builder, {{prefix + "q_b_proj", q}}, q_rank, q_columns);
     }
     if (spec_.indexer) {
       DeclareIndexer(builder, index, *spec_.indexer, q_rank, down);
     } else if (spec_.top_k > 0) {
       add.LeaveUnused(prefix + "indexer");  // transformers 5.10 and earlier save one
     }
-    down_proj_ = Linear(builder, down, builder.hidden);
+    Partition down_columns;
+    if (q_rank.size == 0) {
+      down_columns = q_columns;
+      for (const TableBuilder::Part& part : std::span(down).subspan(1)) {
+        down_columns = down_columns + Partition::Replicated(part.rows.size, builder.layout);
+      }
+    }
+    down_proj_ = Linear(builder, down, builder.hidden, down_columns);
     kv_norm_ = add.Norm(prefix + "kv_a_layernorm", kv_rank);
     DeclareKvUp(builder, prefix + "kv_b_proj.weight", kv_rank);
     const Extent values{spec_.heads * spec_.v_head_dim, "num_attention_heads * v_head_dim"};
-    o_proj_ = Linear(builder, {{prefix + "o_proj", builder.hidden}}, values);
+    o_proj_ = ColumnParallelLinear(builder, prefix + "o_proj", values);
 
     const RoundingPlan& rounding = builder.rounding;
     high_precision_norm_ = rounding.qk_norm_high_precision;
@@ -58,10 +70,11 @@ class MlaLayer final : public Sublayer {
     keys_ = builder.declared.cache.Add(FullAttention(), {key.size, rounding.activations});
     down_ = builder.Rows(down_proj_.outputs());
     low_q_ = builder.Rows(q_rank.size);
-    q_ = builder.Rows(q.size);
-    absorbed_q_ = builder.Rows(spec_.heads * key.size);
-    attended_ = builder.Rows(spec_.heads * kv_rank.size);
+    q_ = builder.Rows(q_columns.Own(q.size));
+    absorbed_q_ = builder.Rows(heads_ * key.size);
+    attended_ = builder.Rows(heads_ * kv_rank.size);
     values_ = builder.Rows(values.size);
+    gather_ = builder.Gather(split_ * spec_.v_head_dim);
     if (spec_.top_k > 0) {
       selected_ = builder.SharedArray(absl::StrCat("a selection of ", spec_.top_k),
                                       SelectionSize(builder.capacity, spec_.top_k));
@@ -74,7 +87,7 @@ class MlaLayer final : public Sublayer {
     const int q_cols = spec_.q_lora_rank > 0 ? spec_.q_lora_rank : q_.cols;
     const Matrix down = down_proj_.Run(ops, x, down_);
     const Matrix q = Query(pass, down.Cols(0, q_cols));
-    pass.Trace("q", q);
+    if (pass.tracer != nullptr) pass.Trace("q", q, split_ * key_dim());
 
     const Matrix key = down.Cols(q_cols, key_dim());
     Normalize(ops, key.Cols(0, rank), kv_norm_, key.Cols(0, rank));
@@ -98,8 +111,11 @@ class MlaLayer final : public Sublayer {
                          .selected = sparse ? selected_ : nullptr,
                          .top_k = spec_.top_k,
                          .out = attended});
-    pass.Trace("context", attended);
-    return {o_proj_.Run(ops, value_up_.RunBlocks(ops, attended, values_), out)};
+    if (pass.tracer != nullptr) pass.Trace("context", attended, split_ * rank);
+    const Matrix values = values_.Rows(0, x.rows);
+    value_up_.RunBlocks(ops, attended, gather_.Own(values));
+    gather_.Run(ops, values);
+    return {o_proj_.Run(ops, values, out)};
   }
 
  private:
@@ -126,12 +142,13 @@ class MlaLayer final : public Sublayer {
   // the query.
   void DeclareKvUp(Builder& builder, const std::string& name, const Extent& kv_rank) {
     TableBuilder& add = builder.tensors;
-    const Weight key_up = add.NewWeight(spec_.heads, kv_rank.size, spec_.qk_nope_head_dim);
-    const Weight value_up = add.NewWeight(spec_.heads, spec_.v_head_dim, kv_rank.size);
+    const Weight key_up = add.NewWeight(heads_, kv_rank.size, spec_.qk_nope_head_dim);
+    const Weight value_up = add.NewWeight(heads_, spec_.v_head_dim, kv_rank.size);
     const Extent rows{spec_.heads * (spec_.qk_nope_head_dim + spec_.v_head_dim),
                       "num_attention_heads * (qk_nope_head_dim + v_head_dim)"};
-    Slot slot = TableBuilder::MatrixSlot(name, value_up, 0, 0, rows.size);
-    slot.group_rows = rows.size / spec_.heads;
+    const int head_rows = rows.size / spec_.heads;
+    Slot slot = TableBuilder::MatrixSlot(name, value_up, 0, 0, rows.size, split_ * head_rows);
+    slot.group_rows = head_rows;
     slot.transposed = key_up;
     add.Add({rows, kv_rank}, slot);
     key_up_ = Linear(builder, key_up, nullptr, {GemmShape::Kind::kBlockDiagonal});
@@ -152,9 +169,9 @@ class MlaLayer final : public Sublayer {
     q_rotary_.Run(ops, q, pass.batch.positions.data, q);
     const Matrix absorbed = key_up_.RunBlocks(ops, q, absorbed_q_);
     const int rotary = spec_.qk_rope_head_dim;
-    ops.CopyRows({.count = q.rows * spec_.heads,
-                  .from = ByHead(q, spec_.heads).Cols(spec_.qk_nope_head_dim, rotary),
-                  .to = ByHead(absorbed, spec_.heads).Cols(spec_.kv_lora_rank, rotary)});
+    ops.CopyRows({.count = q.rows * heads_,
+                  .from = ByHead(q, heads_).Cols(spec_.qk_nope_head_dim, rotary),
+                  .to = ByHead(absorbed, heads_).Cols(spec_.kv_lora_rank, rotary)});
     return absorbed;
   }
 
@@ -174,8 +191,11 @@ class MlaLayer final : public Sublayer {
   }
 
   const Mla spec_;
+  Partition split_;   // of the heads
+  int heads_ = 0;     // of this rank
   Linear down_proj_;  // to q, the latent and the rotary key, and any indexer's key and weights
-  Linear q_up_, key_up_, value_up_, o_proj_;
+  Linear q_up_, key_up_, value_up_;
+  ColumnParallelLinear o_proj_;
   const float *q_norm_ = nullptr, *kv_norm_ = nullptr;
   bool high_precision_norm_ = false;
   Rotary q_rotary_, key_rotary_;
@@ -184,6 +204,7 @@ class MlaLayer final : public Sublayer {
   const float *index_norm_ = nullptr, *index_bias_ = nullptr;
   int32_t* selected_ = nullptr;
   Matrix down_, low_q_, q_, absorbed_q_, attended_, values_;
+  ColumnGather gather_;
 };
 
 }  // namespace

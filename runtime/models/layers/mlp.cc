@@ -13,17 +13,20 @@ class MlpLayer final : public Sublayer {
     network_ = FeedForward(builder, builder.spec.LayerPrefix(index) + "mlp.",
                            builder.Width({spec_.width, "intermediate_size"}), spec_.bias,
                            {spec_.swiglu_limit});
+    result_ = builder.Gather(builder.Split(builder.hidden.size));
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
-    const Matrix result = network_.Run(pass.ops, x, out);
+    network_.Run(pass.ops, x, result_.Own(out));
     pass.Trace("activation", network_.activation());
-    return {result};
+    result_.Run(pass.ops, out);
+    return {out};
   }
 
  private:
   const Mlp spec_;
   FeedForward network_;
+  ColumnGather result_;
 };
 
 }  // namespace

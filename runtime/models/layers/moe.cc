@@ -1,4 +1,8 @@
 // A dropless mixture-of-experts (MoE) layer: a router, routed experts, and any shared expert.
+//
+// Every rank of a tensor-parallel group routes all of its tokens. Without expert parallelism each
+// then computes and combines its own columns of every expert. With it, each takes its own run of
+// the tokens to their experts' ranks.
 #include <algorithm>
 #include <span>
 
@@ -21,7 +25,7 @@ class MoeLayer final : public Sublayer {
     experts_ =
         FeedForward(builder, DeclareExperts(builder, spec_, index), activation,
                     {GemmShape::Kind::kExperts, top_k}, capacity.exchanged_rows.value_or(slots));
-    if (spec_.shared_width > 0) {
+    if (has_shared()) {
       shared_ = FeedForward(builder, prefix + builder.spec.names.shared_expert,
                             builder.Width({spec_.shared_width, spec_.shared_key}),
                             /*bias=*/false, activation);
@@ -46,8 +50,15 @@ class MoeLayer final : public Sublayer {
                  .offsets = scratch.Array<int32_t>(spec_.experts + 1),
                  .sources = scratch.Array<int32_t>(slots),
                  .slot_rows = scratch.Array<int32_t>(slots)};
-    expert_rows_ = scratch.Rows(capacity.exchanged_rows ? 0 : slots, builder.hidden.size,
-                                builder.rounding.activations);
+
+    group_ = builder.group;
+    columns_ = builder.Split(builder.hidden.size);
+    gather_ = builder.Gather(columns_);
+    const int own_cols = columns_.Own(builder.hidden.size);
+    expert_rows_ =
+        scratch.Rows(capacity.exchanged_rows ? 0 : slots, own_cols, builder.rounding.activations);
+    if (columns_.splits())
+      sums_ = builder.Rows(capacity.exchanged_rows ? builder.hidden.size : own_cols);
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
@@ -68,26 +79,74 @@ class MoeLayer final : public Sublayer {
     pass.Trace("router.expert_ids", route.expert_ids, top_k);
     pass.Trace("router.weights", route.weights, top_k);
 
-    Result result{.routed = {expert_rows_.Rows(0, x.rows * top_k), route.expert_ids, route.weights,
-                             dispatch.slot_rows, top_k}};
-    if (pass.exchange == nullptr) {
-      experts_.Run(ops, x, result.routed.rows, {dispatch.offsets, dispatch.sources});
-    } else {
-      const ExpertExchange::Work work = pass.exchange->Scatter(x, route.expert_ids);
-      experts_.Run(ops, work.x, work.out, work.groups);
-      pass.exchange->Gather(work, result.routed);
-    }
-    pass.Trace("experts.out", result, out);
-    if (spec_.shared_width > 0) {
-      result.dense = shared_.Run(ops, x, out);
-      pass.Trace("shared_experts.activation", shared_.activation());
-      if (spec_.shared_gate) ops.SigmoidGate({result.dense, x, shared_gate_, result.dense});
-      pass.Trace("shared_experts.out", result.dense);
-    }
-    return result;
+    const CombineArgs routed{expert_rows_.Rows(0, x.rows * top_k), route.expert_ids, route.weights,
+                             dispatch.slot_rows, top_k};
+    return pass.exchange == nullptr ? RunHere(pass, x, routed, out)
+                                    : RunExchanged(pass, x, routed, out);
   }
 
  private:
+  bool has_shared() const { return spec_.shared_width > 0; }
+
+  Result RunHere(const Pass& pass, const Matrix& x, const CombineArgs& routed,
+                 const Matrix& out) const {
+    Ops& ops = pass.ops;
+    const RowGroups groups{dispatch_.offsets, dispatch_.sources};
+    const ColumnGather::Pending activation = experts_.Activate(ops, x, routed.rows.rows, groups);
+    if (has_shared()) {
+      ColumnGather::Run(ops, {activation, shared_.Activate(ops, x, x.rows)});
+    } else {
+      ColumnGather::Run(ops, {activation});
+    }
+    experts_.Project(ops, routed.rows, groups);
+    const Matrix own = gather_.Own(out);
+    Result result{.routed = routed};
+    pass.Trace("experts.out", result, own, columns_);
+    if (has_shared())
+      result.dense = FinishShared(pass, x, columns_.splits() ? sums_.Rows(0, x.rows) : out);
+    if (!columns_.splits()) return result;
+    if (own.cols > 0) ops.SublayerResult(result.dense, result.routed, own);
+    gather_.Run(ops, out);
+    return {out};
+  }
+
+  Result RunExchanged(const Pass& pass, const Matrix& x, CombineArgs routed,
+                      const Matrix& out) const {
+    Ops& ops = pass.ops;
+    const auto tokens_of = [&](int rank) { return EvenShard(x.rows, rank, group_.layout.tp); };
+    const Shard own = tokens_of(group_.layout.tp_rank());
+    int32_t* const ids = routes_ + earlier_routes_ * x.rows + int64_t{own.first} * routed.top_k;
+    routed.expert_ids = ids;
+    routed.weights += int64_t{own.first} * routed.top_k;
+    const ExpertExchange::Work work = pass.exchange->Scatter(x.Rows(own.first, own.count), ids);
+    experts_.Run(ops, work.x, work.out, work.groups);
+    pass.exchange->Gather(work, routed);
+
+    Result result{.routed = routed};
+    if (columns_.splits()) {
+      result = {sums_.Rows(0, x.rows)};
+      ops.SublayerResult({}, routed, sums_.Rows(own.first, own.count));
+      group_.GatherRows(result.dense, tokens_of);
+    }
+    pass.Trace("experts.out", result, out);
+    if (!has_shared()) return result;
+    ColumnGather::Run(ops, {shared_.Activate(ops, x, x.rows)});
+    FinishShared(pass, x, gather_.Own(out));
+    if (!columns_.splits()) return {out, routed};
+    gather_.Run(ops, out);
+    ops.Add({.x = result.dense, .delta = out});
+    return result;
+  }
+
+  // After its activation. `out` has this rank's columns.
+  Matrix FinishShared(const Pass& pass, const Matrix& x, const Matrix& out) const {
+    shared_.Project(pass.ops, out);
+    pass.Trace("shared_experts.activation", shared_.activation());
+    if (spec_.shared_gate && out.cols > 0) pass.ops.SigmoidGate({out, x, shared_gate_, out});
+    pass.Trace("shared_experts.out", out, columns_);
+    return out;
+  }
+
   void DeclareRouter(Builder& builder, const std::string& prefix) {
     TableBuilder& add = builder.tensors;
     const std::vector<std::string>& names = builder.spec.names.router;
@@ -124,7 +183,11 @@ class MoeLayer final : public Sublayer {
   RouteArgs route_;  // These two have all that does not depend on the step.
   DispatchArgs dispatch_;
   FeedForward experts_, shared_;
+  TensorGroup group_;
+  Partition columns_;  // of the result
+  ColumnGather gather_;
   Matrix expert_rows_;
+  Matrix sums_;  // with tensor parallelism: the shared expert's share, or the combined rows
   int32_t* routes_ = nullptr;
   int64_t earlier_routes_ = 0;  // of a token, in the layers before this one
 };

@@ -60,14 +60,20 @@ struct Pass {
   }
   // Each names a value for a trace, as Tracer::Add does.
   void Trace(std::string_view name, const Matrix& value, int first_position = 0) const {
-    if (tracer != nullptr) tracer->Add(name, value, first_position);
+    if (tracer != nullptr) tracer->Add(name, value, {}, first_position);
   }
-  void Trace(std::string_view name, ColumnId id) const {
-    if (tracer != nullptr) tracer->Add(name, cache, id);
+  void Trace(std::string_view name, const Matrix& share, const Partition& columns) const {
+    if (tracer != nullptr) tracer->Add(name, share, columns);
+  }
+  void Trace(std::string_view name, ColumnId id, const Partition& columns = {}) const {
+    if (tracer != nullptr) tracer->Add(name, cache, id, columns);
   }
   // A fused op never stores this sum, so it is made once more, in `room`.
-  void Trace(std::string_view name, const SublayerResult& result, const Matrix& room) const {
-    if (tracer != nullptr) tracer->Add(name, ops.SublayerResult(result.dense, result.routed, room));
+  void Trace(std::string_view name, const SublayerResult& result, const Matrix& room,
+             const Partition& columns = {}) const {
+    if (tracer == nullptr) return;
+    tracer->Add(name, room.cols > 0 ? ops.SublayerResult(result.dense, result.routed, room) : room,
+                columns);
   }
   // An array of fp32 or int32, with `width` elements for each token.
   void Trace(std::string_view name, void* array, int width, int first_position = 0) const {

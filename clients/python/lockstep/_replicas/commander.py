@@ -12,7 +12,7 @@ from lockstep._replicas.connection import Connection
 from lockstep._replicas.roster import Roster
 from lockstep._replicas.router import Router
 from lockstep._replicas.upload import Uploads
-from lockstep._results import Weights
+from lockstep._results import ServerInfo, Weights
 
 Send = Callable[[Connection], Coroutine[Any, Any, Any]]
 Outcomes = dict[Connection, Any]  # a reply or a LockstepError
@@ -79,7 +79,7 @@ class Commander:
         requests, offset = {}, fields["rank_offset"]
         for each in receivers:
             requests[each] = fields | {"rank_offset": offset}
-            offset += each.report.info.expert_parallel_size
+            offset += ServerInfo.parse(each.report.info).world_size
         name, self._broadcast_group = "Control.JoinBroadcast", receivers
         outcomes = await _to_all(receivers, lambda e: e.call(name, requests[e]), together=True)
         return await self._verdict(name, outcomes)

@@ -40,7 +40,7 @@ REFUSED_FIELDS = {
     "vllm_server_timeout": "pass the trainer daemon_timeout",
     "vllm_gpu_memory_utilization": "start the daemon with --gpu-memory-utilization",
     "vllm_max_model_length": "start the daemon with --max-model-len",
-    "vllm_tensor_parallel_size": "start the daemon with --expert-parallel-size",
+    "vllm_tensor_parallel_size": "start the daemon with --tensor-parallel-size",
     "vllm_structured_outputs_regex": "the daemon has no structured outputs",
     **dict.fromkeys(
         [

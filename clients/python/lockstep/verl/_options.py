@@ -37,8 +37,11 @@ _OWN_FLAGS = {
         "each daemon listens on loopback, with a key of its own",
     ),
     **dict.fromkeys(
-        ["expert_parallel_size", "nnodes", "node_rank", "master_addr", "master_port", "local_rank"],
-        f"set {_ROLLOUT}.tensor_model_parallel_size to the number of GPUs in a replica",
+        [
+            *("tensor_parallel_size", "expert_parallel_size", "nnodes", "node_rank"),
+            *("master_addr", "master_port", "local_rank"),
+        ],
+        f"set {_ROLLOUT}.tensor_model_parallel_size, data_parallel_size and expert_parallel_size",
     ),
     **dict.fromkeys(
         ["model", "load_format", "aoa_config", "enable_rl"],

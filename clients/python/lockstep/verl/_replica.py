@@ -26,7 +26,7 @@ def _place_of(_worker: Any) -> _Place:
 
 
 class Replica(RolloutReplica):  # type: ignore[misc]
-    """One daemon, with a rank of expert parallelism for each worker."""
+    """One daemon, with a rank for each worker."""
 
     async def launch_servers(self) -> None:
         if self.rollout_mode != RolloutMode.HYBRID:
@@ -63,8 +63,12 @@ class Replica(RolloutReplica):  # type: ignore[misc]
 
     async def _start(self, nodes: list[list[_Place]]) -> None:
         platform, first = get_platform(), self.servers[0]
-        flags: dict[str, Any] = {"device": platform.device_name}
-        if self.world_size > 1:
+        flags: dict[str, Any] = {
+            "device": platform.device_name,
+            "tensor_parallel_size": self.config.tensor_model_parallel_size,
+        }
+        # The groups of one daemon always share out the experts.
+        if self.config.data_parallel_size > 1 or self.config.expert_parallel_size > 1:
             flags["expert_parallel_size"] = self.world_size
         if self.nnodes > 1:
             host = nodes[0][0].host

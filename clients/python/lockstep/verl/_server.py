@@ -56,8 +56,8 @@ class Server:
     async def start(self, placement: dict[str, Any], environment: dict[str, str]) -> None:
         """`placement` has the flags that say which devices and nodes the daemon has."""
         config, options = self._config, self._options
-        # verl means the tokens of a replica's step, and the daemon those of each rank's.
-        share = -(-config.max_num_batched_tokens // placement.get("expert_parallel_size", 1))
+        # verl means the tokens of a replica's step, and the daemon those of each group's.
+        share = -(-config.max_num_batched_tokens // config.data_parallel_size)
         flags = {
             "dequantize": True,  # The actor sends bf16, whatever the checkpoint held.
             **options.flags,
