@@ -53,7 +53,7 @@ cp --parents tests/{families,gpu}/*.py tests/{harness/daemon,e2e/checkpoints}.py
   tests/python/{equality,gradients,cuda_stand_ins}.py \
   tests/golden/{check.py,models.py,hashes.json} \
   tests/bench/{shape,loads,gpu_targets,exact,exactness_price,memory,training,gpu_training}.py \
-  tests/bench/qwen3-30b-a3b/config.json "$bundle"
+  tests/bench/{gpu_update,layouts}.py tests/bench/qwen3-30b-a3b/config.json "$bundle"
 touch "$bundle/tests/__init__.py" # Otherwise any installed package of that name would hide it.
 git describe --always --dirty >"$bundle/commit.txt" 2>/dev/null || echo unknown >"$bundle/commit.txt"
 for archive in programs emulator; do

@@ -23,6 +23,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sanitized", action="store_true", help="the daemon is built with ASan or TSan"
     )
+    parser.addoption(
+        "--every-layout", action="store_true", help="each family takes all layouts of ranks"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -1,28 +1,22 @@
-"""Times an aligned model's training step on a GPU against stock transformers, and its update.
+"""Times an aligned model's training step on a GPU against stock transformers.
 
     PYTHONPATH=build/python .venv/bin/python -m tests.bench.gpu_training
 
-The model is that of tests.bench.training, in bf16 on both sides. It prints a line of JSON for each
-result. The update goes by CUDA IPC to a daemon on the same GPU.
+The model is that of tests.bench.training, in bf16 on both sides. It prints a line of JSON.
 """
 
 import argparse
 import copy
 import json
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import lockstep
 from lockstep.torch import align
-from tests.bench.shape import write_cut
 from tests.bench.training import TARGET, loss_of, make_model
-from tests.harness.daemon import Daemon
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
@@ -57,23 +51,6 @@ def compare_steps(stock: Any, args: argparse.Namespace) -> dict[str, float | boo
     return figures | {"ratio": ratio, "target": TARGET, "met": ratio <= TARGET}
 
 
-def time_update(model: Any, args: argparse.Namespace) -> dict[str, float]:
-    flags = "--device=cuda", "--load-format=dummy", "--dynamic-load-weight", "--autotune=false"
-    tensors = model.state_dict()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = write_cut(Path(scratch), num_hidden_layers=args.layers)
-        with (
-            Daemon(folder, *flags, "--num-kv-blocks=256") as daemon,
-            lockstep.Client(daemon.address) as client,
-        ):
-            seconds = min(
-                timed(client.update_weights, tensors, version, transport="cuda_ipc")[1]
-                for version in (1, 2)
-            )
-    gigabytes = sum(tensor.nbytes for tensor in tensors.values()) / 1e9
-    return {"gigabytes": gigabytes, "seconds": seconds}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
@@ -85,7 +62,6 @@ def main() -> None:
     with torch.device("cuda"):
         model = make_model(torch.bfloat16, args)
     print(json.dumps({"training step": compare_steps(model, args)}), flush=True)
-    print(json.dumps({"update by CUDA IPC": time_update(model, args)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""Measures what expert parallelism costs on a CPU, and how it divides the memory.
+"""Measures what several ranks cost on a CPU, and how they divide the memory.
 
     .venv/bin/python -m tests.bench.ranks --model FOLDER
 
 The model is as for speed.py. It needs two cores, and memory for two copies of the checkpoint.
 """
 
-import statistics
 from pathlib import Path
 
-from tests.bench.common import alternate, make_parser, verified_loads
+from tests.bench.common import alternate, make_parser, spread, verified_loads
+from tests.bench.layouts import Layout
 from tests.bench.shape import Shape
 from tests.harness.daemon import Daemon, anonymous_bytes, children_of
 
 FLAGS = ["--enable-rl", "--num-kv-blocks=128"]
-STREAMS, STEPS = 32, 20
 
 
 def memory(folder: Path) -> None:
@@ -30,25 +29,27 @@ def memory(folder: Path) -> None:
         print(f"| {ranks} | {most / 1e9:.2f} GB | {own / 1e9:.2f} GB | {share:.3f} |")
 
 
-def throughput(folder: Path) -> None:
+def throughput(folder: Path, layout: Layout, streams: int, steps: int) -> None:
     with (
         Daemon(folder, *FLAGS, "--threads=2") as one,
-        Daemon(folder, *FLAGS, "--threads=1", "--expert-parallel-size=2") as two,
+        Daemon(folder, *FLAGS, "--threads=1", *layout.flags) as two,
     ):
-        *rates, ratios = alternate(
+        alone, together, ratios = alternate(
             verified_loads(one),
             verified_loads(two),
-            lambda side: side.decode(STREAMS, 4, STEPS).tokens_per_second,
+            lambda side: side.decode(streams, 4, steps).tokens_per_second,
         )
-    for name, rate in zip(["1 rank of 2 threads", "2 ranks of 1"], rates, strict=True):
-        print(f"{name}, {STREAMS} streams: {rate:.1f} tokens/s")
-    print(f"ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    print(f"| {layout} | {streams} | {alone:.1f} | {together:.1f} | {spread(ratios, 2)} |")
 
 
 def main() -> None:
     folder = make_parser(__doc__, model=True, threads=False).parse_args().model
     memory(folder)
-    throughput(folder)
+    print("\n| Layout | Streams | 1 rank of 2 threads, tokens/s | 2 ranks of 1 | Ratio |")
+    print("|---|---|---|---|---|")
+    for layout in Layout(tp=2), Layout(ep=2):
+        for streams, steps in (1, 100), (32, 20):
+            throughput(folder, layout, streams, steps)
 
 
 if __name__ == "__main__":

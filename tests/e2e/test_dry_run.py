@@ -117,6 +117,39 @@ def test_deepseek_v4_flash(tmp_path):
     assert gigabytes(short, "weights") > 2.5 * gigabytes(text, "weights")
 
 
+def fit(folder, *flags):
+    """The given layout's KV cache on H100s, and the fewest that do, with their layouts."""
+    text = report(folder, "--gpu-memory-gb=85", *flags).split("KV cache on GPUs")[1]
+    own, fewest, rest = re.split(r"The fewest GPUs.*: (\d+)", text)
+    layouts = re.findall(r"^  (--.*\d)  +(\d+) tokens", rest, re.MULTILINE)
+    tokens = 0 if "no room" in own else number(own, "tokens")
+    return tokens, int(fewest), {flags: int(count) for flags, count in layouts}
+
+
+def test_tensor_parallelism_doubles_the_kv_cache_of_glm_4_5_air_on_four_h100s(tmp_path):
+    folder = folder_of(RELEASES["GLM-4.5-Air"].config, tmp_path)
+    by_experts = fit(folder, "--expert-parallel-size=4")[0]
+    tokens, fewest, layouts = fit(folder, "--tensor-parallel-size=4")
+    assert tokens >= 440_000 > 2 * by_experts > 0
+    assert (fewest, layouts["--tensor-parallel-size 4"]) == (4, tokens)
+    assert list(layouts.values()) == sorted(layouts.values(), reverse=True)
+    assert "--expert-parallel-size 4" not in layouts  # Each of its caches is too short.
+    assert fit(folder, "--max-model-len=4096")[1] == 3
+
+
+def test_llama_70b_fits_four_h100s_and_not_two(tmp_path):
+    folder = folder_of(RELEASES["Llama-3.1-70B"].config, tmp_path)
+    text = report(folder, "--tensor-parallel-size=4")
+    assert gigabytes(text, "weights") == pytest.approx(2 * 70.6 / 4, rel=2e-3)
+    assert number(text, "bytes a token") == 80 * 2 * 2 * 128 * 2
+    tokens, fewest, layouts = fit(folder, "--tensor-parallel-size=4")
+    assert tokens > 3 * 131072
+    assert (fewest, list(layouts)) == (3, ["--tensor-parallel-size 3"])
+    assert fit(folder)[0] == 0
+    assert "No layout of up to 128 GPUs" in report(folder, "--gpu-memory-gb=2")
+    assert "would run on a CPU" in run(folder, "--gpu-memory-gb=85", "--device=cpu").stderr
+
+
 def test_qwen3_5_35b_a3b(tmp_path):
     folder = folder_of(RELEASES["Qwen3.5-35B-A3B"].config, tmp_path)
     text = report(folder, "--max-num-seqs=100", "--num-state-snapshots=50")

@@ -18,6 +18,7 @@ NEED_A_GPU = {
     "emulator",
     "exactness-price",
     "training-speed",
+    "update-speed",
     "other-families",
     "memcheck",
     "racecheck",

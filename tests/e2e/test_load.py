@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.bench.layouts import Layout
 from tests.e2e.calls import LONG, emulated, essence, join
 from tests.e2e.checkpoints import random_tokens, write
 from tests.families import FAMILIES, and_the_rest
@@ -123,22 +124,23 @@ def assert_some_drafts_were_accepted_and_some_not(daemon):
 
 
 @pytest.mark.parametrize(
-    ("family", "block", "tokens", "ranks"),
+    ("family", "block", "tokens", "layout"),
     [
-        ("qwen3_moe", 16, 4, 1),
-        ("qwen3_moe", 4, 3, 2),
-        ("glm_moe_dsa", 5, 2, 1),
-        ("deepseek_v4", 3, 7, 1),
-        ("gpt_oss", 2, 16, 1),
-        ("qwen3_5_moe", 4, 6, 1),
+        ("qwen3_moe", 16, 4, Layout()),
+        ("qwen3_moe", 4, 3, Layout(ep=2)),
+        ("glm_moe_dsa", 5, 2, Layout()),
+        ("deepseek_v4", 3, 7, Layout()),
+        ("gpt_oss", 2, 16, Layout()),
+        ("qwen3_5_moe", 4, 6, Layout()),
+        ("qwen3_next", 4, 3, Layout(tp=2)),
     ],
 )
 def test_random_traffic_with_drafts_equals_each_seed_alone_without(
-    checkpoint, family, block, tokens, ranks
+    checkpoint, family, block, tokens, layout
 ):
     flags = [f"--block-size={block}", f"--num-kv-blocks={280 // block}", ngrams(tokens)]
     flags += ["--max-num-batched-tokens=48", "--max-num-seqs=8"]
-    flags += [f"--expert-parallel-size={ranks}"] if ranks > 1 else []
+    flags += layout.flags
     with (
         Daemon(checkpoint(family), "--enable-rl", *flags) as a,
         Daemon(checkpoint(family), "--enable-rl", "--threads=1", COLD) as cold,

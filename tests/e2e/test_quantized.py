@@ -63,7 +63,7 @@ def test_every_way_to_load_gives_the_bits_of_the_twin(serve, tmp_path, family, s
     quantized, twin = quantize(source, tmp_path, form)
     expected = results(serve(twin))
     assert expected[0] != results(serve(source))[0]
-    for flags in [[], ["--expert-parallel-size=2"]]:
+    for flags in [[], ["--expert-parallel-size=2"], ["--tensor-parallel-size=3"]]:
         client = serve(quantized, *flags)
         assert kept(client) == (name, client.info().moe_layers)
         assert results(client) == expected
@@ -133,7 +133,23 @@ def test_dummy_weights(serve, checkpoint, tmp_path, form):
     client = serve(folder, "--load-format=dummy", "--expert-parallel-size=2")
     assert client.info().quantized_layers == 2
     assert results(client) == results(serve(folder, "--load-format=dummy", "--dequantize"))
+    assert results(client) == results(
+        serve(folder, "--load-format=dummy", "--tensor-parallel-size=2")
+    )
     assert results(client)[2] != results(serve(plain, "--load-format=dummy"))[2]
+
+
+@pytest.mark.parametrize("form", [Format((128, 128)), MXFP4])
+def test_gpus_split_a_block_of_scales(serve, tmp_path, form):
+    sizes = {"hidden_size": 160, "moe_intermediate_size": 160, "num_hidden_layers": 1}
+    sizes = checkpoints.cuda_sizes("qwen3_moe") | sizes
+    quantized, twin = quantize(
+        checkpoints.write(tmp_path / "m", "qwen3_moe", **sizes), tmp_path, form
+    )
+    flags = ["--device=cuda", "--num-kv-blocks=8", "--tensor-parallel-size=2"]
+    client = serve(quantized, *flags, program="lockstepd-emulated")
+    assert kept(client)[1] == 1
+    assert results(client) == results(serve(twin, "--arithmetic=hopper"))
 
 
 def test_the_client_prints_what_is_quantised(serve, fp8):

@@ -110,10 +110,10 @@ def test_mxfp4_gives_the_bits_of_the_weights_that_transformers_dequantises(serve
     expected = results(theirs)
     client = serve(quantized, "--dequantize")
     assert (kept(client), results(client)) == (("", 0), expected)
-    for flags in [[], ["--expert-parallel-size=3"]]:
+    for flags in [[], ["--expert-parallel-size=3"], ["--tensor-parallel-size=2"]]:
         client = serve(quantized, "--dynamic-load-weight", *flags)
         assert (kept(client), results(client)) == (("mxfp4", 2), expected)
-        client.update_weights_from_disk(in_mxfp4(plain, tmp_path / str(len(flags)), seed=1))
+        client.update_weights_from_disk(in_mxfp4(plain, tmp_path / f"new{flags}", seed=1))
         assert results(client) != expected
         client.update_weights(load_file(quantized / "model.safetensors"))
         assert results(client) == expected

@@ -1,6 +1,6 @@
 """GLM-4.5: GQA with partial RoPE, and sigmoid routing over groups of experts."""
 
-from tests.families._family import AWKWARD_SIZES, CUDA_SIZES, YARN, Family, same_key
+from tests.families._family import AWKWARD_SIZES, CUDA_SIZES, YARN, Family, Release, same_key
 from tests.golden import models
 
 CONFIG = AWKWARD_SIZES | {
@@ -28,6 +28,21 @@ GOLDEN = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
 }
 LAYOUT = models.decoder(models.gqa(biased="qkv", qk_norm=True), models.mlp_or_moe(dense_layers=1))
+AIR = {
+    "model_type": "glm4_moe",
+    "vocab_size": 151552,
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "num_hidden_layers": 46,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 131072,
+}
 
 FAMILY = Family(
     config=CONFIG,
@@ -47,4 +62,5 @@ FAMILY = Family(
         {"rope_parameters": YARN},
     ],
     refused=[({"n_group": 5}, "n_group is 5"), ({"topk_group": 4}, "topk_group is 4")],
+    releases={"GLM-4.5-Air": Release(AIR, 107)},
 )

@@ -1,6 +1,6 @@
 """Llama: the plainest decoder, with a bias wherever it can have one."""
 
-from tests.families._family import AWKWARD_SIZES, CUDA_SIZES, Family, in_rope, same_key
+from tests.families._family import AWKWARD_SIZES, CUDA_SIZES, Family, Release, in_rope, same_key
 from tests.golden import models
 
 CONFIG = AWKWARD_SIZES | {
@@ -26,6 +26,18 @@ GOLDEN = {
     "mlp_bias": True,
     "rope_parameters": CONFIG["rope_parameters"],
 }
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_parameters": CONFIG["rope_parameters"]
+    | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
+}
 
 FAMILY = Family(
     config=CONFIG,
@@ -39,4 +51,5 @@ FAMILY = Family(
     golden={"llama": models.Model(GOLDEN, models.decoder(models.gqa(biased="qkvo")))},
     has_qk_norm=False,
     variants=[{"rope_parameters": None, "num_key_value_heads": 6, "mlp_bias": False}],
+    releases={"Llama-3.1-70B": Release(LLAMA_70B, 70.6)},
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tests.bench.layouts import Layout, layouts_of
 from tests.bench.shape import QWEN
 from tests.gpu import released
 from tests.gpu.findings import Recorder, Skip
@@ -65,6 +66,11 @@ class Context:
     def gpu(self) -> dict[str, Any]:
         """The first, or nothing."""
         return next(iter(self.facts.get("gpus", [])), {})
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of all GPUs, up to 8. One rank also goes through NCCL."""
+        return layouts_of(2 if self.emulated else min(len(self.facts.get("gpus", [])), 8) or 1)
 
     def program(self, name: str) -> Path:
         return self.programs / "bin" / name

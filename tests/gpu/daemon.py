@@ -13,7 +13,7 @@ from typing import Any
 
 from tests.bench.loads import Loads
 from tests.gpu.context import Context
-from tests.gpu.findings import Failure
+from tests.gpu.findings import Failure, Skip
 from tests.gpu.isolation import ending
 
 UNTUNED = "--autotune=false"
@@ -88,3 +88,13 @@ def serve(context: Context, model: Path, *flags: str, program: str = "") -> Iter
         daemon.process.terminate()
         if daemon.process.wait() != 0:
             context.record.fail(f"the daemon failed: {daemon.complaint()}")
+
+
+@contextlib.contextmanager
+def skipped_without_nccl() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        if absent := re.search(r"NCCL cannot be loaded.*", str(failure)):
+            raise Skip(absent[0]) from None
+        raise

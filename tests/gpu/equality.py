@@ -9,7 +9,7 @@ from typing import Any
 
 from tests.gpu import released
 from tests.gpu.context import Context
-from tests.gpu.daemon import UNTUNED, Daemon, serve
+from tests.gpu.daemon import UNTUNED, Daemon, serve, skipped_without_nccl
 from tests.gpu.findings import Failure, Skip
 
 KV_BLOCKS = "--num-kv-blocks=512"
@@ -203,15 +203,16 @@ def cublaslt(context: Context) -> None:
 
 
 def nccl(context: Context) -> None:
-    """One rank also goes through NCCL."""
-    count = 2 if context.emulated else min(len(context.facts.get("gpus", [])), 8) or 1
-    ranks = f"--expert-parallel-size={count}"
-    try:
-        actual = _samples(context, ranks)
-    except Failure as failure:
-        if absent := re.search(r"NCCL cannot be loaded.*", str(failure)):
-            raise Skip(absent[0]) from None
-        raise
-    context.record.note(f"ranks: {count}")
-    _compare(context, "against one rank", _samples(context), actual)
-    _verify(context, ranks)
+    def results(*flags: str) -> Any:
+        model = context.qwen(num_hidden_layers=2)
+        with serve(context, model, "--num-kv-blocks=2048", UNTUNED, *flags) as daemon:
+            print(daemon.ask("verify", "--max-tokens=8"))
+            return _layer_results(context, daemon, 3000, [1, 8, 256])
+
+    with skipped_without_nccl():
+        actual = {str(layout): results(*layout.flags) for layout in context.layouts}
+        actual["unpadded"] = results(*context.layouts[-1].flags, "--expert-padding-kb=0")
+    context.record.note(f"layouts: {', '.join(actual)}")
+    expected = results()
+    for layout, each in actual.items():
+        _compare(context, f"{layout} against one rank", expected, each)

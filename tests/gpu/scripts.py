@@ -91,6 +91,10 @@ def training_speed(context: Context) -> None:
     _measure(context, "tests.bench.gpu_training")
 
 
+def update_speed(context: Context) -> None:
+    _measure(context, "tests.bench.gpu_update", f"--library-path={context.library_path}")
+
+
 def golden(context: Context) -> None:
     context.require_hopper()
     flags = ["--device=cuda", f"--program={context.gpu_daemon}"]

@@ -8,7 +8,7 @@ from tests.bench.gpu_targets import H100_BANDWIDTH, SHORT_PROMPT, Sizes, measure
 from tests.bench.loads import KernelUse, Loads
 from tests.bench.shape import Shape
 from tests.gpu.context import Context
-from tests.gpu.daemon import Daemon, serve
+from tests.gpu.daemon import Daemon, serve, skipped_without_nccl
 from tests.gpu.findings import Failure, Skip
 
 REHEARSAL = Sizes(context=20, prompts=2, streams=3, groups=2, samples=2, steps=4)
@@ -41,6 +41,20 @@ def targets(context: Context, *flags: str) -> None:
 def without_overlap(context: Context) -> None:
     """The daemon times the overlap on a small model alone. This shows its worth on a real one."""
     targets(context, "--kernel-choices=pdl=off")
+
+
+def layouts(context: Context) -> None:
+    """The targets and the bound are those of one GPU, so they are left out."""
+    sizes = REHEARSAL if context.emulated else Sizes()
+    for layout in context.layouts:
+        with skipped_without_nccl(), _serve(context, *layout.flags) as daemon:
+            for speed in measure(daemon.loads, Shape(context.qwen()), sizes, H100_BANDWIDTH):
+                load = f"{layout}, {speed.load}"
+                if context.emulated:
+                    context.record.note(f"{load}: rehearsed, and not timed")
+                else:
+                    context.record.note(f"{load}: {speed.rate:.0f} tokens/s")
+                    context.record.figure(load, {"tokens_per_second": speed.rate})
 
 
 def kernel_table(kernels: dict[str, KernelUse], timed: bool) -> dict[str, dict[str, Any]]:

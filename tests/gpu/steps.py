@@ -37,12 +37,12 @@ STEPS = [
     Step("emulator", 60, equality.emulator, "a small model in bf16 equals the emulator"),
     Step("subnormals", 30, conformance.subnormals, "subnormal sums equal the reference"),
     Step("exactness-price", 100, scripts.exactness_price, "each kernel's time beside PyTorch's"),
-    Step(
-        "training-speed", 90, scripts.training_speed, "a training step beside stock, and an update"
-    ),
+    Step("training-speed", 60, scripts.training_speed, "a training step's time beside stock"),
+    Step("update-speed", 180, scripts.update_speed, "an update's time, in each layout"),
     Step("speed-no-pdl", 100, speed.without_overlap, "the speed without dependent launch"),
     Step("other-families", 210, scripts.other_families, "the trainer's other families"),
-    Step("nccl", 90, equality.nccl, "ranks on every GPU give one GPU's bits"),
+    Step("nccl", 240, equality.nccl, "each layout of all GPUs gives one GPU's bits"),
+    Step("layout-speed", 480, speed.layouts, "Qwen3-30B-A3B's speed, in each layout"),
     Step("memcheck", 100, conformance.memcheck, "compute-sanitizer finds no stray access"),
     Step("racecheck", 100, conformance.racecheck, "compute-sanitizer finds no race"),
 ]

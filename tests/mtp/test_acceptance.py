@@ -62,7 +62,12 @@ def test_greedy_counts_are_those_that_transformers_head_gives(with_head, family,
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks"), [("glm4_moe", []), ("qwen3_5_moe", ["--expert-parallel-size=2"])]
+    ("family", "ranks"),
+    [
+        ("glm4_moe", []),
+        ("qwen3_5_moe", ["--expert-parallel-size=2"]),
+        ("glm4_moe", ["--tensor-parallel-size=2"]),
+    ],
 )
 def test_so_they_are_in_cuda_graphs(with_head, family, ranks):
     folder = with_head(family, cuda_sizes=True, favour=True)
@@ -164,7 +169,12 @@ def test_random_traffic_equals_each_seed_alone(with_head, family, most, block, c
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("glm4_moe", ["--expert-parallel-size=2"]), ("glm_moe_dsa", []), ("qwen3_5_moe", [])],
+    [
+        ("glm4_moe", ["--expert-parallel-size=2"]),
+        ("glm_moe_dsa", []),
+        ("qwen3_5_moe", []),
+        ("qwen3_5_moe", ["--tensor-parallel-size=2", "--expert-parallel-size=2"]),
+    ],
 )
 def test_random_traffic_on_emulated_cuda(with_head, family, ranks):
     folder = with_head(family, cuda_sizes=True, favour=True)

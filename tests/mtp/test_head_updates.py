@@ -18,7 +18,11 @@ from tests.python.updates import ManualUpdate, retrained, tensors_of
 
 FLAGS = ["--enable-rl", "--threads=1", COLD, mtp_flag(2)]
 CUDA = [*FLAGS, "--device=cuda", "--num-kv-blocks=8", "--max-num-seqs=2"]
-RANKS = pytest.mark.parametrize("ranks", [[], ["--expert-parallel-size=2"]], ids=["one", "two"])
+RANKS = pytest.mark.parametrize(
+    "ranks",
+    [[], ["--expert-parallel-size=2"], ["--tensor-parallel-size=2"]],
+    ids=["one", "ep", "tp"],
+)
 HEAD = "model.layers.2."
 PROJECTION = HEAD + "eh_proj.weight"
 

@@ -41,6 +41,7 @@ class Host:
 def two_hosts(
     model,
     *flags,
+    layout=("--expert-parallel-size=2",),
     second=(),
     master="127.0.0.1",
     prefixes=((), ()),
@@ -49,7 +50,7 @@ def two_hosts(
 ):
     """`second` holds flags for host 1 alone."""
     common = ["--model", model, "--device=cpu", "--threads=1", "--port=0", "--enable-rl"]
-    common += ["--expert-parallel-size=2", "--nnodes=2", f"--master-addr={master}"]
+    common += [*layout, "--nnodes=2", f"--master-addr={master}"]
     common += [f"--master-port={free_ports(1)[0]}", *flags]
     own = [[], ["--node-rank=1", *second]]
     hosts = [Host([*prefixes[i], BIN / programs[i], *common, *own[i]], cwds[i]) for i in (0, 1)]

@@ -9,28 +9,22 @@ import subprocess
 import pytest
 
 import lockstep
+from tests.bench.layouts import Layout
 from tests.e2e.checkpoints import edit_config
 from tests.families import DENSE_FAMILIES
 from tests.harness.daemon import BIN, children_of, wait_until
 from tests.parallel.hosts import Host, has_ended, two_hosts
+from tests.parallel.layouts import ONE_OF_EACH_KIND
 from tests.python.updates import ManualUpdate, retrained, tensors_of
 
 LIMIT = 30  # seconds, as promised
+EACH_KIND = pytest.mark.parametrize("layout", ONE_OF_EACH_KIND, ids=str)
 
 
 @contextlib.contextmanager
-def three_ranks(folder, *flags, program="lockstepd"):
-    host = Host(
-        [
-            BIN / program,
-            "--model",
-            folder,
-            "--device=cpu",
-            "--port=0",
-            "--expert-parallel-size=3",
-            *flags,
-        ]
-    )
+def ranks(folder, *flags, layout=ONE_OF_EACH_KIND[0], program="lockstepd"):
+    command = [BIN / program, "--model", folder, "--device=cpu", "--port=0"]
+    host = Host([*command, *layout.flags, *flags])
     try:
         with lockstep.Client(host.address(), timeout=600) as client:
             yield host, [host.process.pid, *children_of(host.process.pid)], client
@@ -63,28 +57,28 @@ def assert_all_fail(host, pids, stream):
     assert failure.value.code == "UNAVAILABLE"
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-def test_a_rank_that_is_killed_in_a_step_ends_the_others(checkpoint, victim):
-    with three_ranks(checkpoint("qwen3_moe")) as (host, pids, client):
+@EACH_KIND
+@pytest.mark.parametrize("victim", [0, -1])
+def test_a_rank_that_is_killed_in_a_step_ends_the_others(checkpoint, victim, layout):
+    with ranks(checkpoint("qwen3_moe"), layout=layout) as (host, pids, client):
         stream = running(client)
         os.kill(pids[victim], signal.SIGKILL)
         assert_all_fail(host, pids, stream)
 
 
-def test_a_rank_that_is_stopped_in_a_step_ends_the_others(checkpoint):
-    with three_ranks(checkpoint("qwen3_moe")) as (host, pids, client):
+@EACH_KIND
+def test_a_rank_that_is_stopped_in_a_step_ends_the_others(checkpoint, layout):
+    with ranks(checkpoint("qwen3_moe"), layout=layout) as (host, pids, client):
         stream = running(client)
         os.kill(pids[1], signal.SIGSTOP)
         assert_all_fail(host, pids, stream)
         assert "has ended or does not answer" in host.log
 
 
-def test_an_exchange_on_a_cpu_is_timed_out(checkpoint):
-    with three_ranks(checkpoint("qwen3_moe"), "--collective-timeout-seconds=2") as (
-        host,
-        pids,
-        client,
-    ):
+@EACH_KIND
+def test_an_exchange_on_a_cpu_is_timed_out(checkpoint, layout):
+    flag = "--collective-timeout-seconds=2"
+    with ranks(checkpoint("qwen3_moe"), flag, layout=layout) as (host, pids, client):
         os.kill(pids[2], signal.SIGSTOP)
         with pytest.raises(lockstep.UnavailableError):
             client.generate([1, 2, 3])
@@ -96,7 +90,7 @@ def test_an_exchange_on_a_cpu_is_timed_out(checkpoint):
 @pytest.mark.parametrize("rank_dies", [False, True])
 def test_an_update_that_hangs_does_not_hold_a_shutdown_up(checkpoint, rank_dies):
     folder = checkpoint("qwen3_moe")
-    with three_ranks(folder, "--enable-rl", "--drain-seconds=0") as (host, pids, client):
+    with ranks(folder, "--enable-rl", "--drain-seconds=0") as (host, pids, client):
         update = ManualUpdate(client, tensors_of(folder))
         update.send_bytes(len(update.data) // 2)
         wait_until(lambda: is_held_up(host))
@@ -109,10 +103,11 @@ def test_an_update_that_hangs_does_not_hold_a_shutdown_up(checkpoint, rank_dies)
         update.close()
 
 
-def test_a_stall_in_nccl_is_timed_out(checkpoint):
+@EACH_KIND
+def test_a_stall_in_nccl_is_timed_out(checkpoint, layout):
     flags = ["--device=cuda", "--num-kv-blocks=256", "--collective-timeout-seconds=2"]
     folder = checkpoint("qwen3_moe", cuda_sizes=True)
-    with three_ranks(folder, *flags, program="lockstepd-emulated") as (host, pids, client):
+    with ranks(folder, *flags, layout=layout, program="lockstepd-emulated") as (host, pids, client):
         os.kill(pids[2], signal.SIGSTOP)
         with pytest.raises(lockstep.LockstepError) as failure:
             client.generate([1, 2, 3])
@@ -164,6 +159,7 @@ def refusal(folder, *flags, **differences):
         ),
         ("--moe-gate-fp32=false", "their numerics: moe_gate_fp32 is false on rank 1 and true"),
         ("--expert-parallel-size=4", "--expert-parallel-size: rank "),
+        ("--tensor-parallel-size=2", "--tensor-parallel-size: rank 1 has 2, and rank 0 has 1"),
     ],
 )
 def test_ranks_refuse_a_different_setting_by_name(checkpoint, flag, message):
@@ -181,6 +177,13 @@ def test_ranks_refuse_another_build_config_or_checkpoint(checkpoint, tmp_path):
     assert "max_position_embeddings: rank 1 has 99" in refusal(folder, second=["--model", other])
     other = retrained(folder, tmp_path / "weights", ["model.norm.weight"])
     assert "rank 1 has another model.norm.weight" in refusal(folder, second=["--model", other])
+
+
+def test_hosts_that_split_a_matrix_notice_that_their_files_differ(checkpoint, tmp_path):
+    folder, name = checkpoint("llama"), "model.layers.1.mlp.up_proj.weight"
+    other = retrained(folder, tmp_path / "other", [name])
+    found = refusal(folder, layout=["--tensor-parallel-size=2"], second=["--model", other])
+    assert f"rank 1 has another {name}" in found
 
 
 def test_ranks_compare_what_their_mappings_do(checkpoint, tmp_path):
@@ -206,9 +209,14 @@ def test_ranks_compare_what_their_mappings_do(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("family", "flags", "message"),
     [
-        ("qwen3_moe", ["--expert-parallel-size=12"], "this model has 11 experts a layer"),
+        ("qwen3_moe", ["--expert-parallel-size=12"], "has 11 experts a layer; use 1 to 11"),
+        ("qwen3_moe", ["--tensor-parallel-size=7"], "has 6 heads a layer; use 1 to 6"),
+        ("qwen3_moe", Layout(4, 12).flags, "use a multiple of 4 up to 8"),
+        ("qwen3_moe", Layout(2, 5).flags, "--tensor-parallel-size, such as 4 or 6"),
+        ("qwen3_moe", ["--tensor-parallel-size=3", "--nnodes=2"], "divide --tensor-parallel-size"),
+        ("qwen3_moe", ["--gpu-memory-gb=85"], "needs --dry-run"),
         *(
-            (name, ["--expert-parallel-size=2"], "this model has 0 experts a layer")
+            (name, ["--expert-parallel-size=2"], "0 experts a layer; use --tensor-parallel-size")
             for name in DENSE_FAMILIES
         ),
         ("qwen3_moe", ["--expert-parallel-size=3", "--nnodes=2"], "does not divide"),

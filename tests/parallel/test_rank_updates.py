@@ -9,6 +9,7 @@ from lockstep.torch import _broadcast
 from tests.e2e.checkpoints import bits, random_tokens
 from tests.harness.daemon import wait_until
 from tests.parallel.hosts import two_hosts
+from tests.parallel.layouts import ONE_OF_EACH_KIND
 from tests.python.equality import emulated_kernels
 from tests.python.updates import ManualUpdate, fingerprint, in_flight, retrained, tensors_of
 
@@ -33,12 +34,13 @@ def on_every_rank(client, length=20):
     return [bits(group.completions[0].logprobs) for group in groups], client.info().weight_hash
 
 
-def test_each_path_gives_a_cold_start(serve, old, new, tmp_path):
+@pytest.mark.parametrize("layout", ONE_OF_EACH_KIND, ids=str)
+def test_each_path_gives_a_cold_start(serve, old, new, tmp_path, layout):
     one_expert = retrained(old, tmp_path / "one", [LAST_EXPERT])
     cold = {
         folder: on_every_rank(serve(folder, "--enable-rl")) for folder in (old, new, one_expert)
     }
-    client = serve(old, "--enable-rl", "--expert-parallel-size=3")
+    client = serve(old, "--enable-rl", *layout.flags)
     assert on_every_rank(client) == cold[old]
     for folder, update in [
         (new, lambda: client.update_weights_from_disk(new)),
@@ -55,8 +57,9 @@ def test_each_path_gives_a_cold_start(serve, old, new, tmp_path):
         assert on_every_rank(client) == cold[folder]
 
 
-def test_a_broken_stream_serves_nowhere_until_a_whole_update(serve, old, new):
-    client = serve(old, "--enable-rl", "--expert-parallel-size=3")
+@pytest.mark.parametrize("layout", ONE_OF_EACH_KIND[:2], ids=str)
+def test_a_broken_stream_serves_nowhere_until_a_whole_update(serve, old, new, layout):
+    client = serve(old, "--enable-rl", *layout.flags)
     waiting = in_flight(client, max_tokens=400)
     update = ManualUpdate(client, tensors_of(new))
     update.send_bytes(len(update.data) * 2 // 3)
@@ -87,8 +90,9 @@ def test_hosts_that_find_different_things_at_a_path(old, new, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--enable-rl"], CUDA], ids=["cpu", "cuda"])
-def test_all_ranks_sleep_and_wake(serve, old, flags):
-    client = serve(old, *flags, "--expert-parallel-size=2", program="lockstepd-emulated")
+@pytest.mark.parametrize("kind", ["expert", "tensor"])
+def test_all_ranks_sleep_and_wake(serve, old, flags, kind):
+    client = serve(old, *flags, f"--{kind}-parallel-size=2", program="lockstepd-emulated")
     before = on_every_rank(client, 3)
     client.sleep(1)
     client.wake()

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from lockstep.torch import align
+from tests.bench.layouts import Layout
 from tests.e2e.checkpoints import bits, edit_tensors, random_tokens, write
 from tests.families import MOE_FAMILIES, and_the_rest
 from tests.harness.daemon import BIN, children_of, wait_until
 from tests.parallel.hosts import two_hosts
+from tests.parallel.layouts import ONE_OF_EACH_KIND
 from tests.python.equality import assert_equal_through_training, load
 
 # So small that prompts are chunked and sequences preempted.
@@ -92,11 +94,15 @@ def test_nccl_with_graphs_gives_the_bits_of_one_gpu(checkpoint, serve, family, r
     assert outcomes(group, 1, 9) == outcomes(alone, 1, 9)  # All ranks but one are idle.
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3_moe", 4), ("glm4_moe", 3)])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3_moe", Layout(ep=4)), ("glm4_moe", Layout(2, 4)), ("qwen3_5_moe", Layout(3))],
+    ids=str,
+)
 def test_a_trainer_in_one_process_matches_the_ranks_through_updates(
-    checkpoint, serve, family, ranks
+    checkpoint, serve, family, layout
 ):
-    client = serve(checkpoint(family), "--enable-rl", f"--expert-parallel-size={ranks}")
+    client = serve(checkpoint(family), "--enable-rl", *layout.flags)
     assert_equal_through_training(align(load(checkpoint(family)), client), client, 0.7)
 
 
@@ -136,14 +142,56 @@ def test_a_group_stays_together_and_finds_its_prefix_again(checkpoint, serve):
     assert client.daemon.metric("generation_tokens_total") == 9 * 2 + 3
 
 
-def test_a_rank_reads_only_its_own_experts(serve, tmp_path):
-    write(tmp_path, "qwen3_moe", moe_intermediate_size=4000, num_experts=8)
+# Whichever rank hashes a split matrix reads all of it, which makes 1/4 + 3/4 * 1/4.
+@pytest.mark.parametrize(("layout", "share"), [(Layout(ep=4), 1 / 4), (Layout(tp=4), 7 / 16)])
+def test_a_rank_reads_only_what_it_holds_or_hashes(serve, tmp_path, layout, share):
+    write(tmp_path, "qwen3_moe", hidden_size=64, moe_intermediate_size=4096, num_experts=8)
     size = (tmp_path / "model.safetensors").stat().st_size
-    pid = serve(tmp_path, "--expert-parallel-size=4").daemon.process.pid
+    pid = serve(tmp_path, *layout.flags).daemon.process.pid
     for rank in pid, *children_of(pid):
         read = int(re.findall(r"rchar: (\d+)", Path(f"/proc/{rank}/io").read_text())[0])
         # It also reads its own program, to compare builds.
-        assert 0.24 * size < read - (BIN / "lockstepd").stat().st_size < 0.3 * size
+        assert share - 0.01 < (read - (BIN / "lockstepd").stat().st_size) / size < share + 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v4", "glm_moe_dsa", "gpt_oss"])
+def test_random_weights_do_not_depend_on_the_layout(checkpoint, serve, family):
+    flags = checkpoint(family), "--load-format=dummy"
+    assert outcomes(serve(*flags, "--tensor-parallel-size=3"), 5) == outcomes(serve(*flags), 5)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "flags"),
+    [
+        ("qwen3_moe", {"tie_word_embeddings": True}, ["--dtype=float32"]),
+        ("deepseek_v3", {"q_lora_rank": None}, ["--lm-head-fp32"]),
+        ("deepseek_v4", {"o_groups": 1}, []),
+        ("qwen3_moe", {"num_key_value_heads": 3}, ["--high-precision-norm"]),
+        ("qwen3_5_moe", {"linear_num_key_heads": 6}, []),
+    ],
+)
+def test_other_forms_of_a_family_split_too(serve, tmp_path, family, sizes, flags):
+    write(tmp_path, family, **sizes)
+    group = serve(tmp_path, *flags, "--tensor-parallel-size=2")
+    assert outcomes(group, 5) == outcomes(serve(tmp_path, *flags), 5)
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 1), *ONE_OF_EACH_KIND], ids=str)
+def test_clients_see_the_true_sizes(checkpoint, serve, layout):
+    client = serve(checkpoint("qwen3_moe"), *layout.flags)
+    info, experts, groups = client.info(), layout.ep or 1, layout.ranks // layout.tp
+    assert (info.tensor_parallel_size, info.expert_parallel_size) == (layout.tp, experts)
+    assert info.world_size == layout.ranks
+
+    def read(path):
+        return json.loads(client.daemon.get(path)[1])
+
+    # SGLang's tp_size counts every GPU, and its dp_size the groups of attention among them.
+    sizes = {"tp_size": layout.ranks, "ep_size": experts, "dp_size": groups}
+    assert read("/server_info").items() >= (sizes | {"enable_dp_attention": groups > 1}).items()
+    assert read("/get_world_size") == {"world_size": layout.ranks}
+    assert read("/get_world_size?include_dp=false") == {"world_size": layout.tp}
+    assert client.daemon.get("/get_world_size?include_dp=some")[0] == 400
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_one_broadcast_reaches_every_rank_of_every_replica(fleet, checkpoint, tm
     old = checkpoint("qwen3_moe", cuda_sizes=True)
     new = retrained(old, tmp_path / "new")
     replicas = fleet(0, *CUDA, folder=old, program="lockstepd-emulated")
-    replicas.add("--expert-parallel-size=2")
+    replicas.add("--tensor-parallel-size=2")
     replicas.add()
     client = replicas.client()
     expected = client.update_weights_from_disk(new, "new")

@@ -1,6 +1,7 @@
 lockstep_test(runtime_test
   SOURCES controller_test.cc draft_policy_test.cc engine_test.cc lifecycle_test.cc load_plan_test.cc
-    memory_plan_test.cc ngram_index_test.cc scheduler_test.cc spec_test.cc stop_strings_test.cc
+    memory_plan_test.cc ngram_index_test.cc partition_test.cc scheduler_test.cc spec_test.cc
+    stop_strings_test.cc
   LIBRARIES lockstep_control)
 
 lockstep_test(host_limits_test SOURCES host_limits_test.cc LIBRARIES lockstep_executor)

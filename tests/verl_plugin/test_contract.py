@@ -264,13 +264,27 @@ def launch_on_two_nodes(config, stack, second_nodes_config=None):
     return replica
 
 
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        (["tensor_model_parallel_size=2"], (2, 1)),
+        (["tensor_model_parallel_size=2", "expert_parallel_size=2"], (2, 2)),
+        (["data_parallel_size=2"], (1, 2)),
+    ],
+)
+def test_a_replica_has_the_layout_that_verl_asks_for(model, sizes, expected):
+    with contextlib.ExitStack() as stack:
+        replica = launch_on_two_nodes(compose(model, *(f"{ROLLOUT}.{s}" for s in sizes)), stack)
+        info = replica.server_handle.info.remote().get()
+        assert (info.tensor_parallel_size, info.expert_parallel_size) == expected
+        groups = 2 // info.tensor_parallel_size
+        assert groups * info.max_num_batched_tokens == replica.config.max_num_batched_tokens
+
+
 def test_a_replica_spans_nodes_on_its_workers_gpus_and_sees_any_of_them_fail(model):
     two = f"{ROLLOUT}.tensor_model_parallel_size=2"
     with contextlib.ExitStack() as stack:
         replica = launch_on_two_nodes(compose(model, two), stack)
-        info = replica.server_handle.info.remote().get()
-        assert info.expert_parallel_size == 2
-        assert 2 * info.max_num_batched_tokens == replica.config.max_num_batched_tokens
         for gpu, server in enumerate(replica.servers, 3):
             environment = Path(f"/proc/{server.actor._daemon._process.pid}/environ").read_text()
             assert f"CUDA_VISIBLE_DEVICES={gpu}" in environment.split("\0")
