@@ -1,6 +1,7 @@
 #include "kernels/cuda/device_backend.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/status.h"
 #include "kernels/cuda/decode_plan.h"
@@ -122,14 +123,31 @@ class CudaDevice final : public Device {
     return Fault();
   }
   std::function<void()> Record(std::function<void()> ops) override {
-    return profile_.Record([&] {
+    return profile_.Record([&]() -> std::function<void()> {
+      Pieces pieces;
+      recording_ = &pieces;
       gpu_->BeginCapture();
       ops();
-      return gpu_->EndCapture();
+      pieces.push_back(gpu_->EndCapture());
+      recording_ = nullptr;
+      if (std::ranges::any_of(pieces, std::logical_not())) return nullptr;
+      return [pieces = std::move(pieces)] {
+        for (const std::function<void()>& piece : pieces) piece();
+      };
     });
+  }
+  // An empty graph is kept like any other, so that all ranks make the same captures, as NCCL needs.
+  void OutsideGraph(const std::function<void()>& work) override {
+    if (recording_ == nullptr) return work();
+    recording_->push_back(gpu_->EndCapture());
+    recording_->push_back(work);
+    gpu_->BeginCapture();
   }
 
  private:
+  // Graphs, with the host's work between them. A graph that found no memory is null.
+  using Pieces = std::vector<std::function<void()>>;
+
   std::unique_ptr<Gpu> gpu_;
   Buffer pinned_;
   Buffer workspace_;
@@ -137,6 +155,7 @@ class CudaDevice final : public Device {
   KernelProfile profile_;
   Stream stream_;
   GemmChoices gemm_choices_;
+  Pieces* recording_ = nullptr;
 };
 
 }  // namespace

@@ -212,14 +212,16 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   void Communicate(std::function<void()> work, std::function<bool()> stalled) override {
     Queue(std::move(work));
     stalled_ = std::move(stalled);
-    exchanges_ |= !stalled_;
-    if (!stalled_ && captured_ == nullptr) Synchronize();
+    if (stalled_) return;
+    captured_an_exchange_ = captured_ != nullptr;
+    if (captured_ == nullptr) Synchronize();
   }
 
   void BeginCapture() override {
     ++captures_;
     RefuseInCapture("another capture");
     captured_ = std::make_shared<Kernels>();
+    captured_an_exchange_ = false;
   }
 
   std::function<void()> EndCapture() override {
@@ -228,11 +230,11 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
       return nullptr;
     }
     trace().graphs.push_back(static_cast<int>(captured_->size()));
-    return [this, kernels = std::exchange(captured_, nullptr)] {
+    return [this, kernels = std::exchange(captured_, nullptr), exchanges = captured_an_exchange_] {
       RefuseInCapture("a replay");
       ++trace().replays;
       queue_.insert(queue_.end(), kernels->begin(), kernels->end());
-      if (exchanges_) Synchronize();
+      if (exchanges) Synchronize();  // The peers are waiting. Any other graph runs late.
     };
   }
 
@@ -303,7 +305,7 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   Kernels queue_;
   std::shared_ptr<Kernels> captured_;  // null outside a capture
   int captures_ = 0;
-  bool exchanges_ = false;
+  bool captured_an_exchange_ = false;
   std::function<bool()> stalled_;  // for the last piece of work; may be null
   Trace unread_trace_;
   uint64_t finished_ = 0;                   // pieces of work

@@ -110,6 +110,54 @@ TEST(CudaBackend, AGraphRunsOnlyWhenReplayedAndReadsTheMemoryOfThatTime) {
   EXPECT_THAT(MessageOf(backend->device().Synchronize()), HasSubstr("an upload while a graph"));
 }
 
+TEST(CudaBackend, WorkOutsideAGraphRunsInItsPlaceAtEachReplay) {
+  emulator::Trace trace;
+  const auto backend = cuda::MakeBackend(emulator::MakeDevice({.trace = &trace})).value();
+  Device& device = backend->device();
+  const Buffer memory = device.Allocate(sizeof(float)).value();
+  const Matrix x = Matrix::Dense(memory.get(), DType::kF32, 1, 1);
+  float value = 1;
+  Fence downloaded = 0;
+  std::vector<float> seen;
+  const auto ask = [&] {
+    device.Download(&value, x.data, sizeof(value));
+    downloaded = device.Mark();
+  };
+  const auto read = [&] {
+    EXPECT_EQ(device.Await(downloaded), absl::OkStatus());
+    seen.push_back(value);
+    backend->ops().Scale({.x = x, .multiplier = 5});
+  };
+  const auto ops = [&] {
+    backend->ops().Scale({.x = x, .multiplier = 2});
+    device.OutsideGraph(ask);
+    backend->ops().Scale({.x = x, .multiplier = 3});
+    device.OutsideGraph(read);
+  };
+  device.ProfileKernels();
+  device.Upload(x.data, &value, sizeof(value));
+  const std::function<void()> graph = device.Record(ops);
+  EXPECT_THAT(seen, testing::IsEmpty());
+  EXPECT_THAT(trace.graphs, testing::ElementsAre(1, 1, 0));
+  graph();
+  ops();
+  graph();
+  ASSERT_EQ(device.Synchronize(), absl::OkStatus());
+  EXPECT_THAT(seen, testing::ElementsAre(2, 60, 1800));
+  EXPECT_EQ(device.ProfiledKernels().at("Scale").launches, 9);
+}
+
+TEST(CudaBackend, ARecordingInPiecesIsEmptyWhenMemoryIsShort) {
+  const auto backend = cuda::MakeBackend(emulator::MakeDevice({.room_for_graphs = false})).value();
+  Device& device = backend->device();
+  int runs = 0;
+  const auto ops = [&] { device.OutsideGraph([&] { ++runs; }); };
+  EXPECT_FALSE(device.Record(ops));
+  ops();
+  EXPECT_EQ(runs, 1);
+  EXPECT_EQ(device.Synchronize(), absl::OkStatus());
+}
+
 TEST(CudaBackend, AProfileCountsEachRunOfEachKernelInGraphsToo) {
   const auto clock = [](std::string_view kernel, const cuda::LaunchShape&) {
     return kernel == "Scale" ? 0.25 : 2.0;
