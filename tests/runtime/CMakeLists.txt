@@ -12,6 +12,10 @@ lockstep_test(decode_test
 target_compile_definitions(decode_test
   PRIVATE LOCKSTEP_QWEN3_FOLDER="${PROJECT_SOURCE_DIR}/tests/bench/qwen3-30b-a3b")
 
+lockstep_test(expert_exchange_test
+  SOURCES expert_exchange_test.cc expert_traffic_test.cc
+  LIBRARIES lockstep_parallel lockstep_cuda_emulated)
+
 lockstep_test(rank_facts_test
   SOURCES rank_facts_test.cc
   LIBRARIES lockstep_server_cluster lockstep_reference)
