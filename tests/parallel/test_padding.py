@@ -8,6 +8,7 @@ from tests.e2e.test_load import COLD, assert_load_changes_nothing, traffic
 from tests.harness.daemon import Daemon
 from tests.mtp import heads
 from tests.mtp.drafts import counts, mtp_flag
+from tests.parallel.test_faults import refusal
 from tests.parallel.test_same_bits import EMULATED, outcomes, with_one_choice
 
 NEVER_PAD = "--expert-padding-kb=0"
@@ -47,3 +48,7 @@ def test_the_flag_chooses_who_plans_the_return(checkpoint, flags, look_ups):
         daemon.wait_until_idle()
         layers = daemon.metric("kernel_launches_total", kernel="Dispatch")
         assert daemon.metric("kernel_launches_total", kernel="LookUp") == look_ups * layers > 0
+
+
+def test_ranks_that_would_pad_differently_refuse_to_start(checkpoint):
+    assert refusal(checkpoint("qwen3_moe"), second=[NEVER_PAD]).startswith("--expert-padding-kb")
