@@ -14,15 +14,22 @@ from tests.parallel.test_same_bits import EMULATED, outcomes, with_one_choice
 NEVER_PAD = "--expert-padding-kb=0"
 
 
-@pytest.mark.parametrize("lopsided", [False, True], ids=["spread", "all on rank 0"])
-def test_overlapped_steps_without_padding(checkpoint, serve, tmp_path, lopsided):
+@pytest.mark.parametrize(
+    ("lopsided", "ranks"),
+    [
+        (False, ["--expert-parallel-size=3"]),
+        (True, ["--expert-parallel-size=3"]),
+        (False, ["--expert-parallel-size=4", "--tensor-parallel-size=2"]),
+    ],
+    ids=["spread", "all on rank 0", "uneven tokens"],
+)
+def test_overlapped_steps_without_padding(checkpoint, serve, tmp_path, lopsided, ranks):
     folder = checkpoint("glm4_moe", cuda_sizes=True)
     folder = with_one_choice(folder, tmp_path / "m") if lopsided else folder
     alone = serve(folder, "--arithmetic=hopper")
-    ranks = ["--expert-parallel-size=3", NEVER_PAD]
-    group = serve(folder, *EMULATED, *ranks, program="lockstepd-emulated")
+    group = serve(folder, *EMULATED, *ranks, NEVER_PAD, program="lockstepd-emulated")
     assert outcomes(group, 6, 12) == outcomes(alone, 6, 12)
-    assert outcomes(group, 1, 9) == outcomes(alone, 1, 9)  # All ranks but one are idle.
+    assert outcomes(group, 1, 9) == outcomes(alone, 1, 9)  # One group has all the tokens.
 
 
 def test_drafts_and_recurrent_state_without_padding(tmp_path):
