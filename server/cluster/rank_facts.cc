@@ -86,7 +86,6 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
        absl::StrCat(options.max_num_seqs.value_or(ModelOptions::kUsualSequences))},
       {"--expert-padding-kb", absl::StrCat(options.expert_padding_kb)},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
-      {"--expert-padding-kb", absl::StrCat(options.expert_padding_kb)},
       {"--block-size", absl::StrCat(options.block_size)},
   }));
   if (arithmetic != Arithmetic::kUnknown) return absl::OkStatus();
