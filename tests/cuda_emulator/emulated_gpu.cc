@@ -94,8 +94,10 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
     if (!copy) return {.error = "invalid resource handle"};
     const std::string& bytes = *copy;
     void* base = Allocate(bytes.size());
-    CopyToDevice(base, bytes.data(), bytes.size());
-    Synchronize();
+    if (base == nullptr) return {.error = "out of memory"};
+    memory_.SetOpen(base, true);
+    std::ranges::copy(bytes, static_cast<char*>(base));
+    memory_.SetOpen(base, false);
     return {.base = base, .bytes = bytes.size()};
   }
 
@@ -104,12 +106,14 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   void CopyToDevice(void* device, const void* pinned, size_t bytes) override {
     RefuseInCapture("an upload");
     if (!memory_.Holds(device, bytes)) return Fail("an upload lies outside any allocation");
+    trace().uploaded_bytes += static_cast<int64_t>(bytes);
     queue_.emplace_back([=] { std::memcpy(device, pinned, bytes); });
   }
 
   void CopyToHost(void* pinned, const void* device, size_t bytes) override {
     RefuseInCapture("a download");
     if (!memory_.Holds(device, bytes)) return Fail("a download lies outside any allocation");
+    trace().downloaded_bytes += static_cast<int64_t>(bytes);
     queue_.emplace_back([=] { std::memcpy(pinned, device, bytes); });
   }
 
@@ -210,11 +214,12 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   }
   int capture() const override { return captured_ != nullptr ? captures_ : 0; }
   void Communicate(std::function<void()> work, std::function<bool()> stalled) override {
+    const bool exchanges = !stalled;
+    if (!exchanges) stalls_.emplace_back(queued(), std::move(stalled));
     Queue(std::move(work));
-    stalled_ = std::move(stalled);
-    if (stalled_) return;
+    if (!exchanges) return;
     captured_an_exchange_ = captured_ != nullptr;
-    if (captured_ == nullptr) Synchronize();
+    if (captured_ == nullptr) RunUntil(queued());
   }
 
   void BeginCapture() override {
@@ -234,23 +239,26 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
       RefuseInCapture("a replay");
       ++trace().replays;
       queue_.insert(queue_.end(), kernels->begin(), kernels->end());
-      if (exchanges) Synchronize();  // The peers are waiting. Any other graph runs late.
+      if (exchanges) RunUntil(queued());  // The peers are waiting. Any other graph runs late.
     };
   }
 
   void RecordEvent(int event) override {
     RefuseInCapture("an event");
-    events_.at(event) = finished_ + queue_.size();
+    events_.at(event) = queued();
   }
-  void WaitForEvent(int event) override { RunUntil(events_.at(event)); }
+  void WaitForEvent(int event) override { Await(events_.at(event)); }
   bool Idle() override {
-    if (stalled_ && stalled_()) return false;
-    stalled_ = nullptr;
+    for (; !stalls_.empty(); stalls_.pop_front()) {
+      const auto& [earlier, stalled] = stalls_.front();
+      RunUntil(earlier);
+      if (finished_ == earlier && stalled()) return false;
+    }
     Synchronize();
     return true;
   }
   std::string Synchronize() override {
-    RunUntil(finished_ + queue_.size());
+    Await(queued());
     return failure_;
   }
   std::string Failure() const override { return failure_; }
@@ -282,6 +290,14 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
     return nullptr;
   }
 
+  uint64_t queued() const { return finished_ + queue_.size(); }
+
+  void Await(uint64_t count) {
+    trace().waits += count > awaited_;
+    awaited_ = std::max(awaited_, count);
+    RunUntil(count);
+  }
+
   void RunUntil(uint64_t count) {
     RefuseInCapture("a wait");
     if (finished_ >= count) return;
@@ -306,9 +322,11 @@ class EmulatedGpu final : public cuda::Gpu, public NcclStream {
   std::shared_ptr<Kernels> captured_;  // null outside a capture
   int captures_ = 0;
   bool captured_an_exchange_ = false;
-  std::function<bool()> stalled_;  // for the last piece of work; may be null
+  // Work that may wait for a peer: how many pieces come before it, and whether it would now.
+  std::deque<std::pair<uint64_t, std::function<bool()>>> stalls_;
   Trace unread_trace_;
   uint64_t finished_ = 0;                   // pieces of work
+  uint64_t awaited_ = 0;                    // of those
   std::array<uint64_t, kEvents> events_{};  // how many of them each event follows
   std::string failure_;
 };

@@ -48,6 +48,9 @@ struct Trace {
   int64_t launches = 0;     // of single kernels, by the host
   std::vector<int> graphs;  // the kernels in each
   int64_t replays = 0;
+  int64_t waits = 0;  // by the host, for work that it had not waited for before
+  int64_t uploaded_bytes = 0;
+  int64_t downloaded_bytes = 0;
   std::vector<int> library_rows;  // of each GEMM that the library computed
 };
 
