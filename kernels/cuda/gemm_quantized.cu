@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/arranged_codes.cuh"
 #include "kernels/cuda/dequantize.cuh"
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/quantized_layout.h"
@@ -14,23 +15,13 @@
 namespace lockstep::cuda {
 namespace {
 
-// A chunk of codes is a word for each of the four lanes that share a weight's row. Word t holds the
-// pairs from k = 2t, 2t + 8 and so on. The first pair is at the top of the two halves of the word,
-// and each later one is a code further down.
 template <int kBits>
 __global__ void ArrangeCodesKernel(Matrix chunks) {
   AwaitEarlierKernels();
   const int index = QuadOfThread();
   if (index * kQuad >= chunks.cols) return;
   Chunk& chunk = static_cast<Chunk*>(chunks.Address(blockIdx.x))[index];
-  const Chunk plain = chunk;
-  Chunk arranged{};
-#pragma unroll
-  for (int k = 0; k < 128 / kBits; ++k) {
-    const uint32_t code = plain.words[k * kBits / 32] >> (k * kBits % 32) & ((1u << kBits) - 1);
-    arranged.words[k % 8 / 2] |= code << (16 * (k % 2 + 1) - kBits * (k / 8 + 1));
-  }
-  chunk = arranged;
+  chunk = ArrangedCodes<kBits>(chunk);
 }
 
 // The warps lie side by side, so that no weight is dequantised twice. A slice is one line of codes.
