@@ -88,6 +88,22 @@ class CheckedPass {
 
 }  // namespace
 
+void LogSkipped(const LoadPlan& plan) {
+  if (plan.skipped == 0) return;
+  LogInfo("skipping %d tensors past num_hidden_layers, such as multi-token prediction",
+          plan.skipped);
+}
+
+absl::Status ChangedWhileRead(const LoadPlan::Read& read) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      *read.name, ": changed while it was read; try again when its writer has finished"));
+}
+
+absl::Status DiffersFromTied(const LoadPlan::Read& read) {
+  return Invalid("%s: differs from the tensor that it is tied to (tie_word_embeddings)",
+                 *read.name);
+}
+
 absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store, bool will_relay,
                   const LoadProgress& progress) {
   if (source.sequential()) return absl::OkStatus();
@@ -104,10 +120,7 @@ absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store
 
 absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore& store,
                   const LoadProgress& progress, const Relay& relay) {
-  if (plan.skipped > 0) {
-    LogInfo("skipping %d tensors past num_hidden_layers, such as multi-token prediction",
-            plan.skipped);
-  }
+  LogSkipped(plan);
   CheckedPass pass(source, plan, store, relay != nullptr, progress, relay);
   bool as_scanned = !source.sequential();
   for (const LoadPlan::Read& read : plan.reads) {
@@ -122,15 +135,10 @@ absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore&
       if (!read.repeats) return store.Write(read.slot, input, /*digests=*/whole);
       if (!whole) return absl::OkStatus();
       LS_ASSIGN_OR_RETURN(const bool same, store.Holds(read.slot, input));
-      if (same) return absl::OkStatus();
-      return Invalid("%s: differs from the tensor that it is tied to (tie_word_embeddings)",
-                     *read.name);
+      return same ? absl::OkStatus() : DiffersFromTied(read);
     };
     LS_ASSIGN_OR_RETURN(const uint64_t checksum, pass.Feed(read, write));
-    if (read.checksum.value_or(checksum) != checksum) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          *read.name, ": changed while it was read; try again when its writer has finished"));
-    }
+    if (read.checksum.value_or(checksum) != checksum) return ChangedWhileRead(read);
     as_scanned &= read.checksum.has_value();
   }
   // Those bytes were whole when Scan read them, whatever has become of their files since.

@@ -24,6 +24,11 @@ absl::Status Scan(const TensorSource& source, LoadPlan& plan, WeightStore& store
 absl::Status Load(const TensorSource& source, const LoadPlan& plan, WeightStore& store,
                   const LoadProgress& progress, const Relay& relay = nullptr);
 
+// What Load says, for other ways to load.
+void LogSkipped(const LoadPlan& plan);
+absl::Status ChangedWhileRead(const LoadPlan::Read& read);
+absl::Status DiffersFromTied(const LoadPlan::Read& read);
+
 // Random weights of a plausible scale. They depend on the config alone.
 void LoadDummy(WeightStore& store, const LoadProgress& progress);
 

@@ -24,9 +24,11 @@ bool IsOfServedMtp(absl::string_view name, const TensorTable& table) {
 
 class Planner {
  public:
-  Planner(const TensorSource& source, const TensorTable& table, TensorProblems problems)
+  Planner(const TensorSource& source, const TensorTable& table, TensorProblems problems,
+          const CompareRanges& compare)
       : source_(source),
         table_(table),
+        compare_(compare),
         problems_(std::move(problems)),
         firsts_(table.slots.size()),
         mentioned_(table.slots.size()) {}
@@ -116,6 +118,7 @@ class Planner {
 
   absl::StatusOr<bool> HoldTheSame(const Range& a, const Range& b) const {
     if (a.type != b.type || a.bytes != b.bytes) return false;
+    if (const auto same = compare_ ? compare_(a, b) : std::nullopt) return *same;
     std::vector<std::byte> first, second;
     for (int64_t at = 0; at < a.bytes; at += std::ssize(first)) {
       first.resize(std::min<int64_t>(a.bytes - at, 1 << 20));
@@ -129,6 +132,7 @@ class Planner {
 
   const TensorSource& source_;
   const TensorTable& table_;
+  const CompareRanges& compare_;
   TensorProblems problems_;
   std::vector<Read> firsts_;  // by slot, as is the next
   std::vector<bool> mentioned_;
@@ -147,8 +151,9 @@ bool IsPastTheLastLayer(absl::string_view name, size_t layers) {
 }
 
 absl::StatusOr<LoadPlan> PlanLoad(const TensorSource& source, const TensorTable& table,
-                                  bool allow_missing, TensorProblems problems) {
-  Planner planner(source, table, std::move(problems));
+                                  bool allow_missing, TensorProblems problems,
+                                  const CompareRanges& compare) {
+  Planner planner(source, table, std::move(problems), compare);
   for (const auto& [name, tensor] : source.tensors()) LS_RETURN_IF_ERROR(planner.Add(name, tensor));
   return std::move(planner).Finish(allow_missing);
 }

@@ -43,6 +43,10 @@ struct LoadPlan {
   int skipped = 0;  // tensors of layers past the last, such as an MTP head that is not served
 };
 
+// Whether two ranges of one size hold the same bytes, or nothing if the host must read them to see.
+using CompareRanges = std::function<std::optional<absl::StatusOr<bool>>(const LoadPlan::Range&,
+                                                                        const LoadPlan::Range&)>;
+
 // Such tensors are skipped, unless they belong to an MTP head that is served.
 bool IsPastTheLastLayer(absl::string_view name, size_t layers);
 
@@ -51,7 +55,8 @@ bool IsPastTheLastLayer(absl::string_view name, size_t layers);
 // allowed. Those of an MTP head may always be missing. Two tensors may hold one weight if they are
 // equal; in a sequential source, only tied embeddings may. The plan points into `source`.
 absl::StatusOr<LoadPlan> PlanLoad(const TensorSource& source, const TensorTable& table,
-                                  bool allow_missing, TensorProblems problems = {});
+                                  bool allow_missing, TensorProblems problems = {},
+                                  const CompareRanges& compare = nullptr);
 
 // Lists the tensors of a served MTP head that the plan does not fill.
 absl::Status CheckThatMtpIsFilled(const LoadPlan& plan, const TensorTable& table);
