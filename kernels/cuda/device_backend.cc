@@ -180,7 +180,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::unique_ptr<Gpu> gpu) {
   Stream& stream = device->stream();
   Backend::Parts parts{.ops = MakeOps(stream),
                        .packer = MakeWeightPacker(*device, stream),
-                       .interconnect = MakeInterconnect(*device, stream.gpu())};
+                       .interconnect = MakeInterconnect(*device, stream)};
   parts.device = std::move(device);
   return std::make_unique<Backend>(std::move(parts));
 }

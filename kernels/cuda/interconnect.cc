@@ -39,8 +39,8 @@ class CudaInterconnect final : public Interconnect {
 
 }  // namespace
 
-std::unique_ptr<Interconnect> MakeInterconnect(Device& device, Gpu& gpu) {
-  return std::make_unique<CudaInterconnect>(device, gpu);
+std::unique_ptr<Interconnect> MakeInterconnect(Device& device, Stream& stream) {
+  return std::make_unique<CudaInterconnect>(device, stream.gpu());
 }
 
 }  // namespace lockstep::cuda
