@@ -31,10 +31,24 @@ class Collectives {
 
 enum class Element : uint8_t { kByte, kBf16, kF16, kF32 };
 
+struct BroadcastBuffer {
+  void* data = nullptr;
+  size_t bytes = 0;
+  Element element = Element::kByte;
+};
+
 class NcclGroup : public Collectives {
  public:
-  // From rank 0, in place. It waits, within the group's timeout.
-  virtual absl::Status Broadcast(void* data, size_t bytes, Element element) = 0;
+  // More could fill the GPU's queue, and a launch would then block with no timeout.
+  static constexpr size_t kMostBroadcasts = 128;
+
+  // One broadcast from rank 0 for each buffer, in place. It waits once, for all of them, within the
+  // group's timeout. The ranks need not divide their broadcasts among these calls alike.
+  virtual absl::Status BroadcastEach(std::span<const BroadcastBuffer> buffers) = 0;
+  absl::Status Broadcast(void* data, size_t bytes, Element element) {
+    const BroadcastBuffer buffer{data, bytes, element};
+    return BroadcastEach({&buffer, 1});
+  }
 };
 
 inline constexpr size_t kNcclIdBytes = 128;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/check.h"
 #include "base/status.h"
 
 namespace lockstep::cuda {
@@ -41,9 +42,10 @@ class Group final : public NcclGroup {
     Settle(api_.comm_init_rank_config(&comm_, options_.size, id, options_.rank, &config),
            "joining");
     if (!fault_.ok() || !options_.warm_up) return fault_;
-    return Finish(api_.all_reduce(word_.get(), word_.get(), 1, Type::kFloat32,
-                                  nccl::Reduction::kSum, comm_, gpu_.Stream()),
-                  "warming up");
+    Settle(api_.all_reduce(word_.get(), word_.get(), 1, Type::kFloat32, nccl::Reduction::kSum,
+                           comm_, gpu_.Stream()),
+           "warming up");
+    return Finish("warming up");
   }
 
   void Exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
@@ -60,13 +62,18 @@ class Group final : public NcclGroup {
     Settle(api_.group_end(), "exchanging");
   }
 
-  absl::Status Broadcast(void* data, size_t bytes, Element element) override {
-    LS_RETURN_IF_ERROR(fault_);
+  absl::Status BroadcastEach(std::span<const BroadcastBuffer> buffers) override {
+    LS_CHECK(buffers.size() <= kMostBroadcasts);
     constexpr std::pair<Type, size_t> kTypes[] = {
         {Type::kUint8, 1}, {Type::kBfloat16, 2}, {Type::kFloat16, 2}, {Type::kFloat32, 4}};
-    const auto [type, size] = kTypes[static_cast<int>(element)];
-    return Finish(api_.broadcast(data, data, bytes / size, type, 0, comm_, gpu_.Stream()),
-                  "broadcasting");
+    // They are not one NCCL group, which every rank would have to form alike.
+    for (const auto& [data, bytes, element] : buffers) {
+      LS_RETURN_IF_ERROR(fault_);
+      const auto [type, size] = kTypes[static_cast<int>(element)];
+      Settle(api_.broadcast(data, data, bytes / size, type, 0, comm_, gpu_.Stream()),
+             "broadcasting");
+    }
+    return Finish("broadcasting");
   }
 
   absl::Status Fault() override {
@@ -86,9 +93,8 @@ class Group final : public NcclGroup {
     Poll(action, result, [&] { return State(); });
   }
 
-  // And until that has run.
-  absl::Status Finish(Result result, const char* action) {
-    Settle(result, action);
+  // Waits until all queued work has run.
+  absl::Status Finish(const char* action) {
     LS_RETURN_IF_ERROR(fault_);
     Poll(action, Result::kInProgress, [&] {
       const bool idle = gpu_.Idle();
