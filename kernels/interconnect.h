@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+class WeightCopier;
+
 // Device memory as another process on the host may name it.
 struct ExportedBuffer {
   std::string handle;  // of the whole allocation
@@ -29,6 +31,8 @@ class Interconnect {
   // CUDA's interprocess handles.
   virtual absl::StatusOr<ExportedBuffer> Export(const void* device, size_t bytes) = 0;
   virtual absl::StatusOr<ImportedBuffer> Import(const std::string& handle) = 0;
+  // For the weights that arrive through a handle or a broadcast.
+  virtual WeightCopier& copier() = 0;
 
   // Why NCCL's library cannot be loaded, or OK. Any thread may ask.
   virtual absl::Status CheckNccl() = 0;

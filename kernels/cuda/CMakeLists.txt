@@ -4,7 +4,7 @@ set(LOCKSTEP_CUDA_KERNELS ${kernels} CACHE INTERNAL "The kernel sources, for the
 # The host code that the real and the emulated backend share.
 add_library(lockstep_cuda_host OBJECT decode_plan.cc device_backend.cc gemm_tiles.cc gemm_trial.cc
   gemms.cc interconnect.cc kernel_profile.cc nccl_group.cc ops.cc overlap_trial.cc staging.cc
-  stream.cc trial_memory.cc tuner.cc weight_packer.cc)
+  stream.cc trial_memory.cc tuner.cc weight_copier.cc weight_packer.cc)
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_kernels)
 
 add_library(lockstep_no_cuda STATIC no_cuda.cc)

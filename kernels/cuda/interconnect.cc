@@ -1,13 +1,15 @@
 #include "base/status.h"
 #include "kernels/cuda/nccl_group.h"
 #include "kernels/cuda/parts.h"
+#include "kernels/weight_copier.h"
 
 namespace lockstep::cuda {
 namespace {
 
 class CudaInterconnect final : public Interconnect {
  public:
-  CudaInterconnect(Device& device, Gpu& gpu) : device_(device), gpu_(gpu) {}
+  CudaInterconnect(Device& device, Stream& stream)
+      : device_(device), gpu_(stream.gpu()), copier_(MakeWeightCopier(device, stream)) {}
 
   absl::StatusOr<ExportedBuffer> Export(const void* device, size_t bytes) override {
     const IpcMemory shared = gpu_.ExportMemory(device, bytes);
@@ -26,6 +28,8 @@ class CudaInterconnect final : public Interconnect {
                           shared.bytes};
   }
 
+  WeightCopier& copier() override { return *copier_; }
+
   absl::Status CheckNccl() override { return cuda::CheckNccl(gpu_); }
   absl::StatusOr<std::string> NewNcclId() override { return cuda::NewNcclId(gpu_); }
   absl::StatusOr<std::unique_ptr<NcclGroup>> JoinNccl(const NcclOptions& options) override {
@@ -35,12 +39,13 @@ class CudaInterconnect final : public Interconnect {
  private:
   Device& device_;
   Gpu& gpu_;
+  const std::unique_ptr<WeightCopier> copier_;
 };
 
 }  // namespace
 
 std::unique_ptr<Interconnect> MakeInterconnect(Device& device, Stream& stream) {
-  return std::make_unique<CudaInterconnect>(device, stream.gpu());
+  return std::make_unique<CudaInterconnect>(device, stream);
 }
 
 }  // namespace lockstep::cuda

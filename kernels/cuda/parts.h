@@ -10,6 +10,7 @@ namespace lockstep::cuda {
 
 std::unique_ptr<Ops> MakeOps(Stream& stream);
 std::unique_ptr<WeightPacker> MakeWeightPacker(Device& device, Stream& stream);
+std::unique_ptr<WeightCopier> MakeWeightCopier(Device& device, Stream& stream);
 std::unique_ptr<Interconnect> MakeInterconnect(Device& device, Stream& stream);
 
 }  // namespace lockstep::cuda

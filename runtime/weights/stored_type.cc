@@ -7,23 +7,9 @@
 namespace lockstep {
 namespace {
 
-struct Spelling {
-  std::string_view name;
-  int bytes;
-};
-
 // In the order of StoredType.
-constexpr Spelling kSpellings[] = {{"BF16", 2},    {"F16", 2}, {"F32", 4},
-                                   {"I32", 4},     {"I64", 8}, {"F8_E4M3", 1},
-                                   {"F8_E8M0", 1}, {"I8", 1},  {"U8", 1}};
-
-float HalfToFloat(uint16_t half) {
-  const uint32_t magnitude = half & 0x7fffu;
-  // With the fields moved into place, only the exponent's bias is off, for subnormals too.
-  const float value = magnitude >= 0x7c00u ? FloatOf(magnitude << 13 | 0x7f800000u)
-                                           : FloatOf(magnitude << 13) * 0x1p112f;
-  return (half & 0x8000u) != 0 ? -value : value;
-}
+constexpr std::string_view kSpellings[] = {"BF16",    "F16",     "F32", "I32", "I64",
+                                           "F8_E4M3", "F8_E8M0", "I8",  "U8"};
 
 template <typename Stored, typename Load>
 void ConvertEach(const std::byte* from, Load load, const Matrix& to) {
@@ -94,12 +80,10 @@ void ConvertE2m1(const QuantizedRows& from, const Matrix& to) {
 }  // namespace
 
 std::optional<StoredType> ParseStoredType(std::string_view name) {
-  const auto* found = std::ranges::find(kSpellings, name, &Spelling::name);
+  const auto* found = std::ranges::find(kSpellings, name);
   if (found == std::end(kSpellings)) return std::nullopt;
   return static_cast<StoredType>(found - kSpellings);
 }
-
-int SizeOf(StoredType type) { return kSpellings[static_cast<int>(type)].bytes; }
 
 void Convert(StoredType type, const std::byte* from, const Matrix& to) {
   switch (type) {

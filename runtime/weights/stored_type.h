@@ -6,17 +6,12 @@
 #include <span>
 #include <string_view>
 
-#include "kernels/views.h"
+#include "kernels/stored_matrix.h"
 
 namespace lockstep {
 
-enum class StoredType : uint8_t { kBf16, kF16, kF32, kI32, kI64, kE4m3, kE8m0, kI8, kU8 };
-
 // From safetensors' spelling.
 std::optional<StoredType> ParseStoredType(std::string_view name);
-int SizeOf(StoredType type);
-// In a matrix, such bytes mean nothing without scales.
-inline bool HoldsCodes(StoredType type) { return SizeOf(type) == 1; }
 
 // Rounds to the type of `to`, to nearest even. Single bytes are taken for E8M0 scales.
 void Convert(StoredType type, const std::byte* from, const Matrix& to);
