@@ -34,6 +34,9 @@ class TensorSource {
   // Fills `out` with the bytes of one of tensors(), from `offset` on. The range must lie within it.
   virtual absl::Status Read(const StoredTensor& tensor, int64_t offset,
                             std::span<std::byte> out) const = 0;
+  // Where one of tensors() lies for as long as the source lasts, if that is in the memory of this
+  // rank's GPU. Otherwise null.
+  virtual const std::byte* DeviceAddress(const StoredTensor& /*tensor*/) const { return nullptr; }
   // After the last read. Fails if the source turns out to have been incomplete or corrupt, or to
   // have changed. One that is not sequential may then be read and finished again.
   virtual absl::Status Finish() const { return absl::OkStatus(); }

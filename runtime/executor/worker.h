@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "kernels/backend.h"
@@ -13,6 +14,8 @@
 #include "runtime/weights/load.h"
 
 namespace lockstep {
+
+class DeviceLoader;
 
 // Rank 0's last word on a write that nothing else has refused.
 using AdmitPlan = std::function<absl::Status(const LoadPlan&)>;
@@ -94,9 +97,12 @@ class Worker {
   absl::Status Tune(TuningRequest request);
   void LogLoaded(int wanted_length) const;
 
-  // Unless the source is sequential, call it inside Group::Watched.
-  absl::Status CheckUpdate(const TensorSource& given, const WriteRules& rules, bool will_relay,
-                           PlannedSource& checked);
+  // Nothing on a CPU, or unless the GPU's copier has passed its check, which the first call runs.
+  std::optional<DeviceLoader> MakeDeviceLoader();
+  // Unless the source is sequential, call these two inside Group::Watched.
+  absl::Status PlanUpdate(const TensorSource& given, const WriteRules& rules,
+                          PlannedSource& planned, const CompareRanges& compare = nullptr);
+  absl::Status ScanUpdate(PlannedSource& planned, bool will_relay);
   // No rank writes unless all have `checked`, and it fails on all unless all have written.
   absl::Status WriteOnAllRanks(const absl::Status& checked,
                                const std::function<absl::Status()>& write);
@@ -111,6 +117,7 @@ class Worker {
   std::unique_ptr<Runner> runner_;
   KvCache cache_;
   int64_t cache_epoch_ = 0;
+  std::optional<bool> copier_works_;  // once it has been checked
 };
 
 }  // namespace lockstep

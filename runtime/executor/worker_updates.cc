@@ -1,9 +1,13 @@
 // How a worker checks a weight update and writes it, in step with the other ranks.
 #include <algorithm>
 
+#include "base/log.h"
 #include "runtime/executor/worker.h"
-#include "runtime/weights/broadcast_source.h"
+#include "runtime/weights/broadcast_load.h"
+#include "runtime/weights/copier_check.h"
+#include "runtime/weights/device_relay.h"
 #include "runtime/weights/relay.h"
+#include "runtime/weights/resident_update.h"
 #include "runtime/weights/tensor_match.h"
 
 namespace lockstep {
@@ -15,32 +19,54 @@ absl::Status LoadOwnShare(const PlannedSource& checked, WeightStore& weights) {
 
 }  // namespace
 
-absl::Status Worker::CheckUpdate(const TensorSource& given, const WriteRules& rules,
-                                 bool will_relay, PlannedSource& checked) {
+std::optional<DeviceLoader> Worker::MakeDeviceLoader() {
+  const absl::StatusOr<Interconnect*> interconnect = backend_->interconnect();
+  if (!interconnect.ok()) return std::nullopt;
+  WeightCopier& copier = (*interconnect)->copier();
+  if (!copier_works_.has_value()) {
+    const absl::StatusOr<bool> equal = CopierEqualsHost(device(), backend_->packer(), copier);
+    if (!equal.ok()) {
+      LogWarning("this update goes through the host: %s", equal.status().message());
+      return std::nullopt;
+    }
+    copier_works_ = *equal;
+    if (!*equal) {
+      LogWarning("this GPU fails the self-check of weight copies, so updates go through the host");
+    }
+  }
+  if (!*copier_works_) return std::nullopt;
+  return DeviceLoader(device(), copier, *weights_);
+}
+
+absl::Status Worker::PlanUpdate(const TensorSource& given, const WriteRules& rules,
+                                PlannedSource& planned, const CompareRanges& compare) {
   if (model_.mapping != nullptr) {
     // A tensor with a problem has no size to plan with.
     LS_RETURN_IF_ERROR(rules.problems.status());
     using enum Mapping::Occasion;
     LS_ASSIGN_OR_RETURN(
-        checked.mapped,
+        planned.mapped,
         model_.mapping->Apply(given, table(), rules.partial ? kPartialUpdate : kUpdate));
   }
-  checked.source = checked.mapped != nullptr ? checked.mapped.get() : &given;
+  planned.source = planned.mapped != nullptr ? planned.mapped.get() : &given;
   // Loading skips any later layer, so that a config can cut a model short. Here one would mean that
   // the trainer has another model, or numbers its layers from elsewhere.
   TensorProblems problems = rules.problems;
   const ModelSpec& spec = model_.spec;
   const size_t known_layers = spec.num_layers() + spec.mtp_layers.value_or(spec.mtp ? 1 : 0);
-  for (const auto& [name, tensor] : checked.source->tensors()) {
+  for (const auto& [name, tensor] : planned.source->tensors()) {
     const std::string plain = WithoutWrappers(name);
     if (!plain.starts_with("mtp.") && IsPastTheLastLayer(plain, known_layers)) {
       problems.Add(name, "past the last layer of config.json");
     }
   }
-  LS_ASSIGN_OR_RETURN(checked.plan,
-                      PlanLoad(*checked.source, table(), rules.partial, std::move(problems)));
-  if (rules.admit) LS_RETURN_IF_ERROR(rules.admit(checked.plan));
-  return Scan(*checked.source, checked.plan, *weights_, will_relay,
+  LS_ASSIGN_OR_RETURN(planned.plan, PlanLoad(*planned.source, table(), rules.partial,
+                                             std::move(problems), compare));
+  return rules.admit ? rules.admit(planned.plan) : absl::OkStatus();
+}
+
+absl::Status Worker::ScanUpdate(PlannedSource& planned, bool will_relay) {
+  return Scan(*planned.source, planned.plan, *weights_, will_relay,
               [&](int64_t, int64_t) { group_->Progress(); });
 }
 
@@ -62,23 +88,49 @@ absl::Status Worker::WriteOnAllRanks(const absl::Status& checked,
 
 absl::Status Worker::WriteRelayed(const TensorSource* source, const WriteRules& rules) {
   if (source == nullptr) {
-    return WriteOnAllRanks(absl::OkStatus(), [&] { return LoadRelayed(*group_, *weights_); });
+    return WriteOnAllRanks(absl::OkStatus(), [&] {
+      absl::Status status =
+          LoadRelayedOnDevice(*group_, collectives_.get(), [&] { return MakeDeviceLoader(); });
+      status.Update(LoadRelayed(*group_, *weights_));
+      return status;
+    });
   }
+  std::optional<DeviceLoader> loader = IsOnDevice(*source) ? MakeDeviceLoader() : std::nullopt;
   PlannedSource checked;
-  const auto check = [&] { return CheckUpdate(*source, rules, /*will_relay=*/true, checked); };
+  std::optional<ResidentUpdate> resident;
+  const auto check = [&] {
+    // A mapping's tensors have no addresses, so the host reads them.
+    const CompareRanges compare = [&](const LoadPlan::Range& a, const LoadPlan::Range& b) {
+      return loader ? CompareOnDevice(*checked.source, *loader, a, b) : std::nullopt;
+    };
+    LS_RETURN_IF_ERROR(PlanUpdate(*source, rules, checked, compare));
+    resident.emplace(*checked.source, checked.plan, loader ? &*loader : nullptr);
+    LS_RETURN_IF_ERROR(resident->Check());
+    return ScanUpdate(checked, /*will_relay=*/true);
+  };
   return WriteOnAllRanks(group_->Watched(check), [&] {
-    if (group_->size() == 1) return LoadOwnShare(checked, *weights_);
-    return LoadAndRelay(*group_, *checked.source, checked.plan, *weights_);
+    absl::Status status = resident->Write(*group_, collectives_.get());
+    if (!status.ok()) checked.plan = {};  // The other ranks still wait for the relay's end.
+    status.Update(group_->size() == 1
+                      ? LoadOwnShare(checked, *weights_)
+                      : LoadAndRelay(*group_, *checked.source, checked.plan, *weights_));
+    return status.ok() ? resident->Confirm() : status;
   });
 }
 
 absl::Status Worker::WriteFromDisk(const std::string& folder, const WriteRules& rules) {
   std::unique_ptr<Checkpoint> checkpoint;
-  PlannedSource checked;
-  const auto check = [&]() -> absl::Status {
+  const auto open = [&]() -> absl::Status {
     LS_ASSIGN_OR_RETURN(checkpoint, Checkpoint::Open(folder));
-    LS_RETURN_IF_ERROR(CheckFolderConfig(model_, folder));
-    return CheckUpdate(*checkpoint, rules, /*will_relay=*/false, checked);
+    return CheckFolderConfig(model_, folder);
+  };
+  // A rank may read only some rows of a tensor. It notices a file that changes after it has opened
+  // it, so all open theirs before any reads.
+  LS_RETURN_IF_ERROR(group_->Agree(group_->Watched(open)));
+  PlannedSource checked;
+  const auto check = [&] {
+    LS_RETURN_IF_ERROR(PlanUpdate(*checkpoint, rules, checked));
+    return ScanUpdate(checked, /*will_relay=*/false);
   };
   const auto write = [&] {
     return lockstep::Load(*checked.source, checked.plan, *weights_,
@@ -100,13 +152,16 @@ absl::Status Worker::WriteBroadcast(const command::UpdateByBroadcast& update,
   for (const auto& [name, dtype, shape, bytes, offset] : update.tensors) {
     tensors[name] = {.dtype = dtype, .shape = shape, .bytes = bytes, .file_offset = offset};
   }
-  auto source = OpenBroadcast(device(), *trainer->second.group, std::move(tensors), update.packing);
+  auto source =
+      BroadcastSource::Open(device(), *trainer->second.group, std::move(tensors), update.packing);
   absl::Status usable = group_->Agree(source.status());
   PlannedSource checked;
-  const absl::Status planned =
-      usable.ok() ? CheckUpdate(**source, rules, /*will_relay=*/false, checked) : usable;
+  const absl::Status planned = usable.ok() ? PlanUpdate(**source, rules, checked) : usable;
   absl::Status written = WriteOnAllRanks(planned, [&] {
-    absl::Status status = LoadOwnShare(checked, *weights_);
+    std::optional<DeviceLoader> loader =
+        checked.mapped == nullptr ? MakeDeviceLoader() : std::nullopt;
+    absl::Status status =
+        loader ? LoadBroadcast(**source, checked.plan, *loader) : LoadOwnShare(checked, *weights_);
     status.Update((*source)->Finish());  // The other ranks may be waiting for this one.
     return status;
   });

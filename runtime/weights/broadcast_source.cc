@@ -1,17 +1,18 @@
 #include "runtime/weights/broadcast_source.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/status.h"
 
 namespace lockstep {
 namespace {
 
-struct Part {
-  int64_t begin = 0;
-  int64_t bytes = 0;
-  Element element = Element::kByte;
-};
+using Part = BroadcastSource::Part;
+
+int64_t AlignedUp(int64_t bytes) {
+  return (bytes + Packing::kAlignment - 1) / Packing::kAlignment * Packing::kAlignment;
+}
 
 Element ElementOf(const std::string& dtype) {
   return dtype == "BF16"  ? Element::kBf16
@@ -43,11 +44,11 @@ std::vector<Part> CutBetweenTensors(TensorMap& tensors, int64_t packed_bytes) {
 
 // It moves each tensor to its aligned offset.
 absl::StatusOr<std::vector<Part>> CutEvenly(TensorMap& tensors, int64_t packed_bytes) {
-  constexpr int64_t kAlignment = Packing::kAlignment, kMostParts = 1 << 20;
+  constexpr int64_t kMostParts = 1 << 20;
   std::vector<Part> parts;
   int64_t end = 0;
   for (StoredTensor* tensor : InOrder(tensors)) {
-    tensor->file_offset = (end + kAlignment - 1) / kAlignment * kAlignment;
+    tensor->file_offset = AlignedUp(end);
     end = tensor->file_offset + tensor->bytes;
     const int64_t last = (end - 1) / packed_bytes;
     if (last >= kMostParts) {
@@ -62,66 +63,89 @@ absl::StatusOr<std::vector<Part>> CutEvenly(TensorMap& tensors, int64_t packed_b
   return parts;
 }
 
-class BroadcastSource final : public TensorSource {
- public:
-  BroadcastSource(Device& device, NcclGroup& trainer, TensorMap tensors, std::vector<Part> parts,
-                  Buffer buffer)
-      : device_(device),
-        trainer_(trainer),
-        tensors_(std::move(tensors)),
-        parts_(std::move(parts)),
-        buffer_(std::move(buffer)) {}
-
-  const TensorMap& tensors() const override { return tensors_; }
-  bool sequential() const override { return true; }
-
-  // The bytes pass through the host, to be converted and hashed like any others.
-  absl::Status Read(const StoredTensor& tensor, int64_t offset,
-                    std::span<std::byte> out) const override {
-    for (int64_t position = tensor.file_offset + offset; !out.empty();) {
-      LS_RETURN_IF_ERROR(ReceiveUpTo(position));
-      const Part& part = parts_[received_ - 1];
-      const int64_t at = position - part.begin;
-      const int64_t bytes = std::min(std::ssize(out), part.bytes - at);
-      device_.Download(out.data(), static_cast<char*>(buffer_.get()) + at, bytes);
-      LS_RETURN_IF_ERROR(device_.Synchronize());
-      out = out.subspan(bytes);
-      position += bytes;
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Finish() const override { return ReceiveUpTo(std::numeric_limits<int64_t>::max()); }
-
- private:
-  absl::Status ReceiveUpTo(int64_t position) const {
-    for (; received_ < parts_.size() && parts_[received_].begin <= position; ++received_) {
-      const Part& part = parts_[received_];
-      LS_RETURN_IF_ERROR(trainer_.Broadcast(buffer_.get(), part.bytes, part.element));
-    }
-    return absl::OkStatus();
-  }
-
-  Device& device_;
-  NcclGroup& trainer_;
-  const TensorMap tensors_;
-  const std::vector<Part> parts_;
-  const Buffer buffer_;
-  mutable size_t received_ = 0;
-};
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TensorSource>> OpenBroadcast(Device& device, NcclGroup& trainer,
-                                                            TensorMap tensors, Packing packing) {
+absl::StatusOr<std::unique_ptr<BroadcastSource>> BroadcastSource::Open(Device& device,
+                                                                       NcclGroup& trainer,
+                                                                       TensorMap tensors,
+                                                                       Packing packing) {
   LS_ASSIGN_OR_RETURN(std::vector<Part> parts, packing.splits_tensors
                                                    ? CutEvenly(tensors, packing.bytes)
                                                    : CutBetweenTensors(tensors, packing.bytes));
   const int64_t largest = parts.empty() ? 0 : std::ranges::max(parts, {}, &Part::bytes).bytes;
-  absl::StatusOr<Buffer> buffer = device.Allocate(largest);
-  LS_RETURN_IF_ERROR(WithContext(buffer.status(), "the largest broadcast"));
-  return std::make_unique<BroadcastSource>(device, trainer, std::move(tensors), std::move(parts),
-                                           *std::move(buffer));
+  std::unique_ptr<BroadcastSource> source(
+      new BroadcastSource(device, trainer, std::move(tensors), std::move(parts)));
+  LS_RETURN_IF_ERROR(WithContext(source->MakeWindow(largest), "the largest broadcast"));
+  return source;
 }
+
+void BroadcastSource::Widen(int64_t bytes) {
+  int64_t all = 0;
+  for (const Part& part : parts_) all = AlignedUp(all) + part.bytes;
+  bytes = std::min(bytes, all);
+  if (bytes > window_bytes_) MakeWindow(bytes).IgnoreError();
+}
+
+// A part that ends within a tensor has an aligned size, so the next follows it without a gap.
+absl::Status BroadcastSource::MakeWindow(int64_t bytes) {
+  LS_ASSIGN_OR_RETURN(window_, device_.Allocate(bytes));
+  window_bytes_ = bytes;
+  first_parts_.clear();
+  int64_t used = 0;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (i == 0 || used + parts_[i].bytes > bytes ||
+        i - first_parts_.back() == NcclGroup::kMostBroadcasts) {
+      first_parts_.push_back(i);
+      used = 0;
+    }
+    parts_[i].place = std::exchange(used, AlignedUp(used + parts_[i].bytes));
+  }
+  return absl::OkStatus();
+}
+
+int BroadcastSource::BatchOf(int64_t position) const {
+  const auto after = std::ranges::upper_bound(first_parts_, position, {},
+                                              [&](size_t part) { return parts_[part].begin; });
+  return static_cast<int>(after - first_parts_.begin()) - 1;
+}
+
+int64_t BroadcastSource::BeginOf(int batch) const {
+  return batch < batches() ? parts_[first_parts_[batch]].begin
+                           : std::numeric_limits<int64_t>::max();
+}
+
+const std::byte* BroadcastSource::AddressOf(int64_t position) const {
+  const Part& part = *std::prev(std::ranges::upper_bound(parts_, position, {}, &Part::begin));
+  return static_cast<const std::byte*>(window_.get()) + part.place + (position - part.begin);
+}
+
+absl::Status BroadcastSource::Receive(int batch) const {
+  for (; received_ <= batch; ++received_) {
+    const size_t end = received_ + 1 < batches() ? first_parts_[received_ + 1] : parts_.size();
+    std::vector<BroadcastBuffer> buffers;
+    for (size_t i = first_parts_[received_]; i < end; ++i) {
+      buffers.push_back({static_cast<std::byte*>(window_.get()) + parts_[i].place,
+                         static_cast<size_t>(parts_[i].bytes), parts_[i].element});
+    }
+    LS_RETURN_IF_ERROR(trainer_.BroadcastEach(buffers));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BroadcastSource::Read(const StoredTensor& tensor, int64_t offset,
+                                   std::span<std::byte> out) const {
+  for (int64_t position = tensor.file_offset + offset; !out.empty();) {
+    const int batch = BatchOf(position);
+    LS_RETURN_IF_ERROR(Receive(batch));
+    const int64_t bytes = std::min(std::ssize(out), BeginOf(batch + 1) - position);
+    device_.Download(out.data(), AddressOf(position), bytes);
+    LS_RETURN_IF_ERROR(device_.Synchronize());
+    out = out.subspan(bytes);
+    position += bytes;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BroadcastSource::Finish() const { return Receive(batches() - 1); }
 
 }  // namespace lockstep

@@ -16,20 +16,21 @@ constexpr size_t kMostRefusalBytes = 2000;  // A status must fit gRPC's metadata
 struct SharedBuffer {
   int64_t size = 0;
   std::function<absl::Status(int64_t position, std::span<std::byte> out)> read;
+  const std::byte* on_device = nullptr;  // for as long as `read` lasts
 };
 
 absl::StatusOr<SharedBuffer> Open(const v1::SharedBuffer& buffer, Backend& backend) {
   if (buffer.has_cuda_ipc_handle()) {
     LS_ASSIGN_OR_RETURN(Interconnect * ipc, backend.interconnect("CUDA IPC"));
     LS_ASSIGN_OR_RETURN(ImportedBuffer imported, ipc->Import(buffer.cuda_ipc_handle()));
-    // The bytes pass through the host, to be converted and hashed like any others.
+    const auto* start = static_cast<const std::byte*>(imported.memory.get());
     const auto read = [&backend, memory = std::shared_ptr<void>(std::move(imported.memory))](
                           int64_t position, std::span<std::byte> out) {
       backend.device().Download(out.data(), static_cast<char*>(memory.get()) + position,
                                 out.size());
       return backend.device().Synchronize();
     };
-    return SharedBuffer{static_cast<int64_t>(imported.bytes), read};
+    return SharedBuffer{static_cast<int64_t>(imported.bytes), read, start};
   }
   LS_ASSIGN_OR_RETURN(const std::shared_ptr<InputFile> file,
                       InputFile::OpenSharedMemory(buffer.shared_memory()));
@@ -78,6 +79,11 @@ class ManifestSource final : public TensorSource {
                     std::span<std::byte> out) const override {
     const int64_t position = tensor.file_offset + offset;
     return sequential() ? stream_.Read(position, out) : buffers_[tensor.shard].read(position, out);
+  }
+
+  const std::byte* DeviceAddress(const StoredTensor& tensor) const override {
+    const std::byte* start = sequential() ? nullptr : buffers_[tensor.shard].on_device;
+    return start != nullptr ? start + tensor.file_offset : nullptr;
   }
 
   absl::Status Finish() const override {

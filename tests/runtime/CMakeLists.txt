@@ -16,6 +16,10 @@ lockstep_test(expert_exchange_test
   SOURCES expert_exchange_test.cc expert_traffic_test.cc
   LIBRARIES lockstep_parallel lockstep_cuda_emulated)
 
+lockstep_test(device_update_test
+  SOURCES device_digest_test.cc device_update_test.cc update_rig.cc
+  LIBRARIES lockstep_executor lockstep_cuda_emulated)
+
 lockstep_test(rank_facts_test
   SOURCES rank_facts_test.cc
   LIBRARIES lockstep_server_cluster lockstep_reference)
