@@ -123,18 +123,30 @@ def test_a_trainer_broadcasts_over_nccl(serve, old, new, flags):
             assert fingerprint(client) == before
 
 
-def test_a_trainer_that_fails_in_a_broadcast_leaves_nothing_served(serve, old, new):
-    client = serve(old, *CUDA, "--expert-parallel-size=2", program="lockstepd-emulated")
+def test_a_trainer_that_fails_after_the_first_batch_leaves_nothing_served(serve, old, new):
+    client = serve(
+        old,
+        *CUDA,
+        "--expert-parallel-size=2",
+        program="lockstepd-emulated",
+        env={"CUDA_EMULATOR_MEMORY_MB": "48"},  # so that a batch has 96 KiB
+    )
     before, pack = fingerprint(client), _broadcast._pack
 
-    def two_parts(*arguments):
-        parts = pack(*arguments)
-        yield from [next(parts), next(parts)]
-        raise MemoryError
+    def fail_after(parts):
+        def some_parts(*arguments):
+            yield from list(pack(*arguments))[parts]
+            raise MemoryError
+
+        failures = client.daemon.log.count("NCCL failed")
+        with mock.patch.object(_broadcast, "_pack", some_parts), pytest.raises(MemoryError):
+            client.update_weights(tensors_of(new), transport="nccl")
+        wait_until(lambda: client.daemon.log.count("NCCL failed") > failures)
 
     with emulated_kernels(), mock.patch.object(_broadcast, "PACKED_BYTES", 20_000):
-        with mock.patch.object(_broadcast, "_pack", two_parts), pytest.raises(MemoryError):
-            client.update_weights(tensors_of(new), transport="nccl")
+        fail_after(slice(1))
+        assert fingerprint(client) == before
+        fail_after(slice(-1))
         wait_until(lambda: client.daemon.get("/health")[0] == 503)
         client.update_weights(tensors_of(old), transport="nccl")
     assert fingerprint(client) == before
