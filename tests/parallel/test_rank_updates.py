@@ -123,6 +123,21 @@ def test_a_trainer_broadcasts_over_nccl(serve, old, new, flags):
             assert fingerprint(client) == before
 
 
+def test_both_transports_of_a_gpu_are_copied_on_the_device(serve, old, new):
+    layout = ONE_OF_EACH_KIND[2]
+    client = serve(old, *CUDA, *layout.flags, "--profile-kernels", program="lockstepd-emulated")
+    expected = {old: fingerprint(client)}
+    client.update_weights_from_disk(new)
+    expected[new] = fingerprint(client)
+    launches = 1  # the self-check's
+    for transport, folder in [("cuda_ipc", old), ("nccl", new)]:
+        with emulated_kernels():
+            client.update_weights(tensors_of(folder), transport=transport)
+        assert fingerprint(client) == expected[folder]
+        launches += 1
+        assert client.daemon.metric("kernel_launches_total", kernel="CopyWeights") == launches
+
+
 def test_a_trainer_that_fails_after_the_first_batch_leaves_nothing_served(serve, old, new):
     client = serve(
         old,

@@ -18,14 +18,14 @@ using testing::Contains;
 using testing::HasSubstr;
 
 constexpr const char* kCommon = R"("vocab_size": 301, "hidden_size": 96, "num_hidden_layers": 2,
-  "intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 2,
+  "intermediate_size": 96, "num_experts_per_tok": 2,
   "num_attention_heads": 6, "max_position_embeddings": 64)";
 constexpr const char* kQwen3 = R"("model_type": "qwen3_moe", "num_key_value_heads": 2,
   "head_dim": 16, "num_experts": 5, "tie_word_embeddings": true)";
 constexpr const char* kGptOss = R"("model_type": "gpt_oss", "num_key_value_heads": 2,
   "head_dim": 16, "num_local_experts": 5, "rope_parameters": {"rope_type": "default"})";
 constexpr const char* kDeepSeekV3 = R"("model_type": "deepseek_v3", "num_key_value_heads": 6,
-  "kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16,
+  "kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16,
   "v_head_dim": 32, "first_k_dense_replace": 1, "n_routed_experts": 6, "n_shared_experts": 1,
   "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 1)";
 constexpr const char* kQwen3Next = R"("model_type": "qwen3_next", "num_key_value_heads": 2,
@@ -48,8 +48,11 @@ ModelSpec SpecFrom(const std::string& keys, bool keeps_quantized = false) {
   return spec;
 }
 
-ModelSpec SmallSpec(const char* family, const char* quantization = "", bool kept = false) {
-  return SpecFrom(absl::StrCat(kCommon, ", ", family, quantization), kept);
+ModelSpec SmallSpec(const char* family, const char* quantization = "", bool kept = false,
+                    int expert_width = 32) {
+  return SpecFrom(absl::StrFormat(R"(%s, "moe_intermediate_size": %d, %s%s)", kCommon, expert_width,
+                                  family, quantization),
+                  kept);
 }
 
 struct ModelCase {
@@ -59,6 +62,7 @@ struct ModelCase {
   const char* quantization = "";
   bool kept = false;
   Precision precision;
+  int expert_width = 32;
 
   friend void PrintTo(const ModelCase& model, std::ostream* out) { *out << model.name; }
 };
@@ -73,6 +77,7 @@ const std::vector<ModelCase>& ModelCases() {
       {"TransposedExperts", kGptOss},
       {"TransposedExpertsInF32", kGptOss, {"F32"}},
       {"Fp8Kept", kDeepSeekV3, {"BF16", "F32"}, kFp8, true},
+      {"Fp8KeptAndLargerThanTheWindow", kQwen3, {"BF16", "F32"}, kFp8, true, {}, 400},
       {"Fp8Dequantized", kQwen3Next, {"F16", "BF16", true}, kFp8},
       {"Fp8ServedInFp32", kQwen3, {"F32", "F16"}, kFp8, false, {.dtype = DType::kF32}},
       {"Mxfp4Kept", kGptOss, {"BF16", "U8", true}, kMxfp4, true},
@@ -80,8 +85,6 @@ const std::vector<ModelCase>& ModelCases() {
       {"ExpertIdsAndBothEncodings", kDeepSeekV4, {"BF16", "F8_E8M0"}, kFp8, true}};
   return cases;
 }
-
-const ParallelLayout kLayouts[] = {{}, {.ep = 3}};
 
 std::string NameOf(const ParallelLayout& layout) {
   return absl::StrCat("Tp", layout.tp, "Ep", layout.ep);
@@ -91,7 +94,8 @@ class EveryForm : public testing::TestWithParam<std::tuple<ModelCase, ParallelLa
 
 TEST_P(EveryForm, GivesTheHostsHashAndBits) {
   const auto& [model, layout] = GetParam();
-  UpdateRig rig(SmallSpec(model.family, model.quantization, model.kept), {layout, model.precision});
+  UpdateRig rig(SmallSpec(model.family, model.quantization, model.kept, model.expert_width),
+                {layout, model.precision});
   const GivenTensors given[] = {RandomTensors(rig.table(), model.form, 1),
                                 RandomTensors(rig.table(), model.form, 2)};
   std::vector<std::vector<std::string>> expected;
@@ -130,7 +134,8 @@ TEST_P(EveryForm, GivesTheHostsHashAndBits) {
 
 INSTANTIATE_TEST_SUITE_P(DeviceUpdate, EveryForm,
                          testing::Combine(testing::ValuesIn(ModelCases()),
-                                          testing::ValuesIn(kLayouts)),
+                                          testing::Values(ParallelLayout(), ParallelLayout{.tp = 3},
+                                                          ParallelLayout{.tp = 2, .ep = 2})),
                          [](const auto& info) {
                            return std::get<0>(info.param).name + NameOf(std::get<1>(info.param));
                          });
@@ -253,7 +258,9 @@ TEST_P(EveryLayout, GoesThroughTheHostIfMemoryIsShort) {
   EXPECT_EQ(rig.Weights(), expected);
 }
 
-INSTANTIATE_TEST_SUITE_P(DeviceUpdate, EveryLayout, testing::ValuesIn(kLayouts),
+INSTANTIATE_TEST_SUITE_P(DeviceUpdate, EveryLayout,
+                         testing::Values(ParallelLayout(), ParallelLayout{.ep = 3},
+                                         ParallelLayout{.tp = 2}),
                          [](const auto& info) { return NameOf(info.param); });
 
 // The most that any rank has counted in one update.

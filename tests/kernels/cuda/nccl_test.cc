@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <thread>
 
 #include "kernels/cuda/device_backend.h"
@@ -98,6 +99,27 @@ TEST(NcclGroup, ABroadcastArrivesInItsOwnType) {
     return status;
   };
   EXPECT_EQ(OnTwoRanks(false, work), absl::OkStatus());
+}
+
+TEST(NcclGroup, AWaitForSeveralBroadcastsCanBeGivenUpAfterTheFirst) {
+  const auto make = [] { return cuda::MakeBackend(emulator::MakeDevice({})).value(); };
+  const std::unique_ptr<Backend> trainer = make(), daemon = make();
+  const std::string id = trainer->interconnect().value()->NewNcclId().value();
+  std::unique_ptr<NcclGroup> sender;
+  std::atomic<bool> has_sent = false;
+  const std::jthread first([&] {
+    sender = trainer->interconnect().value()->JoinNccl({id, 0, 2, seconds(600)}).value();
+    const Buffer memory = trainer->device().Allocate(8).value();
+    EXPECT_EQ(sender->Broadcast(memory.get(), 8, Element::kByte), absl::OkStatus());
+    has_sent = true;
+  });
+  const auto group = daemon->interconnect()
+                         .value()
+                         ->JoinNccl({id, 1, 2, seconds(600), [&] { return has_sent.load(); }})
+                         .value();
+  const Buffer memory = daemon->device().Allocate(8).value();
+  const BroadcastBuffer both[] = {{memory.get(), 8}, {memory.get(), 8}};
+  EXPECT_THAT(group->BroadcastEach(both).ToString(), HasSubstr("broadcasting: it was given up"));
 }
 
 TEST(NcclGroup, APeerThatNeverJoinsIsTimedOut) {
