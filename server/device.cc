@@ -9,6 +9,7 @@
 #include "kernels/cuda/quantized_layout.h"
 #include "kernels/cuda/shape_limits.h"
 #include "kernels/reference/reference.h"
+#include "runtime/executor/host_limits.h"
 #include "runtime/models/decoder.h"
 
 namespace lockstep {
@@ -46,6 +47,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Choose(const ServerOptions& options,
   const absl::Status found = automatic ? FindGpu() : absl::OkStatus();
   if (!found.ok()) LogInfo("--device auto chose cpu: %s", found.message());
   if (!found.ok() || options.device == DeviceChoice::kCpu) {
+    BindToOwnCpus(options.ranks.local_rank, options.ranks.per_node(), options.threads);
     return MakeCpuBackend(
         {.threads = options.threads, .arithmetic = options.arithmetic.value_or(Arithmetic::kFma)});
   }

@@ -107,4 +107,13 @@ HostLimits ReadHostLimits() {
       "/");
 }
 
+void BindToOwnCpus(int local_rank, int ranks, int threads) {
+  cpu_set_t cpus;
+  if (sched_getaffinity(0, sizeof(cpus), &cpus) != 0 || CPU_COUNT(&cpus) != ranks * threads) return;
+  for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &cpus) && seen++ / threads != local_rank) CPU_CLR(cpu, &cpus);
+  }
+  sched_setaffinity(0, sizeof(cpus), &cpus);
+}
+
 }  // namespace lockstep

@@ -14,6 +14,11 @@ struct HostLimits {
 // The affinity mask and the RAM, within the limits of the process's cgroups.
 HostLimits ReadHostLimits();
 
+// If the host's ranks have exactly a thread for each CPU of the affinity mask, binds this thread
+// and those that it starts to one rank's share. Ranks wake one another many times in a step, and
+// Linux would often put two on one core and leave another idle.
+void BindToOwnCpus(int local_rank, int ranks, int threads);
+
 // `machine`, lowered to the tightest limits of the process's cgroups (v1 or v2) and of their
 // ancestors. A CPU quota is rounded down, since a GEMM waits for a thread that is throttled.
 // /proc and the cgroups' mount points are looked for under `root`.

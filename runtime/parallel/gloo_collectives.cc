@@ -3,8 +3,10 @@
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <future>
 #include <map>
 
 namespace lockstep {
@@ -30,12 +32,24 @@ class GroupStore final : public gloo::rendezvous::Store {
   std::map<std::string, std::vector<char>> values_;
 };
 
+// Gloo's I/O thread spins while another thread has a connection's lock. Woken by a send, it would
+// preempt the sender, which has that lock, and spin for a whole time slice. It inherits its policy
+// from the thread that starts it, and a batch thread preempts no other.
+std::shared_ptr<gloo::transport::Device> MakeTransport(const std::string& address) {
+  const auto make = [&] {
+    const sched_param no_priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+    return gloo::transport::tcp::CreateDevice(address.c_str());
+  };
+  return std::async(std::launch::async, make).get();
+}
+
 class GlooCollectives final : public Collectives {
  public:
   explicit GlooCollectives(Group& group)
       : context_(group.rank(), group.size()), timeout_(group.options().timeout) {
     context_.setTimeout(timeout_);
-    auto device = gloo::transport::tcp::CreateDevice(group.options().address.c_str());
+    auto device = MakeTransport(group.options().address);
     GroupStore store(group);
     context_.connectFullMesh(store, device);
   }

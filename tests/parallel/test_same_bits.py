@@ -194,6 +194,21 @@ def test_clients_see_the_true_sizes(checkpoint, serve, layout):
     assert client.daemon.get("/get_world_size?include_dp=some")[0] == 400
 
 
+def test_ranks_that_use_every_cpu_are_bound_to_their_own(checkpoint, serve):
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) % 2:
+        pytest.skip("two ranks cannot divide these CPUs")
+
+    def masks(threads):
+        client = serve(checkpoint("llama"), "--tensor-parallel-size=2", f"--threads={threads}")
+        pid = client.daemon.process.pid
+        return [os.sched_getaffinity(each) for each in (pid, *children_of(pid))]
+
+    first, second = masks(len(allowed) // 2)
+    assert (first | second, first & second, len(first)) == (allowed, set(), len(second))
+    assert masks(len(allowed)) == [allowed] * 2
+
+
 @pytest.fixture
 def namespaces():
     """Two hosts with no loopback in common, at 10.77.0.1 and 10.77.0.2."""
