@@ -77,6 +77,7 @@ spec:
             - { name: LOCKSTEP_DRAIN_SECONDS, value: "60" }
             - { name: LOCKSTEP_API_KEY_FILE, value: /etc/lockstep/api-key }
             - { name: LOCKSTEP_ADMIN_KEY_FILE, value: /etc/lockstep/admin-key }
+            - { name: LOCKSTEP_TENSOR_PARALLEL_SIZE, value: "8" }
             - { name: LOCKSTEP_EXPERT_PARALLEL_SIZE, value: "16" }
             - { name: LOCKSTEP_NNODES, value: "2" }
             - { name: LOCKSTEP_MASTER_ADDR, value: lockstep-ranks-0.lockstep-ranks }

@@ -1,5 +1,5 @@
-// Continuous batching: the requests in flight on one rank, and the steps that advance them.
-// Single-threaded.
+// Continuous batching: the requests in flight in one group of ranks, and the steps that advance
+// them. Single-threaded.
 #pragma once
 
 #include <map>
@@ -24,8 +24,7 @@ struct Job {
   bool shares_prefixes = true;  // with other jobs, if prefix caching is on
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   QueueBudget::Share share;
-  std::shared_ptr<const int>
-      rank;  // shared by the jobs with this prompt, if there are several ranks
+  std::shared_ptr<const int> place;  // shared by the jobs with this prompt, among several batchers
   std::vector<std::unique_ptr<Task>> tasks;  // null once done
   int unfinished = 0;
   bool scheduled = false;

@@ -22,7 +22,7 @@ Batchers::Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFac
     : routes_(model.spec.routes()),
       counts_(routes_.experts),
       adaptive_(model.speculation.adaptive) {
-  for (int rank = 0; rank < model.layout.dp(); ++rank) {
+  for (int i = 0; i < model.layout.dp(); ++i) {
     batchers_.emplace_back(model, prefix_caching, make_drafter(model), stats_);
     stats_.blocks += model.scheduling.blocks;
   }
@@ -30,17 +30,17 @@ Batchers::Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFac
 }
 
 void Batchers::Add(Ticket ticket, Job job) {
-  if (batchers_.size() > 1 && !job.tasks.empty()) job.rank = Place(job.tasks[0]->tokens);
-  Batcher& batcher = batchers_[job.rank != nullptr ? *job.rank : 0];
+  if (batchers_.size() > 1 && !job.tasks.empty()) job.place = Place(job.tasks[0]->tokens);
+  Batcher& batcher = batchers_[job.place != nullptr ? *job.place : 0];
   batcher.Add(ticket, std::move(job));
 }
 
 // A group's samples stay together, even as separate requests. Another prompt goes where most of it
-// is cached, among the ranks that are at most a quarter busier than the idlest.
+// is cached, among the batchers that are at most a quarter busier than the idlest.
 std::shared_ptr<const int> Batchers::Place(std::span<const int32_t> prompt) {
   const uint64_t hash = Checksum(std::as_bytes(prompt), 0);
-  std::weak_ptr<const int>& known = ranks_[hash];
-  if (std::shared_ptr<const int> rank = known.lock()) return rank;
+  std::weak_ptr<const int>& known = places_[hash];
+  if (std::shared_ptr<const int> place = known.lock()) return place;
 
   const int fewest = std::ranges::min_element(batchers_, {}, &Batcher::sequences)->sequences();
   std::vector<std::pair<int, int>> merits;
@@ -49,12 +49,12 @@ std::shared_ptr<const int> Batchers::Place(std::span<const int32_t> prompt) {
     merits.emplace_back(has_room ? batcher.CachedTokens(prompt) : -1, -batcher.sequences());
   }
   const auto best = static_cast<int>(std::ranges::max_element(merits) - merits.begin());
-  std::shared_ptr<const int> rank(new int(best), [this, hash](const int* gone) {
-    ranks_.erase(hash);
+  std::shared_ptr<const int> place(new int(best), [this, hash](const int* gone) {
+    places_.erase(hash);
     delete gone;
   });
-  known = rank;
-  return rank;
+  known = place;
+  return place;
 }
 
 float Batchers::LeastChance(DraftOffer offer) const {

@@ -1,5 +1,5 @@
-// A batcher for each rank, all on rank 0. A request stays on the rank where it is placed, and the
-// ranks step together. Single-threaded.
+// A batcher for each tensor-parallel group, all on rank 0. A request stays where it is placed, and
+// the groups step together. Single-threaded.
 #pragma once
 
 #include <deque>
@@ -11,7 +11,7 @@ namespace lockstep {
 
 class Batchers {
  public:
-  using Steps = std::vector<Step*>;  // by rank
+  using Steps = std::vector<Step*>;  // by group
 
   // The model must outlive it.
   Batchers(const ModelInfo& model, bool prefix_caching, const DrafterFactory& make_drafter);
@@ -28,7 +28,7 @@ class Batchers {
 
   // Requires work. Schedules the next steps, and returns those that must run first, to draft.
   std::vector<Steps> Schedule();
-  // As Batcher's. PlanOverlapped gives no steps unless every rank can, and drafts would not pay.
+  // As Batcher's. PlanOverlapped gives no steps unless every group can, and drafts would not pay.
   Steps Plan();
   Steps PlanOverlapped();
   void Absorb(const Steps& oldest);
@@ -44,7 +44,7 @@ class Batchers {
   const RoutesShape routes_;
   EngineStats stats_;
   std::vector<int32_t> counts_;  // of each expert in one layer of one step; zeros between uses
-  std::map<uint64_t, std::weak_ptr<const int>> ranks_;  // of the prompts in flight, by their hash
+  std::map<uint64_t, std::weak_ptr<const int>> places_;  // of the prompts in flight, by their hash
   std::deque<Batcher> batchers_;
 
   const bool adaptive_;

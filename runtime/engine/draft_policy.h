@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-// Of the steps of all ranks together.
+// Of the steps of all batchers together.
 struct StepLoad {
   int sequences = 0;      // that decode
   int64_t keys = 0;       // that those have
@@ -28,7 +28,7 @@ struct DraftOffer {
 
   // Leaves no more than `room` chances, the greatest.
   void Limit(int room);
-  // Adds another rank's.
+  // Adds another batcher's.
   void Join(const DraftOffer& other);
 };
 

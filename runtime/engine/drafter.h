@@ -12,7 +12,7 @@
 
 namespace lockstep {
 
-// Serves the samples of one rank, on the engine thread.
+// Serves the samples of one batcher, on the engine thread.
 class Drafter {
  public:
   virtual ~Drafter() = default;

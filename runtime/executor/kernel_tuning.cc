@@ -26,12 +26,19 @@ std::vector<int> TokenCounts(const SchedulingLimits& limits) {
 
 absl::StatusOr<TuningRequest> MakeTuningRequest(const std::map<GemmShape, ModelGemms>& gemms,
                                                 const SchedulingLimits& limits,
-                                                const ModelOptions& options) {
-  TuningRequest request{.gemms = gemms,
-                        .token_counts = TokenCounts(limits),
-                        .measure = options.autotune,
-                        .fixed = options.kernel_choices};
-  LS_RETURN_IF_ERROR(WithContext(request.Check(), "--kernel-choices"));
+                                                const ModelOptions& options, Group& group) {
+  TuningRequest request{
+      .gemms = gemms,
+      .token_counts = TokenCounts(limits),
+      .measure = options.autotune,
+  };
+  for (const KernelChoices::Rule& rule : options.kernel_choices.rules) {
+    request.fixed.rules = {rule};
+    const absl::Status own = WithContext(request.Check(), "--kernel-choices");
+    LS_ASSIGN_OR_RETURN(const std::vector<int> fits, group.AllGather(int{own.ok()}));
+    if (std::ranges::max(fits) == 0) return own;
+  }
+  request.fixed = options.kernel_choices;
   return request;
 }
 

@@ -10,11 +10,12 @@
 
 namespace lockstep {
 
-// It needs the weights' places, but not yet their values. Refuses --kernel-choices that do not fit
-// the model.
+// It needs the weights' places, but not yet their values. Every rank calls it. It refuses a choice
+// of
+// --kernel-choices that fits no rank's GEMMs, whose shapes differ where the shares are uneven.
 absl::StatusOr<TuningRequest> MakeTuningRequest(const std::map<GemmShape, ModelGemms>& gemms,
                                                 const SchedulingLimits& limits,
-                                                const ModelOptions& options);
+                                                const ModelOptions& options, Group& group);
 
 // Once the weights are loaded. Logs what was chosen.
 absl::Status TuneKernels(Device& device, Group& group, TuningRequest request);

@@ -36,7 +36,7 @@ absl::Status CheckLayout(const ModelSpec& spec, const ParallelLayout& layout) {
                    layout.tp, heads, most);
   }
   const int experts = spec.routes().experts;
-  if (!layout.exchanges_experts || layout.ep <= experts) return absl::OkStatus();
+  if (layout.ep <= std::max(experts, 1)) return absl::OkStatus();
   std::string sizes = absl::StrCat("--tensor-parallel-size alone, from 1 to ", most);
   if (experts >= layout.tp) {
     sizes = layout.tp == 1 ? absl::StrCat("1 to ", experts)

@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Make(const ModelInfo& model,
   std::unique_ptr<Runner> runner(new Runner(model, resources));
   Capacity capacity{limits.max_tokens, std::min(limits.max_tokens, kLogitRows),
                     model.max_model_len};
-  if (const int tp = model.layout.tp; model.layout.exchanges_experts) {
+  if (const int tp = model.layout.tp; model.layout.exchanges_experts && routes.experts > 0) {
     const ExpertExchange::Shape shape{
         .hidden = model.spec.hidden_size,
         .experts = routes.experts,
@@ -77,6 +77,7 @@ absl::Status Runner::MakeInputs(const ModelInfo& model, const Capacity& capacity
   const auto lay_out = [&](Arena& arena) {
     ForEachArray([&](Per per, auto& array) { LayOut(arena, counts.at(per), array); }, batch_);
     LayOut(arena, has_mtp_ ? rows : 0, mtp_rows_);
+    votes_ = arena.Array<int32_t>(model.layout.size());
     trace_window_ = arena.Bytes(model.layout.tp > 1 ? Tracer::kWindowBytes : 0);
     sampler_.LayOutArrays(arena, capacity.logit_rows, rows, has_mtp_ ? capacity.tokens : 0,
                           model.spec.vocab_size);
@@ -156,12 +157,25 @@ void Runner::Issue(Part part, const StepInput& input, const KvCache& cache, Trac
   const std::function<void()> layers = [run, batch = batch_] { run(batch); };
   layers();  // The first such step runs plainly, which loads its kernels and hides the recording.
   graph = device_.Record(layers);
-  if (graph) return;
-  // A trainer on this GPU may have left no room. NCCL lets no rank go on without a graph by itself.
-  graph = layers;
-  if (group_.collectives != nullptr) {
-    fault_ = absl::ResourceExhaustedError("there is no memory for a CUDA graph");
+  // A trainer on some GPU may have left no room. NCCL lets no rank go on without a graph by itself.
+  if (!OnEveryRank(graph != nullptr)) graph = layers;
+}
+
+// Through the device, since the links between ranks may hold the next step already.
+bool Runner::OnEveryRank(bool here) {
+  const ParallelLayout& layout = group_.layout;
+  if (layout.size() == 1) return here;
+  std::vector<int32_t> votes(layout.size(), here);
+  device_.Upload(votes_ + layout.rank, votes.data(), sizeof(int32_t));
+  std::vector<Transfer> sends, receives;
+  for (int peer = 0; peer < layout.size(); ++peer) {
+    if (peer == layout.rank) continue;
+    sends.push_back({peer, votes_ + layout.rank, sizeof(int32_t)});
+    receives.push_back({peer, votes_ + peer, sizeof(int32_t)});
   }
+  group_.collectives->Exchange(sends, receives);
+  Download(device_, votes, 0, votes_, votes.size());
+  return device_.Synchronize().ok() && std::ranges::count(votes, 0) == 0;
 }
 
 void Runner::UploadBatch(const Batch& batch) {

@@ -30,9 +30,7 @@ class Runner {
   // Steps run in the order in which they start, always with the same cache.
   void Start(Step& step, const KvCache& cache);
   // Fills in the step's result. Only a fault of the device fails it.
-  absl::Status Finish(const Step& step) {
-    return fault_.ok() ? device_.Await(step.finished) : fault_;
-  }
+  absl::Status Finish(const Step& step) { return device_.Await(step.finished); }
 
   const std::map<GemmShape, ModelGemms>& gemms() const { return gemms_; }
 
@@ -57,6 +55,7 @@ class Runner {
   void UploadBatch(const Batch& batch);
   // Issues that part for the prepared batch, through its graph if the step is one.
   void Issue(Part part, const StepInput& input, const KvCache& cache, Tracer* tracer = nullptr);
+  bool OnEveryRank(bool here);
 
   Ops& ops_;
   Device& device_;
@@ -74,7 +73,7 @@ class Runner {
   DeviceArray<int32_t> mtp_rows_;
   void* trace_window_ = nullptr;
   std::vector<int32_t> rank_tokens_;
-  absl::Status fault_;
+  int32_t* votes_ = nullptr;  // by rank
   // By their part, their rows and StepInput::graph_tokens.
   std::map<std::tuple<Part, int, int>, std::function<void()>> graphs_;
 };

@@ -41,8 +41,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Load(ModelFiles files,
   LS_RETURN_IF_ERROR(worker.MakeWeights());
   LS_RETURN_IF_ERROR(worker.MakeRunner());
   LS_RETURN_IF_ERROR(worker.SizeCache(options));
-  LS_ASSIGN_OR_RETURN(TuningRequest tuning,
-                      MakeTuningRequest(worker.runner_->gemms(), model.scheduling, options));
+  LS_ASSIGN_OR_RETURN(
+      TuningRequest tuning,
+      MakeTuningRequest(worker.runner_->gemms(), model.scheduling, options, *worker.group_));
   LS_RETURN_IF_ERROR(worker.MakeCache());
 
   // Only now, so that what the options got wrong has failed before the long wait.

@@ -196,13 +196,13 @@ void Declare(Settings& settings, ServerOptions& options, RlDefaults& rl, Unparse
   settings.Add("--profile-kernels", Switch(loading.profile_kernels),
                "Time every kernel, for /metrics; this slows each step");
 
-  settings.Group("Capacity of each rank (no effect on any result's bits)");
+  settings.Group("Capacity of each tensor-parallel group (no effect on any result's bits)");
   settings.Add("--max-model-len", Integer(loading.max_model_len, 2, 1 << 24),
                "The longest sequence (the model's, or what the KV cache holds)");
   settings.Add("--max-num-seqs", Integer(loading.max_num_seqs, 1, 1 << 16),
                "Sequences that run at once, if their recurrent states fit (256)");
   settings.Add("--max-num-batched-tokens", Integer(loading.max_num_batched_tokens, 1, 1 << 18),
-               "Tokens in a step (2048 on a CPU, 8192 on a GPU, shared out among ranks)");
+               "Tokens in a step (2048 on a CPU, 8192 on a GPU, shared out among groups)");
   settings.Add("--block-size", Integer(loading.block_size, 1, 1 << 16),
                "Tokens in a KV cache block (16)");
   settings.Add("--num-kv-blocks", Integer(loading.num_kv_blocks, 1, 1 << 26),

@@ -84,6 +84,7 @@ absl::Status CompareRanks(Group& group, const ModelOptions& options, const Model
        absl::StrCat(options.max_model_len.value_or(spec.max_positions))},
       {"--max-num-seqs",
        absl::StrCat(options.max_num_seqs.value_or(ModelOptions::kUsualSequences))},
+      {"--kernel-choices", options.kernel_choices.Text()},
       {"--expert-padding-kb", absl::StrCat(options.expert_padding_kb)},
       {"--max-num-batched-tokens", Shown(options.max_num_batched_tokens)},
       {"--block-size", absl::StrCat(options.block_size)},

@@ -39,6 +39,8 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, std::option
                             .library = {emulator::SplitKDot, emulator::OrderedDot}};
   LS_ASSIGN_OR_RETURN(const auto mebibytes, NumberIn("CUDA_EMULATOR_MEMORY_MB"));
   if (mebibytes) options.gpu.memory = size_t{*mebibytes} << 20;
+  LS_ASSIGN_OR_RETURN(const auto crowded, NumberIn("CUDA_EMULATOR_NO_GRAPHS_ON"));
+  options.room_for_graphs = !crowded || std::cmp_not_equal(*crowded, device);
   LS_ASSIGN_OR_RETURN(const auto seed, NumberIn("CUDA_EMULATOR_CLOCK_SEED"));
   if (seed) options.clock = std::bind_front(SeededTime, *seed);
   if (const char* arithmetic = std::getenv("CUDA_EMULATOR_ARITHMETIC")) {

@@ -106,6 +106,27 @@ def test_a_trainer_in_one_process_matches_the_ranks_through_updates(
     assert_equal_through_training(align(load(checkpoint(family)), client), client, 0.7)
 
 
+def test_if_one_gpu_has_no_room_for_graphs_all_go_on_without(checkpoint, serve):
+    folder, options = checkpoint("glm4_moe", cuda_sizes=True), {"program": "lockstepd-emulated"}
+    crowded = {"CUDA_EMULATOR_NO_GRAPHS_ON": "3"}
+    group = serve(folder, *EMULATED, *Layout(2, 4).flags, env=crowded, **options)
+    assert outcomes(group, 3, 12) == outcomes(serve(folder, *EMULATED, **options), 3, 12)
+
+
+def test_a_kernel_choice_need_only_fit_some_rank(checkpoint, serve):
+    """Of 48 outputs, rank 0 has 16 and rank 1 has 32."""
+    flags = [checkpoint("llama", cuda_sizes=True), *EMULATED, "--tensor-parallel-size=2"]
+    serve(*flags, "--kernel-choices=16x32=16x64,32x32=16x64", program="lockstepd-emulated")
+    with pytest.raises(RuntimeError, match="48x32=16x64.*this model's GEMMs are"):
+        serve(*flags, "--kernel-choices=48x32=16x64", program="lockstepd-emulated")
+
+
+def test_a_dense_model_takes_an_expert_parallel_size_of_one(checkpoint, serve):
+    clients = [serve(checkpoint("llama"), *flags) for flags in ([], ["--expert-parallel-size=1"])]
+    first, second = (bits(each.score(random_tokens(9)).logprobs) for each in clients)
+    assert first == second
+
+
 def test_results_longer_than_one_message_arrive_whole(checkpoint, serve):
     sequences = [random_tokens(1000, seed=seed) for seed in range(2)]
     flags = ["--expert-parallel-size=2", "--max-num-batched-tokens=1000", "--enable-rl"]
