@@ -43,6 +43,18 @@ OpCase JoinColumnsCase(RowsSpec spec) {
   return {Describe("JoinColumns", spec), spec.rows, run, {spec.cols}};
 }
 
+// A tensor-parallel rank gates only its own columns by the whole row.
+OpCase NarrowGateCase(RowsSpec spec) {
+  const auto run = [=](Rig& rig, RowRange rows) {
+    const Matrix x = NoisyInput(rig, {spec.rows, 16, spec.dtype, spec.flavor}, rows, 22);
+    const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(23, 0.03f)(0, i)); };
+    rig.ops().SigmoidGate(
+        {x, NoisyInput(rig, spec, rows, 24, 3), rig.Array({0, spec.cols}, weight), x});
+    rig.Collect(x);
+  };
+  return {Describe("SigmoidGate/narrow", spec), spec.rows, run, {spec.cols}};
+}
+
 // Some rows of `up` are zero, as all are in a new adapter.
 OpCase MergeLoraCase(RowsSpec spec, int groups, int rank, DType out) {
   const auto run = [=](Rig& rig, RowRange rows) {
@@ -79,6 +91,7 @@ std::vector<OpCase> RowwiseCases(RowsSpec spec) {
       GatedNormCase(spec, spec.cols % 2 == 0 ? spec.cols / 2 : 1),
       SigmoidGateCase(spec, /*weighted=*/false),
       SigmoidGateCase(spec, /*weighted=*/true),
+      NarrowGateCase(spec),
       AddNormCase(spec, /*dense=*/true, /*top_k=*/0, 1, /*high_precision=*/true),
       LayerNormCase(spec, /*in_place=*/false),
       LayerNormCase(spec, /*in_place=*/true),
@@ -205,10 +218,8 @@ OpCase GatedNormCase(RowsSpec spec, int width) {
 
 OpCase SigmoidGateCase(RowsSpec spec, bool weighted) {
   const auto run = [=](Rig& rig, RowRange rows) {
-    // A tensor-parallel rank gates only some columns by the whole row.
-    const int cols = weighted && spec.cols > 32 ? spec.cols - 16 : spec.cols;
-    const Matrix x = NoisyInput(rig, {spec.rows, cols, spec.dtype, spec.flavor}, rows, 93);
-    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, cols, spec.dtype);
+    const Matrix x = NoisyInput(rig, spec, rows, 93);
+    const Matrix y = spec.cols % 32 == 0 ? x : rig.Output(rows.count, spec.cols, spec.dtype);
     const auto weight = [&](int i) { return RoundTo(spec.dtype, Noise(94, 0.03f)(0, i)); };
     rig.ops().SigmoidGate({x, NoisyInput(rig, spec, rows, 95, 3),
                            weighted ? rig.Array({0, spec.cols}, weight) : nullptr, y});
