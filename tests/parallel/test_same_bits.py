@@ -117,7 +117,7 @@ def test_a_kernel_choice_need_only_fit_some_rank(checkpoint, serve):
     """Of 48 outputs, rank 0 has 16 and rank 1 has 32."""
     flags = [checkpoint("llama", cuda_sizes=True), *EMULATED, "--tensor-parallel-size=2"]
     serve(*flags, "--kernel-choices=16x32=16x64,32x32=16x64", program="lockstepd-emulated")
-    with pytest.raises(RuntimeError, match="48x32=16x64.*this model's GEMMs are"):
+    with pytest.raises(RuntimeError, match=r"48x32=16x64.*this model's GEMMs are"):
         serve(*flags, "--kernel-choices=48x32=16x64", program="lockstepd-emulated")
 
 
