@@ -1,6 +1,14 @@
 """Llama: the plainest decoder, with a bias wherever it can have one."""
 
-from tests.families._family import AWKWARD_SIZES, CUDA_SIZES, Family, Release, in_rope, same_key
+from tests.families._family import (
+    AWKWARD_SIZES,
+    CUDA_SIZES,
+    Family,
+    Release,
+    in_rope,
+    same_key,
+    with_rope,
+)
 from tests.golden import models
 
 CONFIG = AWKWARD_SIZES | {
@@ -35,8 +43,7 @@ LLAMA_70B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
-    "rope_parameters": CONFIG["rope_parameters"]
-    | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
+    **with_rope(CONFIG, rope_theta=5e5, original_max_position_embeddings=8192),
 }
 
 FAMILY = Family(
