@@ -194,8 +194,9 @@ absl::Status ReportDryRun(const ModelFiles& files, const ModelOptions& options,
                       MeasureFootprint(files.spec, options, deployment, backend));
   out << DescribeModel(files.spec, need.table) << '\n'
       << DescribeMemory(files.spec, options, deployment, need) << '\n';
-  if (deployment.gpu_bytes)
+  if (deployment.gpu_bytes) {
     out << DescribeFit(files.spec, options, deployment, need, backend) << '\n';
+  }
   out << std::flush;
   if (files.checkpoint == nullptr) {
     out << "No weights were checked.\n";

@@ -34,7 +34,7 @@ absl::StatusOr<TuningRequest> MakeTuningRequest(const std::map<GemmShape, ModelG
   };
   for (const KernelChoices::Rule& rule : options.kernel_choices.rules) {
     request.fixed.rules = {rule};
-    const absl::Status own = WithContext(request.Check(), "--kernel-choices");
+    absl::Status own = WithContext(request.Check(), "--kernel-choices");
     LS_ASSIGN_OR_RETURN(const std::vector<int> fits, group.AllGather(int{own.ok()}));
     if (std::ranges::max(fits) == 0) return own;
   }

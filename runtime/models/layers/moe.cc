@@ -57,8 +57,9 @@ class MoeLayer final : public Sublayer {
     const int own_cols = columns_.Own(builder.hidden.size);
     expert_rows_ =
         scratch.Rows(capacity.exchanged_rows ? 0 : slots, own_cols, builder.rounding.activations);
-    if (columns_.splits())
+    if (columns_.splits()) {
       sums_ = builder.Rows(capacity.exchanged_rows ? builder.hidden.size : own_cols);
+    }
   }
 
   Result Run(const Pass& pass, const Matrix& x, const Matrix& out) const override {
@@ -102,8 +103,9 @@ class MoeLayer final : public Sublayer {
     const Matrix own = gather_.Own(out);
     Result result{.routed = routed};
     pass.Trace("experts.out", result, own, columns_);
-    if (has_shared())
+    if (has_shared()) {
       result.dense = FinishShared(pass, x, columns_.splits() ? sums_.Rows(0, x.rows) : out);
+    }
     if (!columns_.splits()) return result;
     if (own.cols > 0) ops.SublayerResult(result.dense, result.routed, own);
     gather_.Run(ops, out);
