@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/weights/device_loader.h"
+#include "runtime/weights/table_builder.h"
 
 namespace lockstep {
 namespace {
@@ -20,16 +21,11 @@ constexpr int kTrialNoiseBytes = 160 << 10;
 
 std::vector<CopierCase> CopierCases(const WeightPacker& packer, Arena& arena) {
   using enum StoredType;
-  const auto weight = [&](int groups, int rows, int cols, Quantization kept = {}) {
-    const int64_t stride =
-        kept.enabled() ? packer.QuantizedSize(rows, cols, kept) : packer.PackedSize(rows, cols);
-    void* data = arena.Bytes(groups * stride * sizeof(Bf16));
-    return Weight{data, DType::kBf16, groups, rows, cols, stride, /*packed=*/true, kept};
-  };
+  TableBuilder add(DType::kBf16, packer, arena);
   const auto matrix = [&](int rows, Quantization stored = {}, bool kept = false) {
     return Slot{.rows = rows,
                 .cols = kTrialCols,
-                .weight = weight(1, rows, kTrialCols, kept ? stored : Quantization()),
+                .weight = add.NewWeight(1, rows, kTrialCols, kept ? stored : Quantization()),
                 .stored = stored};
   };
   const auto array = [&](int size, DType rounding) {
@@ -46,9 +42,9 @@ std::vector<CopierCase> CopierCases(const WeightPacker& packer, Arena& arena) {
   interleaved.floats_are_transposed = true;
   const Slot heads{.rows = 64,
                    .cols = kTrialCols,
-                   .weight = weight(2, 16, kTrialCols),
+                   .weight = add.NewWeight(2, 16, kTrialCols),
                    .group_rows = 32,
-                   .transposed = weight(2, kTrialCols, 16)};
+                   .transposed = add.NewWeight(2, kTrialCols, 16)};
   return {{matrix(700)},  // over two rounds of the hash
           {matrix(40), kF32},
           {matrix(40), kF16, kF32, 1},

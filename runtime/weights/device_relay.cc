@@ -28,9 +28,8 @@ struct RelayRound {
 std::vector<Shard> PiecesOf(const WeightStore& store, const GivenSlot& given, int rank,
                             int64_t window_bytes) {
   const Slot& slot = store.table().slots[given.slot];
-  const std::vector<Shard> needed = store.RowsOf(given.slot, rank);
-  if (needed.empty()) return {};
-  if (slot.role != Slot::Role::kMatrix || slot.IsTransposed(given.type)) return {{0, slot.rows}};
+  std::vector<Shard> needed = store.RowsOf(given.slot, rank, given.type);
+  if (slot.role != Slot::Role::kMatrix || slot.IsTransposed(given.type)) return needed;
   const int multiple = slot.transposed.rows > 0 ? slot.group_rows : slot.round();
   const int64_t most =
       std::max<int64_t>(window_bytes / slot.RowBytes(given.type) / multiple, 1) * multiple;

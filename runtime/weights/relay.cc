@@ -17,11 +17,9 @@ absl::Status LoadAndRelay(Group& group, const TensorSource& source, const LoadPl
   std::vector<const LoadPlan::Read*> begun(group.size());
   const Relay relay = [&](const LoadPlan::Read& read, std::span<const float> scales, int64_t offset,
                           std::span<const std::byte> bytes) {
-    const Slot& slot = store.table().slots[read.slot];
-    const int64_t row_bytes = slot.RowBytes(read.values.type);
+    const int64_t row_bytes = store.table().slots[read.slot].RowBytes(read.values.type);
     for (int rank = 1; rank < group.size(); ++rank) {
-      for (Shard rows : store.RowsOf(read.slot, rank)) {
-        if (slot.IsTransposed(read.values.type)) rows = {0, slot.rows};
+      for (const Shard& rows : store.RowsOf(read.slot, rank, read.values.type)) {
         const int64_t first = std::max(rows.first * row_bytes, offset) - offset;
         const int64_t end = std::min(rows.end() * row_bytes - offset, std::ssize(bytes));
         if (first >= end) continue;

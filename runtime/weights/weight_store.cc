@@ -67,6 +67,13 @@ std::vector<Shard> WeightStore::RowsOf(int slot, int rank) const {
   return rows;
 }
 
+std::vector<Shard> WeightStore::RowsOf(int slot, int rank, StoredType type) const {
+  std::vector<Shard> rows = RowsOf(slot, rank);
+  const Slot& home = table_.slots[slot];
+  if (!rows.empty() && home.IsTransposed(type)) rows = {{0, home.rows}};
+  return rows;
+}
+
 bool WeightStore::Hashes(int slot) const {
   if (!table_.slots[slot].is_split()) return Has(slot);
   std::vector<int> sharers;

@@ -44,6 +44,8 @@ class WeightStore {
 
   // The rows of the slot that a rank needs, ascending and in whole rounds.
   std::vector<Shard> RowsOf(int slot, int rank) const;
+  // Those that Write reads there, of an input of that type. No part of a transposed one is enough.
+  std::vector<Shard> RowsOf(int slot, int rank, StoredType type) const;
   bool Has(int slot) const { return !RowsOf(slot, layout_.rank).empty(); }
   // Whether this rank is to read the whole slot and digest it, where every rank can read it. The
   // ranks that share a split slot and a host take turns, and so different files are noticed.

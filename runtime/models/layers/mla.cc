@@ -35,6 +35,8 @@ class MlaLayer final : public Sublayer {
         builder.Width({key_dim(), "kv_lora_rank + qk_rope_head_dim"}, &ShapeLimits::max_key_dim);
     split_ = Partition::Even(spec_.heads, builder.layout, 1);
     heads_ = split_.Own(spec_.heads);
+    absorbed_columns_ = split_ * key.size;
+    attended_columns_ = split_ * kv_rank.size;
     const Partition q_columns = split_ * spec_.qk_head_dim();
 
     Linear::Parts down = {{prefix + "q_proj", q}, {prefix + "kv_a_proj_with_mqa", key}};
@@ -87,7 +89,7 @@ class MlaLayer final : public Sublayer {
     const int q_cols = spec_.q_lora_rank > 0 ? spec_.q_lora_rank : q_.cols;
     const Matrix down = down_proj_.Run(ops, x, down_);
     const Matrix q = Query(pass, down.Cols(0, q_cols));
-    if (pass.tracer != nullptr) pass.Trace("q", q, split_ * key_dim());
+    pass.Trace("q", q, absorbed_columns_);
 
     const Matrix key = down.Cols(q_cols, key_dim());
     Normalize(ops, key.Cols(0, rank), kv_norm_, key.Cols(0, rank));
@@ -111,7 +113,7 @@ class MlaLayer final : public Sublayer {
                          .selected = sparse ? selected_ : nullptr,
                          .top_k = spec_.top_k,
                          .out = attended});
-    if (pass.tracer != nullptr) pass.Trace("context", attended, split_ * rank);
+    pass.Trace("context", attended, attended_columns_);
     const Matrix values = values_.Rows(0, x.rows);
     value_up_.RunBlocks(ops, attended, gather_.Own(values));
     gather_.Run(ops, values);
@@ -191,8 +193,9 @@ class MlaLayer final : public Sublayer {
   }
 
   const Mla spec_;
-  Partition split_;   // of the heads
-  int heads_ = 0;     // of this rank
+  Partition split_;  // of the heads
+  int heads_ = 0;    // of this rank
+  Partition absorbed_columns_, attended_columns_;
   Linear down_proj_;  // to q, the latent and the rotary key, and any indexer's key and weights
   Linear q_up_, key_up_, value_up_;
   ColumnParallelLinear o_proj_;
